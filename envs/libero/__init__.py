@@ -1,0 +1,1 @@
+"""The LIBERO benchmark, built from its own files without robosuite."""

@@ -1,0 +1,41 @@
+"""LIBERO's suites: task order, instructions and step limits."""
+
+import functools
+import json
+import pathlib
+import re
+
+from vlatrace_jax import env
+from vlatrace_jax import errors
+
+DATA = pathlib.Path(__file__).parent / "data"
+
+# The limits of openpi's and OpenVLA's evaluations, after the warm-up.
+MAX_STEPS = {
+  "libero_spatial": 220,
+  "libero_object": 280,
+  "libero_goal": 300,
+  "libero_10": 520,
+  "libero_90": 400,
+}
+
+
+def instruction(task_name: str) -> str:
+  """Returns a task's prompt.
+
+  Policies are trained on the file's name. The language field inside the file
+  often says something else.
+
+  Args:
+    task_name: The task file's name, without its ending.
+  """
+  return re.sub(r"^[A-Z_]+SCENE\d+_", "", task_name).replace("_", " ")
+
+
+@functools.cache
+def tasks(suite: str) -> tuple[env.Task, ...]:
+  """Returns a suite's tasks, in the benchmark's order."""
+  if suite not in MAX_STEPS:
+    raise errors.unknown("suite", suite, MAX_STEPS)
+  names = json.loads((DATA / "tasks.json").read_text())[suite]
+  return tuple(env.Task(name, instruction(name)) for name in names)

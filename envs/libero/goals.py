@@ -1,0 +1,183 @@
+"""LIBERO's goal predicates, over a batch of any engine's readings.
+
+Where the original's geometry is odd, it is kept: published success rates were
+measured with it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+import functools
+
+import mujoco
+import numpy as np
+
+from vlatrace_jax import errors
+from vlatrace_jax.envs.libero import bddl
+from vlatrace_jax.envs.libero import mjcf
+from vlatrace_jax.envs.libero import scene
+from vlatrace_jax.envs.physics import engine
+
+Test = Callable[[engine.Reading], np.ndarray]
+
+STOVE_ON_FROM = 0.5
+
+_CABINET = {"open": lambda q: q < -0.14, "close": lambda q: q > 0}
+_JOINT_TESTS: dict[str, dict[str, Callable[[np.ndarray], np.ndarray]]] = {
+  "wooden_cabinet": _CABINET,
+  "white_cabinet": _CABINET,
+  "microwave": {"open": lambda q: q < -1.3, "close": lambda q: q > -0.005},
+  "short_cabinet": {"open": lambda q: q > 0.10, "close": lambda q: q < 0},
+  "short_fridge": {"open": lambda q: q > 2.0, "close": lambda q: q < 0},
+  "flat_stove": {
+    "turnon": lambda q: q >= STOVE_ON_FROM,
+    "turnoff": lambda q: q < 0,
+  },
+}
+_SURFACE_REGION_HALF_HEIGHT = 0.007
+
+
+def touches(problems: Iterable[bddl.Problem]) -> list[tuple[str, str]]:
+  """Returns the pairs of instances whose contact some goal asks about."""
+  pairs = set()
+  for problem in problems:
+    instances = _categories(problem)
+    for verb, *names in problem.goal:
+      if verb == "on" and len(names) == 2:
+        pair = (names[0], _owner(problem, names[1]))
+        if set(pair) <= instances.keys():
+          pairs.add(pair)
+  return sorted(pairs)
+
+
+class Goal:
+  """One task's goal, bound to the model of its scene."""
+
+  def __init__(
+    self,
+    problem: bddl.Problem,
+    model: mujoco.MjModel,
+    sensed_touches: Sequence[tuple[str, str]],
+  ):
+    self._problem = problem
+    self._model = model
+    self._touches = sensed_touches
+    self._tests = []
+    for predicate in problem.goal:
+      try:
+        self._tests.append(self._bind(predicate))
+      except KeyError:
+        raise errors.UserError(
+          f"The goal ({' '.join(predicate)}) cannot be tested in its scene. "
+          "Goals are On and In between its objects and regions, and Open, "
+          "Close, Turnon and Turnoff of its fixtures."
+        ) from None
+
+  def holds(self, reading: engine.Reading) -> np.ndarray:
+    """Returns whether every predicate holds, `[slots]`."""
+    return np.all([test(reading) for test in self._tests], axis=0)
+
+  def _bind(self, predicate: bddl.Predicate) -> Test:
+    match predicate:
+      case ("on", thing, place) if place in self._problem.regions:
+        return self._on_region(thing, place)
+      case ("on", thing, support):
+        return self._on_object(thing, support)
+      case ("in", thing, place):
+        return self._inside(thing, place)
+      case (verb, name):
+        return self._joint_state(verb, name)
+    raise KeyError(predicate)
+
+  def _body(self, instance: str) -> int:
+    return self._model.body(scene.root_body(instance)).id
+
+  def _on_object(self, thing: str, support: str) -> Test:
+    upper, lower = self._body(thing), self._body(support)
+    sensor = self._touches.index((thing, support))
+
+    def test(reading: engine.Reading) -> np.ndarray:
+      offset = reading.body_pos[:, upper] - reading.body_pos[:, lower]
+      centred = np.linalg.norm(offset[:, :2], axis=-1) < 0.03
+      return centred & (offset[:, 2] >= 0) & (reading.sensors[:, sensor] > 0)
+
+    return test
+
+  def _on_region(self, thing: str, place: str) -> Test:
+    body = self._body(thing)
+    locate, size = self._region(place)
+    pair = (thing, _owner(self._problem, place))
+    sensor = self._touches.index(pair) if pair in self._touches else None
+
+    def test(reading: engine.Reading) -> np.ndarray:
+      centre, rotation = locate(reading)
+      # The original multiplies by the rotation, not by its inverse.
+      offset = (rotation @ (reading.body_pos[:, body] - centre)[..., None])[
+        ..., 0
+      ]
+      height = offset[:, 2] - size[2]
+      above = (np.abs(offset[:, :2]) < size[:2]).all(axis=-1)
+      above &= (height > -0.005) & (height < 0.10)
+      if sensor is None:
+        return above
+      return above & (reading.sensors[:, sensor] > 0)
+
+    return test
+
+  def _inside(self, thing: str, place: str) -> Test:
+    body = self._body(thing)
+    locate, size = self._region(place)
+
+    def test(reading: engine.Reading) -> np.ndarray:
+      centre, rotation = locate(reading)
+      reach = np.abs(rotation @ size)
+      offset = reading.body_pos[:, body] - centre
+      lowest = -reach - np.array([0, 0, 0.01])
+      return ((offset > lowest) & (offset < reach)).all(axis=-1)
+
+    return test
+
+  def _region(
+    self, place: str
+  ) -> tuple[
+    Callable[[engine.Reading], tuple[np.ndarray, np.ndarray]], np.ndarray
+  ]:
+    """Returns a reader of a region's centre and rotation, and its half size."""
+    region = self._problem.regions[place]
+    if region.owner in _categories(self._problem):
+      site = self._model.site(place)
+      return functools.partial(_site_pose, site.id), site.size.copy()
+    if not region.rectangles:
+      raise KeyError(place)
+    arena = mjcf.Layout.of(self._problem).arena
+    low, high = np.reshape(region.rectangles[0], (2, 2))
+    centre = np.append((low + high) / 2 + arena.origin, arena.region_height)
+    size = np.append((high - low) / 2, _SURFACE_REGION_HALF_HEIGHT)
+    return lambda _: (centre, np.eye(3)), size
+
+  def _joint_state(self, verb: str, name: str) -> Test:
+    model = self._model
+    owner = _owner(self._problem, name)
+    passes = _JOINT_TESTS[_categories(self._problem)[owner]][verb]
+    if name == owner:
+      moved = model.body_rootid[model.jnt_bodyid] == self._body(owner)
+    else:  # A drawer's region stands for that drawer's joint.
+      moved = model.jnt_bodyid == model.site(name).bodyid
+    addresses = model.jnt_qposadr[moved]
+    if not addresses.size:
+      raise KeyError(name)
+    combine = np.any if verb in ("open", "turnon") else np.all
+    return lambda reading: combine(passes(reading.qpos[:, addresses]), axis=-1)
+
+
+def _site_pose(
+  site: int, reading: engine.Reading
+) -> tuple[np.ndarray, np.ndarray]:
+  return reading.site_pos[:, site], reading.site_rotation[:, site]
+
+
+def _categories(problem: bddl.Problem) -> dict[str, str]:
+  layout = mjcf.Layout.of(problem)
+  return dict(layout.objects + layout.fixtures)
+
+
+def _owner(problem: bddl.Problem, name: str) -> str:
+  return problem.regions[name].owner if name in problem.regions else name

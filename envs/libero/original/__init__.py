@@ -1,0 +1,1 @@
+"""The original LIBERO, run in an environment of its own."""

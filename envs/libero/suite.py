@@ -1,0 +1,187 @@
+"""One of LIBERO's suites: its tasks, their starts and their worlds."""
+
+from collections.abc import Sequence
+import dataclasses
+import functools
+import hashlib
+import json
+import pathlib
+
+import numpy as np
+
+from vlatrace_jax import errors
+from vlatrace_jax import files
+from vlatrace_jax.envs.libero import bddl
+from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.envs.libero import init_states
+from vlatrace_jax.envs.libero import mjcf
+from vlatrace_jax.envs.libero import sources as sources_lib
+from vlatrace_jax.envs.libero import starts
+from vlatrace_jax.envs.libero import warm_up
+from vlatrace_jax.envs.libero import world
+from vlatrace_jax.envs.physics import engine
+
+_PUBLISHED_VERSIONS = {"mujoco": "3.2.3", "robosuite": "1.4.1"}
+
+
+class Suite:
+  """Implements `env.Suite`. See `envs.load` for the arguments."""
+
+  def __init__(
+    self,
+    name: str,
+    env_seed: int,
+    *,
+    libero_root: files.PathLike | None = None,
+    robosuite_root: files.PathLike | None = None,
+    starts_dir: files.PathLike | None = None,
+  ):
+    self.name = name
+    self.tasks = catalog.tasks(name)
+    self.max_steps = catalog.MAX_STEPS[name]
+    self.env_seed = errors.check_count(
+      "env_seed", env_seed, least=0, most=2**32 - 1
+    )
+    self._roots = (libero_root, robosuite_root)
+    self._starts_dir = None
+    if starts_dir is not None:
+      self._starts_dir = files.user_path("--starts_dir", starts_dir)
+    # Cached for each suite, so that nothing outlives it.
+    self._problem = functools.cache(self._read_problem)
+    self._recording = functools.cache(self._read_recording)
+    self._assembly = functools.cache(self._assemble)
+    self._altered = functools.cache(self._find_altered)
+    self._warm_up = functools.lru_cache(maxsize=1)(self._build_warm_up)
+    self._warmed = functools.cache(self._warm_up_here)
+
+  @functools.cached_property
+  def sources(self) -> sources_lib.Sources:
+    """LIBERO's and robosuite's files."""
+    return sources_lib.find(*self._roots)
+
+  def task_file(self, task: int) -> pathlib.Path:
+    """Returns the path of a task's BDDL file."""
+    return self.sources.libero.path(f"bddl_files/{self._stem(task)}.bddl")
+
+  def init_file(self, task: int) -> pathlib.Path:
+    """Returns the path of a task's initial states, from before the warm-up."""
+    stem = self._stem(task)
+    return self.sources.libero.path(f"init_files/{stem}.pruned_init")
+
+  def choose_physics(self, physics: str) -> str:
+    """Resolves `auto`, and refuses an engine that cannot run LIBERO."""
+    return engine.choose(physics)
+
+  def trials(self, task: int) -> int:
+    """Returns how many starts a task has."""
+    if recording := self._recording(task):
+      return len(recording.starts)
+    return len(init_states.read(self.init_file(task)))
+
+  def start(self, task: int, trial: int) -> engine.Start:
+    """Returns the state in which the policy takes its first step."""
+    errors.check_count("trial", trial, least=0, most=self.trials(task) - 1)
+    if recording := self._recording(task):
+      return recording.starts[trial]
+    return self._warmed(task, trial)
+
+  def fingerprint(self, task: int, trial: int) -> str:
+    """Returns a digest that changes whenever the scene or the start does."""
+    digest = hashlib.sha256(json.dumps(self._altered(task)).encode())
+    if self._recording(task):
+      for array in dataclasses.astuple(self.start(task, trial)):
+        digest.update(array.tobytes())
+    else:  # What a warm-up starts from, since its last bits vary by machine.
+      digest.update(f"{self._stem(task)} {self.env_seed} {trial}".encode())
+    return digest.hexdigest()[:12]
+
+  def caveats(self, task: int) -> list[str]:
+    """Returns why a task's results cannot be compared with published ones."""
+    found = []
+    recording = self._recording(task)
+    if recording is None:
+      found.append(
+        "no starts are recorded for this seed, so it was warmed up on this "
+        "MuJoCo, where objects settle elsewhere (record them with `vlatrace "
+        f"settle --suite={self.name} --env_seed={self.env_seed}`)"
+      )
+    elif recording.versions != _PUBLISHED_VERSIONS:
+      found.append(
+        f"its starts were recorded with {recording.versions}, not with "
+        f"{_PUBLISHED_VERSIONS}"
+      )
+    found += [
+      f"{path} differs from the released file (see `vlatrace doctor`)"
+      for path in self._altered(task)
+    ]
+    return found
+
+  def group_by_scene(self, tasks: Sequence[int]) -> list[list[int]]:
+    """Splits tasks into groups that can share a batch."""
+    groups: dict[mjcf.Layout, list[int]] = {}
+    for task in tasks:
+      groups.setdefault(self._layout(task), []).append(task)
+    return list(groups.values())
+
+  def open(
+    self, tasks: Sequence[int], *, physics: str, slots: int | None = None
+  ) -> world.World:
+    """Builds the world of tasks that share a scene."""
+    if len(self.group_by_scene(tasks)) != 1:
+      raise errors.UserError(
+        f"Tasks {list(tasks)} of {self.name} are not one scene. Open each "
+        "group of `group_by_scene` on its own."
+      )
+    physics = self.choose_physics(physics)
+    if slots is None:
+      slots = engine.default_slots(physics)
+    return world.World(
+      self._assembly(self._layout(tasks[0])),
+      {task: self._problem(task) for task in tasks},
+      self.start,
+      physics=physics,
+      slots=errors.check_count("batch_size", slots),
+    )
+
+  def _stem(self, task: int) -> str:
+    errors.check_count("task", task, least=0, most=len(self.tasks) - 1)
+    return f"{self.name}/{self.tasks[task].name}"
+
+  def _read_problem(self, task: int) -> bddl.Problem:
+    return bddl.read(self.task_file(task))
+
+  def _layout(self, task: int) -> mjcf.Layout:
+    return mjcf.Layout.of(self._problem(task))
+
+  def _assemble(self, layout: mjcf.Layout) -> mjcf.Assembly:
+    return mjcf.assemble(layout, self.sources)
+
+  def _find_altered(self, task: int) -> dict[str, str]:
+    used = [self.task_file(task), *self._assembly(self._layout(task)).files]
+    if self._recording(task) is None:
+      used.append(self.init_file(task))
+    return self.sources.altered(used)
+
+  def _read_recording(self, task: int) -> starts.Recording | None:
+    name = self._stem(task).partition("/")[2]
+    folders = [starts.SHIPPED, starts.cache_folder()]
+    for folder in [self._starts_dir] if self._starts_dir else folders:
+      file = starts.path(folder, self.name, self.env_seed, task)
+      if file.exists():
+        return starts.read(file, name, self.env_seed)
+    if self._starts_dir:
+      raise errors.UserError(
+        f"{file} does not exist. Record it with `vlatrace settle --suite="
+        f"{self.name} --env_seed={self.env_seed} --output_dir={folder}`."
+      )
+    return None
+
+  def _build_warm_up(self, layout: mjcf.Layout) -> warm_up.WarmUp:
+    return warm_up.WarmUp(self._assembly(layout), layout)
+
+  def _warm_up_here(self, task: int, trial: int) -> engine.Start:
+    return self._warm_up(self._layout(task)).run(
+      self._problem(task),
+      init_states.read(self.init_file(task))[trial],
+      np.random.RandomState([self.env_seed, task, trial]),
+    )

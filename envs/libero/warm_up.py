@@ -1,0 +1,102 @@
+"""Warms up on our own engine, for tasks that have no recorded starts.
+
+LIBERO's initial states are not at rest, and where they settle depends on the
+version of MuJoCo. So these starts are not the original's.
+"""
+
+import mujoco
+import numpy as np
+
+from vlatrace_jax import errors
+from vlatrace_jax.envs.libero import bddl
+from vlatrace_jax.envs.libero import mjcf
+from vlatrace_jax.envs.libero import scene
+from vlatrace_jax.envs.physics import controller
+from vlatrace_jax.envs.physics import engine
+from vlatrace_jax.envs.physics import mujoco_engine
+
+_STEPS = 10
+_IDLE_ACTION = np.array([0.0] * 6 + [-1.0])
+
+
+class WarmUp:
+  """Settles the initial states of one scene."""
+
+  def __init__(self, assembly: mjcf.Assembly, layout: mjcf.Layout):
+    self._assembly = assembly
+    self._layout = layout
+    self._rig = scene.rig(assembly, layout)
+
+  def run(
+    self,
+    problem: bddl.Problem,
+    init_state: np.ndarray,
+    rng: np.random.RandomState,
+  ) -> engine.Start:
+    """Returns where a row of an init file comes to rest.
+
+    Args:
+      problem: The task.
+      init_state: Time, qpos and qvel.
+      rng: Draws the fixtures' poses, which the row does not hold.
+    """
+    model = self._rig.model
+    if init_state.size != 1 + model.nq + model.nv:
+      raise errors.UserError(
+        f"An initial state has {init_state.size} values, but its scene needs "
+        f"{1 + model.nq + model.nv}. Run `vlatrace doctor` to check the files."
+      )
+    qpos, qvel = np.split(init_state[1:], [model.nq])
+    pos, quat = self._place_fixtures(problem, rng)
+    home = self._grip_pose(controller.HOME_POSTURE)
+    simulation = mujoco_engine.MujocoEngine(self._rig, 1)
+    fingers, half_open = qpos[controller.FINGERS], np.zeros(2)
+    simulation.reset(
+      0,
+      engine.Start(
+        qpos, qvel, qpos, fingers, pos, quat, half_open, home.rotation
+      ),
+    )
+    actions = np.tile(_IDLE_ACTION, (_STEPS, 1, 1))
+    # The original's controller has not seen the loaded state yet, so its first
+    # goal is the home position.
+    offset = home.position - self._grip_pose(qpos).position
+    actions[0, 0, :3] = offset / controller.METRES_PER_UNIT
+    for action in actions:
+      reading = simulation.step(np.array([0]), action)
+    # A diverged warm-up gives a start that diverges at once, and so an `error`.
+    sound = np.nan if reading.diverged[0] else 1.0
+    return engine.Start(
+      qpos=reading.qpos[0],
+      qvel=reading.qvel[0] * sound,
+      seen_qpos=reading.seen_qpos[0],
+      seen_fingers=reading.seen_fingers[0],
+      fixture_pos=pos,
+      fixture_quat=quat,
+      gripper=reading.gripper[0],
+      goal_rotation=home.rotation,
+    )
+
+  def _grip_pose(self, qpos: np.ndarray) -> controller.Goal:
+    data = mujoco.MjData(self._rig.arm)
+    data.qpos[: controller.ARM_JOINTS] = qpos[: controller.ARM_JOINTS]
+    mujoco.mj_kinematics(self._rig.arm, data)
+    site = data.site(scene.GRIP_SITE)
+    return controller.Goal(site.xpos.copy(), site.xmat.reshape(3, 3).copy())
+
+  def _place_fixtures(
+    self, problem: bddl.Problem, rng: np.random.RandomState
+  ) -> tuple[np.ndarray, np.ndarray]:
+    arena = self._layout.arena
+    places = {fact[1]: fact[2] for fact in problem.initial if fact[0] == "on"}
+    poses = np.zeros((len(self._layout.fixtures), 7))
+    for pose, (name, _) in zip(poses, self._layout.fixtures, strict=True):
+      region = problem.regions.get(places.get(name, ""))
+      if region is None or not region.rectangles:
+        raise errors.UserError(f"The task file does not place {name}.")
+      rectangle = region.rectangles[rng.randint(len(region.rectangles))]
+      pose[:2] = rng.uniform(rectangle[:2], rectangle[2:]) + arena.origin
+      pose[2] = arena.fixture_height - self._assembly.lowest_marker[name]
+      yaw = rng.uniform(min(region.yaw), max(region.yaw))
+      pose[3:] = np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)
+    return poses[:, :3], poses[:, 3:]

@@ -1,0 +1,1 @@
+"""Physics engines that step a batch of one scene."""

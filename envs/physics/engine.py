@@ -1,0 +1,142 @@
+"""What every physics engine offers, and the choice between them."""
+
+import dataclasses
+import importlib.util
+from typing import NamedTuple, Protocol
+
+import jax
+import mujoco
+import numpy as np
+
+from vlatrace_jax import errors
+
+SUBSTEPS = 25
+# The original samples its sensors a little before an action ends. Poses, and
+# so pictures, lag one more substep, since MuJoCo integrates after posing.
+POSES_SEEN_AFTER = 23
+FINGERS_SEEN_AFTER = 24
+
+ENGINES = ("mujoco", "warp")
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+  """Where an episode begins, after the warm-up.
+
+  Attributes:
+    qpos: Joint positions: arm, fingers, movable objects, fixtures' joints.
+    qvel: Joint velocities.
+    seen_qpos: The slightly older positions that the first pictures show.
+    seen_fingers: The finger positions in the first observation, `[2]`.
+    fixture_pos: Each fixture's position, `[fixtures, 3]`.
+    fixture_quat: Each fixture's orientation as wxyz, `[fixtures, 4]`.
+    gripper: The gripper's internal state, `[2]`; `(1, -1)` is fully open.
+    goal_rotation: The orientation that the controller is holding, `[3, 3]`.
+  """
+
+  qpos: np.ndarray
+  qvel: np.ndarray
+  seen_qpos: np.ndarray
+  seen_fingers: np.ndarray
+  fixture_pos: np.ndarray
+  fixture_quat: np.ndarray
+  gripper: np.ndarray
+  goal_rotation: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Rig:
+  """A scene with a Panda whose joints and actuators come first.
+
+  Attributes:
+    model: The whole scene.
+    arm: The robot alone, without geoms.
+    grip_site: The site that the controller moves.
+    fixtures: The bodies that `Start.fixture_pos` places.
+  """
+
+  model: mujoco.MjModel
+  arm: mujoco.MjModel
+  grip_site: str
+  fixtures: tuple[int, ...]
+
+
+class Reading(NamedTuple):
+  """Slots after an action. Every field has a leading slot axis.
+
+  Attributes:
+    qpos: Joint positions after the last substep.
+    qvel: Joint velocities then.
+    gripper: The gripper's internal state then.
+    seen_qpos: What the cameras and the hand's pose show.
+    seen_fingers: What the finger sensors show.
+    body_pos: Body positions before the last substep, as goals see them.
+    site_pos: Site positions then.
+    site_rotation: Site orientations then, `[slots, sites, 3, 3]`.
+    sensors: The model's sensor values then.
+    diverged: Whether a number went bad or a buffer overflowed.
+  """
+
+  qpos: np.ndarray
+  qvel: np.ndarray
+  gripper: np.ndarray
+  seen_qpos: np.ndarray
+  seen_fingers: np.ndarray
+  body_pos: np.ndarray
+  site_pos: np.ndarray
+  site_rotation: np.ndarray
+  sensors: np.ndarray
+  diverged: np.ndarray
+
+
+class Engine(Protocol):
+  """Steps a batch of one rig. No slot's result depends on another's."""
+
+  def reset(self, slot: int, start: Start) -> None:
+    """Puts a slot at a start."""
+
+  def step(self, slots: np.ndarray, actions: np.ndarray) -> Reading:
+    """Executes one action, `[len(slots), 7]`, in each of the sorted slots."""
+
+
+def choose(physics: str) -> str:
+  """Resolves `auto`, and refuses an engine that cannot run here."""
+  has_warp = importlib.util.find_spec("warp") is not None
+  if physics == "auto":
+    return "warp" if has_warp and _has_nvidia_gpu() else "mujoco"
+  if physics == "mjx":
+    raise errors.UserError(
+      "--physics=mjx cannot run LIBERO: MJX's JAX backend lacks its colliders. "
+      f"Choose from: auto, {', '.join(ENGINES)}."
+    )
+  if physics not in ENGINES:
+    raise errors.unknown("physics engine", physics, ("auto", *ENGINES))
+  if physics == "warp" and not has_warp:
+    raise errors.UserError(
+      "--physics=warp needs Warp. Run `pip install 'mujoco-mjx[warp]'`, or use "
+      "--physics=mujoco."
+    )
+  return physics
+
+
+def default_slots(physics: str) -> int:
+  """Returns a batch size that suits this machine."""
+  if physics == "mujoco":
+    return 16 if jax.default_backend() == "cpu" else 64
+  # Warp pays for idle slots too, and on a CPU gains little from a batch.
+  return 256 if _has_nvidia_gpu() else 4
+
+
+def build(physics: str, rig: Rig, slots: int) -> Engine:
+  """Creates one of `ENGINES`."""
+  if physics == "warp":
+    from vlatrace_jax.envs.physics import warp_engine
+
+    return warp_engine.WarpEngine(rig, slots)
+  from vlatrace_jax.envs.physics import mujoco_engine
+
+  return mujoco_engine.MujocoEngine(rig, slots)
+
+
+def _has_nvidia_gpu() -> bool:
+  return "cuda" in jax.devices()[0].client.platform_version.lower()

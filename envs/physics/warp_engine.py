@@ -1,0 +1,222 @@
+"""MJX's Warp backend, with a whole action in one compiled program."""
+
+import contextlib
+import copy
+import functools
+import io
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from vlatrace_jax.envs.physics import controller
+from vlatrace_jax.envs.physics import engine
+
+with contextlib.redirect_stdout(io.StringIO()):
+  import warp
+
+  warp.config.quiet = True
+  from mujoco import mjx
+  from mujoco.mjx.third_party import mujoco_warp
+
+_CONTACTS_PER_SLOT = 1024
+_CONSTRAINTS_PER_SLOT = 2048
+_ARM = slice(controller.ARM_JOINTS)
+# The C engine also carries on when an iterative solver runs out of rounds.
+_FAULTS = int(
+  mujoco_warp.OverflowType.ALL
+  & ~mujoco_warp.OverflowType.ITERATIONS
+  & ~mujoco_warp.OverflowType.LS_ITERATIONS
+  & ~mujoco_warp.OverflowType.EPA_HORIZON
+)
+
+
+class _State(NamedTuple):
+  """All that one slot carries from action to action."""
+
+  qpos: Any
+  qvel: Any
+  warmstart: Any
+  gripper: Any
+  goal_rotation: Any
+
+
+class _Placement(NamedTuple):
+  """Where one slot's fixtures stand. Warp never re-poses a static part."""
+
+  body_pos: Any
+  body_quat: Any
+  geom_xpos: Any
+  geom_xquat: Any
+  site_xpos: Any
+  site_xquat: Any
+
+
+class WarpEngine:
+  """Implements `engine.Engine` in single precision."""
+
+  def __init__(self, rig: engine.Rig, slots: int):
+    self._fixtures = list(rig.fixtures)
+    self._host_model = copy.copy(rig.model)
+    self._host_data = mujoco.MjData(self._host_model)
+    # Warp runs on a CPU or an NVIDIA GPU, so beside a TPU it uses the host.
+    on_gpu = jax.default_backend() == "gpu"
+    self._device = jax.devices("gpu" if on_gpu else "cpu")[0]
+    model = mjx.put_model(rig.model, self._device, impl="warp")
+    self._model = model.tree_replace({"opt._impl.warn_overflow": 0})
+    self._blank = mjx.make_data(
+      rig.model,
+      self._device,
+      impl="warp",
+      naconmax=_CONTACTS_PER_SLOT * slots,
+      njmax=_CONSTRAINTS_PER_SLOT,
+    )
+    self._arm = mjx.put_model(rig.arm, self._device, impl="jax")
+    self._blank_arm = mjx.make_data(rig.arm, self._device, impl="jax")
+    self._site = rig.arm.site(rig.grip_site).id
+    self._slots = slots
+    self._states: dict[int, _State] = {}
+    self._placements: dict[int, _Placement] = {}
+
+  def reset(self, slot: int, start: engine.Start) -> None:
+    """Puts a slot at a start."""
+    model, data = self._host_model, self._host_data
+    model.body_pos[self._fixtures] = start.fixture_pos
+    model.body_quat[self._fixtures] = start.fixture_quat
+    mujoco.mj_kinematics(model, data)
+    placement = _Placement(
+      model.body_pos,
+      model.body_quat,
+      data.geom_xpos,
+      _quaternions(data.geom_xmat),
+      data.site_xpos,
+      _quaternions(data.site_xmat),
+    )
+    state = _State(
+      start.qpos,
+      start.qvel,
+      np.zeros(model.nv),
+      start.gripper,
+      start.goal_rotation,
+    )
+    self._placements[slot], self._states[slot] = jax.tree.map(
+      lambda value: np.array(value, np.float32), (placement, state)
+    )
+
+  def step(self, slots: np.ndarray, actions: np.ndarray) -> engine.Reading:
+    """Executes one action in each of the slots."""
+    # The program has a fixed size, so spare rows repeat the live ones.
+    rows = np.arange(self._slots) % len(slots)
+    placement, state = jax.tree.map(
+      lambda *values: np.stack(values),
+      *[(self._placements[slot], self._states[slot]) for slot in slots[rows]],
+    )
+    inputs = (placement, state, np.asarray(actions, np.float32)[rows])
+    state, reading = jax.device_get(
+      _act(
+        (self._model, self._blank, self._arm, self._blank_arm),
+        *jax.device_put(inputs, self._device),
+        site=self._site,
+      )
+    )
+    for row, slot in enumerate(slots):
+      self._states[slot] = _State(*(value[row] for value in state))
+    return engine.Reading(*(value[: len(slots)] for value in reading))
+
+
+def _quaternions(matrices: np.ndarray) -> np.ndarray:
+  quaternions = np.zeros((len(matrices), 4))
+  for quaternion, matrix in zip(quaternions, matrices, strict=True):
+    mujoco.mju_mat2Quat(quaternion, matrix)
+  return quaternions
+
+
+@functools.partial(jax.jit, static_argnames="site")
+def _act(
+  models: tuple[Any, Any, Any, Any],
+  placements: _Placement,
+  states: _State,
+  actions: jax.Array,
+  *,
+  site: int,
+) -> tuple[_State, engine.Reading]:
+  act = functools.partial(_act_in_one_slot, *models, site)
+  # On a GPU the default would round the controller's products to 10 bits.
+  with jax.default_matmul_precision("highest"):
+    return jax.vmap(act)(placements, states, actions)
+
+
+def _act_in_one_slot(
+  model: Any,
+  blank: Any,
+  arm_model: Any,
+  blank_arm: Any,
+  site: int,
+  placement: _Placement,
+  state: _State,
+  action: jax.Array,
+) -> tuple[_State, engine.Reading]:
+  model = model.replace(
+    body_pos=placement.body_pos, body_quat=placement.body_quat
+  )
+  data = blank.tree_replace(
+    {
+      "qpos": state.qpos,
+      "qvel": state.qvel,
+      "qacc_warmstart": state.warmstart,
+      "geom_xpos": placement.geom_xpos,
+      "_impl.geom_xquat": placement.geom_xquat,
+      "site_xpos": placement.site_xpos,
+      "_impl.site_xquat": placement.site_xquat,
+    }
+  )
+  measure = functools.partial(_measure_arm, arm_model, blank_arm, site)
+  goal = controller.set_goal(measure(data), action, state.goal_rotation)
+
+  def substep(carry: tuple[Any, jax.Array], _: None) -> tuple[Any, jax.Array]:
+    data, gripper = carry
+    gripper = controller.move_gripper(gripper, action)
+    ctrl = controller.controls(measure(data), goal, gripper)
+    return (mjx.step(model, data.replace(ctrl=ctrl)), gripper), data.qpos
+
+  (data, gripper), qpos_after = jax.lax.scan(
+    substep, (data, state.gripper), length=engine.SUBSTEPS
+  )
+  finite = jnp.isfinite(data.qpos).all() & jnp.isfinite(data.qvel).all()
+  reading = engine.Reading(
+    qpos=data.qpos,
+    qvel=data.qvel,
+    gripper=gripper,
+    seen_qpos=qpos_after[engine.POSES_SEEN_AFTER],
+    seen_fingers=qpos_after[engine.FINGERS_SEEN_AFTER, controller.FINGERS],
+    body_pos=data.xpos,
+    site_pos=data.site_xpos,
+    site_rotation=data.site_xmat,
+    sensors=data.sensordata,
+    diverged=~finite | (data._impl.overflow & _FAULTS != 0),
+  )
+  state = _State(
+    data.qpos, data.qvel, data.qacc_warmstart, gripper, goal.rotation
+  )
+  return state, reading
+
+
+def _measure_arm(
+  model: Any, blank: Any, site: int, scene: Any
+) -> controller.Arm:
+  """Runs the arm's own dynamics, since Warp's step cannot pause halfway."""
+  data = blank.replace(qpos=scene.qpos[: model.nq], qvel=scene.qvel[: model.nv])
+  for stage in (mjx.kinematics, mjx.com_pos, mjx.crb, mjx.com_vel, mjx.rne):
+    data = stage(model, data)
+  return controller.Arm(
+    position=data.site_xpos[site],
+    rotation=data.site_xmat[site],
+    anchors=data.xanchor[_ARM],
+    axes=data.xaxis[_ARM],
+    mass=mjx.full_m(model, data)[_ARM, _ARM],
+    bias=data.qfrc_bias[_ARM],
+    angles=data.qpos[_ARM],
+    speeds=data.qvel[_ARM],
+  )

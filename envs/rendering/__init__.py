@@ -1,0 +1,1 @@
+"""Headless OpenGL rendering, in processes of its own."""

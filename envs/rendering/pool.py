@@ -1,0 +1,194 @@
+"""Spreads pictures over worker processes.
+
+A process for each OpenGL context uses every core, keeps EGL apart from CUDA,
+and turns a driver's crash into an error that leaves the results whole.
+"""
+
+from collections.abc import Sequence
+import functools
+import logging
+import multiprocessing
+from multiprocessing import connection as connection_lib
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import vlatrace_jax
+from vlatrace_jax import errors
+from vlatrace_jax import host
+from vlatrace_jax.envs.rendering import messages
+
+_BACKENDS = ("cgl",) if sys.platform == "darwin" else ("egl", "osmesa")
+_SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "swrast", "swiftshader")
+_WORKERS_ON_A_GPU = 4
+_INSTALL = (
+  "On Debian or Ubuntu run `apt-get install libosmesa6 libgl1` to render in "
+  "software, or install `libegl1` and the GPU driver's EGL library."
+)
+SOFTWARE_ON_A_GPU = (
+  "This machine has a GPU but renders in software, which is many times slower. "
+  "Install `libegl1` and the NVIDIA driver's EGL library (in a container, set "
+  "NVIDIA_DRIVER_CAPABILITIES=all), and leave MUJOCO_GL unset."
+)
+
+
+class _Worker:
+  """One rendering process."""
+
+  def __init__(self, backend: str):
+    self.connection, theirs = multiprocessing.Pipe()
+    self._log = tempfile.TemporaryFile()  # noqa: SIM115
+    package_parent = str(pathlib.Path(vlatrace_jax.__file__).parents[1])
+    environment = os.environ | {
+      "MUJOCO_GL": backend,
+      # The workers already fill the cores; more threads only add overhead.
+      "LP_NUM_THREADS": "0",
+      "OPENBLAS_NUM_THREADS": "1",
+    }
+    environment.pop("PYOPENGL_PLATFORM", None)
+    program = (
+      f"import runpy, sys; sys.path.append({package_parent!r}); "
+      f"runpy.run_module('{__package__}.worker', run_name='__main__')"
+    )
+    self._process = subprocess.Popen(
+      [sys.executable, "-P", "-c", program, str(theirs.fileno())],
+      pass_fds=[theirs.fileno()],
+      env=environment,
+      stdin=subprocess.DEVNULL,
+      stdout=self._log,
+      stderr=self._log,
+    )
+    theirs.close()
+
+  def send(self, request: messages.Stage | messages.Shot) -> None:
+    try:
+      self.connection.send(request)
+    except ConnectionError:
+      raise self._stopped() from None
+
+  def receive(self) -> Any:
+    try:
+      return self.connection.recv()
+    except (EOFError, ConnectionError):
+      raise self._stopped() from None
+
+  def close(self) -> None:
+    self._process.kill()
+    self._process.wait()
+    self.connection.close()
+    self._log.close()
+
+  def _stopped(self) -> errors.UserError:
+    status = self._process.wait()
+    self._log.seek(0)
+    lines = self._log.read().decode(errors="replace").splitlines()
+    said = [line for line in lines if line[:1].strip()][-2:]
+    said = [line for line in said if not line.startswith("Traceback")]
+    return errors.UserError(
+      f"The renderer stopped with status {status}. {' '.join(said)}".strip()
+    )
+
+
+def is_software(renderer: str) -> bool:
+  """Returns whether an OpenGL renderer of this name runs on the CPU."""
+  return any(name in renderer.lower() for name in _SOFTWARE_RENDERERS)
+
+
+def requested_backend() -> str | None:
+  """Returns the backend that the user asked for, if any."""
+  chosen = os.environ.get("VLATRACE_GL", os.environ.get("MUJOCO_GL", ""))
+  return chosen.strip().lower() or None
+
+
+@functools.cache
+def find_backend(requested: str | None) -> dict[str, str]:
+  """Returns the `backend`, `renderer` and `version` of the OpenGL to use.
+
+  Args:
+    requested: A backend, or None for the first that works, hardware first.
+  """
+  if requested is not None and requested not in _BACKENDS:
+    raise errors.unknown("headless MUJOCO_GL", requested, _BACKENDS)
+  working, failures = {}, {}
+  for backend in sorted(_BACKENDS, key=lambda name: name != requested):
+    worker = _Worker(backend)
+    try:
+      working[backend] = found = {"backend": backend, **worker.receive()}
+    except errors.UserError as error:
+      failures[backend] = f"{backend}: {error}"
+      continue
+    finally:
+      worker.close()
+    if backend == requested or not is_software(found["renderer"]):
+      break
+  if requested in failures and working:
+    raise errors.UserError(
+      f"MUJOCO_GL={failures[requested]}\nMUJOCO_GL={next(iter(working))} works "
+      "on this machine; set that, or unset it."
+    )
+  if not working:
+    reasons = "\n".join(failures.values())
+    raise errors.UserError(f"No headless OpenGL works.\n{reasons}\n{_INSTALL}")
+  # In software, the last is OSMesa, which drew the pictures that we match.
+  found = list(working.values())[-1]
+  if is_software(found["renderer"]) and host.has_nvidia_gpu():
+    logging.getLogger(__name__).warning(SOFTWARE_ON_A_GPU)
+  return found
+
+
+class Pool:
+  """Draws shots of one stage."""
+
+  def __init__(self, stage: messages.Stage, *, most_workers: int):
+    self._gl = find_backend(requested_backend())
+    count = min(most_workers, host.cores())
+    if not is_software(self._gl["renderer"]):
+      count = min(count, _WORKERS_ON_A_GPU)
+    self._frames, self._seconds = 0, 0.0
+    self._workers = [_Worker(self._gl["backend"]) for _ in range(count)]
+    try:
+      for worker in self._workers:
+        worker.receive()
+        worker.send(stage)
+      for worker in self._workers:
+        worker.receive()
+    except BaseException:
+      self.close()
+      raise
+
+  def draw(self, shots: Sequence[messages.Shot]) -> list[messages.Picture]:
+    """Returns a picture for each shot."""
+    pictures = {}
+    waiting = list(enumerate(shots))
+    idle = list(self._workers)
+    busy: dict[Any, tuple[_Worker, int]] = {}
+    while waiting or busy:
+      while waiting and idle:
+        worker, (index, shot) = idle.pop(), waiting.pop()
+        worker.send(shot)
+        busy[worker.connection] = (worker, index)
+      for ready in connection_lib.wait(list(busy)):
+        worker, index = busy.pop(ready)
+        pictures[index] = worker.receive()
+        idle.append(worker)
+    self._frames += len(pictures)
+    self._seconds += sum(picture.seconds for picture in pictures.values())
+    return [pictures[index] for index in range(len(shots))]
+
+  def describe(self) -> dict[str, Any]:
+    """Returns which OpenGL is in use, and its time for a frame so far."""
+    each = self._seconds / self._frames if self._frames else None
+    return {
+      **self._gl,
+      "software": is_software(self._gl["renderer"]),
+      "workers": len(self._workers),
+      "seconds_per_frame": each,
+    }
+
+  def close(self) -> None:
+    """Ends the workers."""
+    while self._workers:
+      self._workers.pop().close()

@@ -1,0 +1,1 @@
+"""Flax ports of the policies, and readers for their checkpoints."""

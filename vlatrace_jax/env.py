@@ -1,0 +1,134 @@
+"""What a sweep needs from a simulated world."""
+
+from collections.abc import Mapping, Sequence
+import dataclasses
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+  """One task of a suite.
+
+  Attributes:
+    name: The benchmark's own name for it.
+    instruction: The text that the policy is given.
+  """
+
+  name: str
+  instruction: str
+
+
+class Observation(NamedTuple):
+  """What some of an environment's slots see.
+
+  Pictures are already turned the way that policies are trained on, and masks
+  line up with them pixel for pixel. Nothing downstream flips them again.
+
+  Attributes:
+    images: RGB bytes, `[slots, cameras, height, width, 3]`.
+    state: Hand position, axis-angle and two finger positions, `[slots, 8]`.
+    masks: Indices into `Env.instances`, `[slots, cameras, height, width]`, if
+      they were asked for.
+  """
+
+  images: np.ndarray
+  state: np.ndarray
+  masks: np.ndarray | None = None
+
+
+class Progress(NamedTuple):
+  """What became of each slot in one call of `Env.step`, `[slots]` each.
+
+  Attributes:
+    steps: How many actions were executed.
+    success: Whether the goal held after the last of them.
+    diverged: Whether the simulation broke down. The slot needs a reset.
+  """
+
+  steps: np.ndarray
+  success: np.ndarray
+  diverged: np.ndarray
+
+
+class Env(Protocol):
+  """A batch of slots, each running an episode of the same scene."""
+
+  @property
+  def slots(self) -> int:
+    """How many episodes run at once."""
+
+  @property
+  def instances(self) -> tuple[str, ...]:
+    """What each value of a mask stands for."""
+
+  @property
+  def steps_per_second(self) -> int:
+    """The control rate."""
+
+  def reset(self, slot: int, task: int, trial: int) -> None:
+    """Puts one slot at the start of an episode."""
+
+  def step(self, actions: np.ndarray, counts: np.ndarray) -> Progress:
+    """Executes each slot's actions, stopping early on success or divergence.
+
+    Args:
+      actions: `[slots, steps, action_width]`.
+      counts: How many of them each slot executes at most, `[slots]`.
+    """
+
+  def observe(
+    self,
+    slots: Sequence[int],
+    cameras: Sequence[str],
+    *,
+    masks: bool = False,
+  ) -> Observation:
+    """Renders the named cameras (`main`, `wrist`), which may be none."""
+
+  def describe(self) -> Mapping[str, Any]:
+    """Returns the renderer in use and its speed, for the run's manifest."""
+
+  def close(self) -> None:
+    """Frees the simulator and its renderers."""
+
+
+class Suite(Protocol):
+  """Tasks, their starting states, and a way to simulate them."""
+
+  @property
+  def name(self) -> str:
+    """The name that `--suite` takes."""
+
+  @property
+  def tasks(self) -> Sequence[Task]:
+    """The tasks, in the benchmark's order."""
+
+  @property
+  def max_steps(self) -> int:
+    """The benchmark's limit on an episode's length."""
+
+  @property
+  def env_seed(self) -> int:
+    """Which set of starts is in use."""
+
+  def choose_physics(self, physics: str) -> str:
+    """Resolves `auto`, and refuses an engine that cannot run this suite."""
+
+  def trials(self, task: int) -> int:
+    """Returns how many starts a task has."""
+
+  def fingerprint(self, task: int, trial: int) -> str:
+    """Returns a digest that changes whenever the scene or the start does."""
+
+  def caveats(self, task: int) -> Sequence[str]:
+    """Returns why a task's results cannot be compared with published ones."""
+
+  def group_by_scene(self, tasks: Sequence[int]) -> list[list[int]]:
+    """Splits tasks into groups that can share a batch."""
+
+  def open(
+    self, tasks: Sequence[int], *, physics: str, slots: int | None = None
+  ) -> Env:
+    """Builds the world of tasks that share a scene."""

@@ -1,0 +1,31 @@
+"""Errors that the user can fix, and the checks that raise them."""
+
+from collections.abc import Iterable
+import difflib
+import numbers
+
+
+class UserError(ValueError):
+  """Bad input or a missing prerequisite. The message names cause and fix."""
+
+
+def unknown(kind: str, value: object, choices: Iterable[str]) -> UserError:
+  """Returns the error for a value that is none of the choices."""
+  choices = list(choices)
+  close = difflib.get_close_matches(str(value).lower(), choices, n=1)
+  hint = f" Did you mean {close[0]!r}?" if close else ""
+  return UserError(
+    f"Unknown {kind} {value!r}.{hint} Choose from: {', '.join(choices)}."
+  )
+
+
+def check_count(
+  name: str, value: object, *, least: int = 1, most: int | None = None
+) -> int:
+  """Returns `value` if it is a whole number in range, and raises if not."""
+  if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+    count = int(value)
+    if count >= least and (most is None or count <= most):
+      return count
+  span = f"of {least} or more" if most is None else f"from {least} to {most}"
+  raise UserError(f"{name}={value} is not valid; use a whole number {span}.")

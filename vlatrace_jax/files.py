@@ -1,0 +1,51 @@
+"""The cache folder, and writes that a crash cannot leave half done."""
+
+from collections.abc import Iterator
+import contextlib
+import os
+import pathlib
+
+from vlatrace_jax import errors
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_dir() -> pathlib.Path:
+  """Returns where downloads, recorded starts and compiled programs are kept."""
+  if chosen := os.environ.get("VLATRACE_CACHE"):
+    return user_path("VLATRACE_CACHE", chosen)
+  base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+  return user_path("XDG_CACHE_HOME", base) / "vlatrace"
+
+
+def user_path(name: str, path: PathLike) -> pathlib.Path:
+  """Returns an absolute path. Shells leave the `~` in `--flag=~/x` alone."""
+  if not os.fspath(path).strip():
+    raise errors.UserError(f"{name} is empty; give it a path.")
+  if "://" in os.fspath(path):
+    raise errors.UserError(f"{name}={path} must be a path on this machine.")
+  return pathlib.Path(os.path.abspath(os.path.expanduser(path)))
+
+
+@contextlib.contextmanager
+def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
+  """Yields a scratch path that replaces `path` if the block succeeds.
+
+  Args:
+    path: The file to publish. The caller must be its only writer.
+  """
+  path.parent.mkdir(parents=True, exist_ok=True)
+  scratch = path.with_name(f".{path.name}.partial")
+  try:
+    yield scratch
+    with scratch.open("rb") as written:
+      os.fsync(written.fileno())
+    scratch.replace(path)
+  finally:
+    scratch.unlink(missing_ok=True)
+
+
+def write_text(path: pathlib.Path, text: str) -> None:
+  """Publishes a text file whole, or not at all."""
+  with replacing(path) as scratch:
+    scratch.write_text(text, encoding="utf-8")
