@@ -12,21 +12,21 @@ for _name in setuptools.find_packages("vlatrace_jax"):
 for _folder in _MAPPED:
   _packages.append(f"vlatrace_jax.{_folder}")
   _packages += [
-      f"vlatrace_jax.{_folder}.{_name}"
-      for _name in setuptools.find_packages(_folder)
+    f"vlatrace_jax.{_folder}.{_name}"
+    for _name in setuptools.find_packages(_folder)
   ]
 
 setuptools.setup(
-    packages=_packages,
-    package_dir={
-        "vlatrace_jax": "vlatrace_jax",
-        **{f"vlatrace_jax.{folder}": folder for folder in _MAPPED},
-    },
-    include_package_data=False,
-    package_data={
-        "vlatrace_jax": ["py.typed"],
-        "vlatrace_jax.report": ["*.html"],
-        "vlatrace_jax.envs.libero": ["data/*.json", "data/starts/*/*/*.npz"],
-        "vlatrace_jax.envs.libero.original": ["requirements.txt"],
-    },
+  packages=_packages,
+  package_dir={
+    "vlatrace_jax": "vlatrace_jax",
+    **{f"vlatrace_jax.{folder}": folder for folder in _MAPPED},
+  },
+  include_package_data=False,
+  package_data={
+    "vlatrace_jax": ["py.typed"],
+    "vlatrace_jax.report": ["*.html"],
+    "vlatrace_jax.envs.libero": ["data/*.json", "data/starts/*/*/*.npz"],
+    "vlatrace_jax.envs.libero.original": ["requirements.txt"],
+  },
 )

@@ -49,3 +49,17 @@ def write_text(path: pathlib.Path, text: str) -> None:
   """Publishes a text file whole, or not at all."""
   with replacing(path) as scratch:
     scratch.write_text(text, encoding="utf-8")
+
+
+def make_folder(flag: str, folder: pathlib.Path) -> None:
+  """Makes a folder to write in, or says why that is impossible."""
+  try:
+    folder.mkdir(parents=True, exist_ok=True)
+    problem = "" if os.access(folder, os.W_OK) else "Permission denied"
+  except OSError as error:
+    problem = error.strerror or str(error)
+  if problem:
+    raise errors.UserError(
+      f"{flag}={folder} cannot be written as a folder ({problem}). Choose "
+      "another place."
+    )

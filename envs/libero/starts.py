@@ -82,7 +82,9 @@ def read(file: pathlib.Path, task_name: str, env_seed: int) -> Recording:
     trials = zip(*(stored[field] for field in _FIELDS), strict=True)
     return Recording(
       starts=tuple(engine.Start(*values) for values in trials),
-      versions={p: str(stored[f"{p}_version"]) for p in ("mujoco", "robosuite")},
+      versions={
+        p: str(stored[f"{p}_version"]) for p in ("mujoco", "robosuite")
+      },
     )
   except errors.UserError:
     raise

@@ -68,6 +68,10 @@ class Suite:
     stem = self._stem(task)
     return self.sources.libero.path(f"init_files/{stem}.pruned_init")
 
+  def altered_files(self, task: int) -> dict[str, str]:
+    """Returns the checksums of a task's files that are not as released."""
+    return self.sources.altered([self.init_file(task)]) | self._altered(task)
+
   def choose_physics(self, physics: str) -> str:
     """Resolves `auto`, and refuses an engine that cannot run LIBERO."""
     return engine.choose(physics)

@@ -21,11 +21,11 @@ _IDLE_ACTION = [0.0] * 6 + [-1.0]
 
 def _build(job: dict[str, Any], *, cameras: bool) -> Any:
   env = env_wrapper.ControlEnv(
-      bddl_file_name=job["bddl"],
-      use_camera_obs=cameras,
-      has_offscreen_renderer=cameras,
-      camera_heights=256,
-      camera_widths=256,
+    bddl_file_name=job["bddl"],
+    use_camera_obs=cameras,
+    has_offscreen_renderer=cameras,
+    camera_heights=256,
+    camera_widths=256,
   )
   env.seed(job["env_seed"])
   return env
@@ -50,14 +50,14 @@ def _warm_up(env: Any, init_state: np.ndarray) -> dict[str, np.ndarray]:
   del sim.step
   bodies = [env.env.obj_body_id[name] for name in env.env.fixtures_dict]
   return {
-      "qpos": sim.data.qpos.copy(),
-      "qvel": sim.data.qvel.copy(),
-      "seen_qpos": before_substep[0],
-      "seen_fingers": observation["robot0_gripper_qpos"].copy(),
-      "fixture_pos": sim.model.body_pos[bodies].copy(),
-      "fixture_quat": sim.model.body_quat[bodies].copy(),
-      "gripper": robot.gripper.current_action.copy(),
-      "goal_rotation": robot.controller.goal_ori.copy(),
+    "qpos": sim.data.qpos.copy(),
+    "qvel": sim.data.qvel.copy(),
+    "seen_qpos": before_substep[0],
+    "seen_fingers": observation["robot0_gripper_qpos"].copy(),
+    "fixture_pos": sim.model.body_pos[bodies].copy(),
+    "fixture_quat": sim.model.body_quat[bodies].copy(),
+    "gripper": robot.gripper.current_action.copy(),
+    "goal_rotation": robot.controller.goal_ori.copy(),
   }
 
 
@@ -65,7 +65,7 @@ def _settle(job: dict[str, Any]) -> None:
   env = _build(job, cameras=False)
   starts = [_warm_up(env, row) for row in np.load(job["init_states"])]
   arrays: dict[str, Any] = {
-      name: np.stack([start[name] for start in starts]) for name in starts[0]
+    name: np.stack([start[name] for start in starts]) for name in starts[0]
   }
   for package in ("mujoco", "robosuite"):
     arrays[f"{package}_version"] = importlib.metadata.version(package)

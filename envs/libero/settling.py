@@ -1,0 +1,68 @@
+"""Records the starts that the original LIBERO reaches after its warm-up."""
+
+from collections.abc import Callable, Sequence
+import pathlib
+
+from vlatrace_jax import errors
+from vlatrace_jax import files
+from vlatrace_jax.envs.libero import init_states
+from vlatrace_jax.envs.libero import starts
+from vlatrace_jax.envs.libero import suite as suite_lib
+from vlatrace_jax.envs.libero.original import launcher
+
+
+def record(
+  suite: suite_lib.Suite,
+  *,
+  tasks: Sequence[int] | None = None,
+  trials: int | None = None,
+  output_dir: files.PathLike | None = None,
+  original_python: files.PathLike | None = None,
+  say: Callable[[str], None] = print,
+) -> list[pathlib.Path]:
+  """Records a suite at its `env_seed`, skipping tasks that are done.
+
+  Args:
+    suite: The suite.
+    tasks: Which tasks; by default all.
+    trials: How many starts for each; by default all that LIBERO has.
+    output_dir: Where to record; by default in the cache, where sweeps look.
+    original_python: An interpreter that runs the original. By default one is
+      installed in the cache.
+    say: Receives a line of progress for each task.
+
+  Returns:
+    The file of each task.
+  """
+  folder = starts.cache_folder()
+  if output_dir is not None:
+    folder = files.user_path("--output_dir", output_dir)
+  wanted = {}
+  for task in range(len(suite.tasks)) if tasks is None else tasks:
+    most = len(init_states.read(suite.init_file(task)))
+    wanted[task] = errors.check_count(
+      "trials", most if trials is None else trials, most=most
+    )
+    if altered := suite.altered_files(task):
+      raise errors.UserError(
+        f"{next(iter(altered))} differs from the released file, so its starts "
+        "would not be the published ones. Run `vlatrace download libero`."
+      )
+  files.make_folder("--output_dir", folder)
+  python, written = None, []
+  for task, count in wanted.items():
+    name = suite.tasks[task].name
+    file = starts.path(folder, suite.name, suite.env_seed, task)
+    written.append(file)
+    label = f"{suite.name} task {task} ({len(written)} of {len(wanted)})"
+    stored = (
+      starts.read(file, name, suite.env_seed).starts if file.exists() else ()
+    )
+    if len(stored) >= count:
+      say(f"{label}: already has {len(stored)} starts in {file}")
+      continue
+    python = python or launcher.find_python(original_python, say)
+    arrays = launcher.settle(python, suite, task, count)
+    starts.write(file, name, suite.env_seed, arrays)
+    say(f"{label}: recorded {count} starts in {file}")
+  return written

@@ -1,0 +1,1 @@
+"""Readers for the places and formats that weights are kept in."""

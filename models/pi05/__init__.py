@@ -1,0 +1,1 @@
+"""π0.5 (Physical Intelligence, 2025)."""

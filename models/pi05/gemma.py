@@ -1,0 +1,126 @@
+"""Gemma's layers, for both the language model and the action expert."""
+
+import dataclasses
+from typing import NamedTuple
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+
+from vlatrace_jax import attention
+from vlatrace_jax import precision
+from vlatrace_jax.models import layers
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+  """Sizes of one stack."""
+
+  depth: int
+  width: int
+  heads: int
+  key_heads: int
+  head_width: int
+  mlp_width: int
+
+
+class Cache(NamedTuple):
+  """Rotated keys and values, `[..., tokens, key_heads, head_width]` each."""
+
+  keys: jax.Array
+  values: jax.Array
+
+
+class Norm(nnx.Module):
+  """RMSNorm whose weight is stored as its distance from one."""
+
+  def __init__(self, width: int, *, stack: layers.Shape = ()):
+    self.scale = nnx.Param(jnp.zeros((*stack, width)))
+
+  def __call__(
+    self, x: jax.Array, time: jax.Array | None = None
+  ) -> tuple[jax.Array, float]:
+    """Returns the normalized input, and a gate that is always open."""
+    return layers.rms_normalize(x) * (1 + self.scale[...]), 1.0
+
+
+class AdaptiveNorm(nnx.Module):
+  """RMSNorm whose scale, shift and gate come from the flow's time."""
+
+  def __init__(self, width: int, *, stack: layers.Shape = (), rngs: nnx.Rngs):
+    self.modulation = layers.Dense(
+      (width,), (3 * width,), stack=stack, rngs=rngs
+    )
+
+  def __call__(
+    self, x: jax.Array, time: jax.Array | None
+  ) -> tuple[jax.Array, jax.Array]:
+    """Returns the normalized input, and the gate for its residual branch."""
+    assert time is not None
+    scale, shift, gate = jnp.split(self.modulation(time), 3)
+    return layers.rms_normalize(x) * (1 + scale) + shift, gate
+
+
+class Blocks(nnx.Module):
+  """All layers' weights, stacked. Call one layer of it, inside a scan."""
+
+  def __init__(self, config: Config, *, adaptive: bool, rngs: nnx.Rngs):
+    depth, width, heads, key_heads, head, mlp = dataclasses.astuple(config)
+
+    def norm() -> Norm | AdaptiveNorm:
+      if adaptive:
+        return AdaptiveNorm(width, stack=(depth,), rngs=rngs)
+      return Norm(width, stack=(depth,))
+
+    self.attention_norm = norm()
+    self.query = layers.normal(rngs, (depth, heads, width, head), width)
+    self.key_value = layers.normal(
+      rngs, (depth, 2, key_heads, width, head), width
+    )
+    self.out = layers.normal(rngs, (depth, heads, head, width), heads * head)
+    self.mlp_norm = norm()
+    self.gate_up = layers.normal(rngs, (depth, 2, width, mlp), width)
+    self.down = layers.normal(rngs, (depth, mlp, width), mlp)
+
+  def __call__(
+    self,
+    x: jax.Array,
+    positions: jax.Array,
+    allowed: jax.Array,
+    *,
+    earlier: Cache | None = None,
+    time: jax.Array | None = None,
+  ) -> tuple[jax.Array, Cache, jax.Array]:
+    """Runs one layer.
+
+    Args:
+      x: `[tokens, width]`.
+      positions: `[tokens]`.
+      allowed: The attention mask, `[heads, tokens, keys]`.
+      earlier: Keys and values that come before the tokens' own.
+      time: The conditioning of adaptive norms, `[width]`.
+
+    Returns:
+      The new `x`, all keys and values, and the attention weights.
+    """
+    normed, gate = self.attention_norm(x, time)
+    query = precision.einsum("td,hdw->thw", normed, self.query)
+    key, value = precision.einsum("td,ckdw->ctkw", normed, self.key_value)
+    dtype = precision.read(self.key_value).dtype
+    cache = Cache(
+      layers.rope(key, positions).astype(dtype), value.astype(dtype)
+    )
+    if earlier is not None:
+      cache = jax.tree.map(lambda *parts: jnp.concat(parts), earlier, cache)
+    mixed, weights = attention.attend(
+      layers.rope(query, positions), *cache, allowed
+    )
+    x += gate * precision.einsum("thw,hwd->td", mixed, self.out)
+
+    normed, gate = self.mlp_norm(x, time)
+    # Two products: a joint one would transpose the largest weight each call.
+    switch, up = (
+      precision.einsum("td,df->tf", normed, self.gate_up[i]) for i in range(2)
+    )
+    down = precision.einsum("tf,fd->td", jax.nn.gelu(switch) * up, self.down)
+    return x + gate * down, cache, weights

@@ -1,0 +1,213 @@
+"""π0.5's network: PaliGemma, the action expert and flow sampling.
+
+The sequence is each camera's patches, the padded prompt, then the actions.
+openpi also carries a third, masked camera and 200 text slots. Neither is ever
+attended to or counted in positions, so leaving them out changes nothing.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import chex
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import attention
+from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import policy
+from vlatrace_jax import precision
+from vlatrace_jax import tokens
+from vlatrace_jax.models import layers
+from vlatrace_jax.models import vit
+from vlatrace_jax.models.pi05 import gemma
+
+CAMERAS = ("main", "wrist")
+FLOW_STEPS = 10
+
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 4e-3, 4.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+  """Sizes. The expert shares the language model's depth and heads."""
+
+  vision: vit.Config
+  language: gemma.Config
+  expert_width: int
+  expert_mlp_width: int
+  vocabulary: int
+  action_width: int
+
+
+FULL_SIZE = Config(
+  vit.Config(depth=27, width=1152, heads=16, mlp_width=4304, patch=14, grid=16),
+  gemma.Config(
+    depth=18, width=2048, heads=8, key_heads=1, head_width=256, mlp_width=16384
+  ),
+  expert_width=1024,
+  expert_mlp_width=4096,
+  vocabulary=257_152,
+  action_width=32,
+)
+
+
+class Context(NamedTuple):
+  """The prefix, as the action expert sees it.
+
+  Attributes:
+    cache: Each layer's keys and values.
+    roles: `[tokens]`.
+  """
+
+  cache: gemma.Cache
+  roles: jax.Array
+
+
+class Network(nnx.Module):
+  """The weights, and the forward pass for one example."""
+
+  def __init__(self, config: Config, *, rngs: nnx.Rngs):
+    self.config = config
+    width, expert = config.language.width, config.expert_width
+    self.vision = vit.Vit(config.vision, rngs=rngs)
+    self.projector = layers.Dense((config.vision.width,), (width,), rngs=rngs)
+    self.embedding = layers.normal(rngs, (config.vocabulary, width), width)
+    self.language = gemma.Blocks(config.language, adaptive=False, rngs=rngs)
+    self.language_norm = gemma.Norm(width)
+    expert_config = dataclasses.replace(
+      config.language, width=expert, mlp_width=config.expert_mlp_width
+    )
+    self.expert = gemma.Blocks(expert_config, adaptive=True, rngs=rngs)
+    self.expert_norm = gemma.AdaptiveNorm(expert, rngs=rngs)
+    self.time_in = layers.Dense((expert,), (expert,), rngs=rngs)
+    self.time_out = layers.Dense((expert,), (expert,), rngs=rngs)
+    self.action_in = layers.Dense((config.action_width,), (expert,), rngs=rngs)
+    self.action_out = layers.Dense((expert,), (config.action_width,), rngs=rngs)
+
+  def encode(
+    self,
+    inputs: policy.Inputs,
+    knockout: knockout_lib.Knockout,
+    blocked_tokens: jax.Array | None,
+    taps: policy.Taps,
+  ) -> tuple[Context, policy.Record]:
+    """Runs the prefix. See `Policy.encode`."""
+    chex.assert_type(inputs.images, jnp.uint8)
+    patches = self.projector(jax.vmap(self.vision)(pixels(inputs.images)))
+    width = self.config.language.width
+    words = precision.read(self.embedding[...][inputs.token_ids])
+    first = jnp.concat(
+      [patches.reshape(-1, width), words.astype(jnp.float32) * width**0.5]
+    )
+    roles = prefix_roles(self.config, inputs.text_roles)
+    real, count = roles != tokens.Role.PADDING, len(roles)
+    positions = jnp.cumsum(real) - 1
+    if blocked_tokens is not None:
+      blocked_tokens = blocked_tokens[:, :count, :count]
+
+    def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
+      block, *blocked = parts
+      allowed = attention.mask(real[:, None] & real, roles, *blocked)
+      x, cache, _ = block(x, positions, allowed)
+      return x, (cache, x if taps.hidden else None)
+
+    last, (cache, hidden) = jax.lax.scan(
+      layer, first, (self.language, knockout.blocked, blocked_tokens)
+    )
+    record = {}
+    if taps.hidden:
+      record["hidden"] = jnp.concat([first[None], hidden])
+      record["final"] = self.language_norm(last)[0]
+    return Context(cache, roles), record
+
+  def velocity(
+    self,
+    context: Context,
+    actions: jax.Array,
+    time: jax.Array,
+    knockout: knockout_lib.Knockout,
+    blocked_tokens: jax.Array | None,
+    taps: policy.Taps,
+  ) -> tuple[jax.Array, policy.Record]:
+    """Predicts the flow at noisy `actions`, `[horizon, action_width]`."""
+    horizon = len(actions)
+    roles = jnp.concat([context.roles, jnp.full(horizon, tokens.Role.ACTION)])
+    real = roles != tokens.Role.PADDING
+    base = jnp.broadcast_to(real, (horizon, len(roles)))
+    positions = (jnp.cumsum(real) - 1)[-horizon:]
+    conditioning = self._embed_time(time)
+    if blocked_tokens is not None:
+      chex.assert_shape(blocked_tokens, (None, len(roles), len(roles)))
+      blocked_tokens = blocked_tokens[:, -horizon:]
+
+    def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
+      block, cache, *blocked = parts
+      allowed = attention.mask(base, roles, *blocked)
+      x, _, weights = block(
+        x, positions, allowed, earlier=cache, time=conditioning
+      )
+      seen = weights.mean(axis=0) if taps.attention else None
+      return x, (x if taps.hidden else None, seen)
+
+    first = self.action_in(actions)
+    last, (hidden, seen) = jax.lax.scan(
+      layer,
+      first,
+      (self.expert, context.cache, knockout.blocked, blocked_tokens),
+    )
+    final, _ = self.expert_norm(last, conditioning)
+    record = {"attention": seen} if taps.attention else {}
+    if taps.hidden:
+      record |= {
+        "hidden": jnp.concat([first[None], hidden]),
+        "final": final,
+        "time": time,
+        "conditioning": conditioning,
+        "noisy_actions": actions,
+      }
+    return self.action_out(final), record
+
+  def decode(
+    self,
+    context: Context,
+    noise: jax.Array,
+    knockout: knockout_lib.Knockout,
+    blocked_tokens: jax.Array | None,
+    taps: policy.Taps,
+  ) -> tuple[jax.Array, policy.Record]:
+    """Follows the flow from noise to actions. See `Policy.decode`."""
+    stride = np.float32(-1 / FLOW_STEPS)
+    # Summed in float32, as openpi does: the embedding magnifies the rounding.
+    times = np.cumsum([1] + [stride] * (FLOW_STEPS - 1), dtype=np.float32)
+
+    def euler(x: jax.Array, time: jax.Array) -> tuple[jax.Array, policy.Record]:
+      velocity, record = self.velocity(
+        context, x, time, knockout, blocked_tokens, taps
+      )
+      return x + stride * velocity, record
+
+    return jax.lax.scan(euler, noise, jnp.asarray(times))
+
+  def _embed_time(self, time: jax.Array) -> jax.Array:
+    # In float32 and in openpi's order. Angles reach 1,570 radians, so exact
+    # periods would be 1e-4 away from those that the model was trained with.
+    fractions = jnp.linspace(0.0, 1.0, self.config.expert_width // 2)
+    periods = (
+      _SHORTEST_PERIOD * (_LONGEST_PERIOD / _SHORTEST_PERIOD) ** fractions
+    )
+    angles = time * jax.lax.optimization_barrier(1.0 / periods * 2 * jnp.pi)
+    waves = jnp.concat([jnp.sin(angles), jnp.cos(angles)])
+    return jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(waves))))
+
+
+def pixels(images: jax.Array) -> jax.Array:
+  """Scales bytes to [-1, 1]."""
+  return images.astype(jnp.float32) / 255 * 2 - 1
+
+
+def prefix_roles(config: Config, text_roles: jax.Array) -> jax.Array:
+  """Returns the role of every token before the actions."""
+  cameras = [tokens.OF_CAMERA[camera] for camera in CAMERAS]
+  return jnp.concat([np.repeat(cameras, config.vision.grid**2), text_roles])

@@ -1,0 +1,185 @@
+"""Maps openpi's arrays onto our network, with sizes taken from their shapes."""
+
+from collections.abc import Iterable, Mapping
+import functools
+import hashlib
+import math
+import pathlib
+from typing import Any
+
+from flax import nnx
+import jax.numpy as jnp
+
+from vlatrace_jax import errors
+from vlatrace_jax import precision
+from vlatrace_jax.models import vit
+from vlatrace_jax.models.checkpoints import orbax_store
+from vlatrace_jax.models.pi05 import gemma
+from vlatrace_jax.models.pi05 import network
+
+_IMG, _LLM = "PaliGemma/img", "PaliGemma/llm"
+_BLOCK = f"{_IMG}/Transformer/encoderblock"
+_ATTENTION = f"{_BLOCK}/MultiHeadDotProductAttention_0"
+
+
+def _gemma_names(
+  ours: str, suffix: str, norm: tuple[str, str]
+) -> dict[str, str]:
+  names = {
+    "query": f"attn/q_einsum{suffix}/w",
+    "key_value": f"attn/kv_einsum{suffix}/w",
+    "out": f"attn/attn_vec_einsum{suffix}/w",
+    "gate_up": f"mlp{suffix}/gating_einsum",
+    "down": f"mlp{suffix}/linear",
+    f"attention_norm{norm[0]}": f"pre_attention_norm{suffix}{norm[1]}",
+    f"mlp_norm{norm[0]}": f"pre_ffw_norm{suffix}{norm[1]}",
+  }
+  return {f"{ours}/{a}": f"{_LLM}/layers/{b}" for a, b in names.items()}
+
+
+# Our modules and theirs. Below a module, `kernel`, `bias` and `scale` agree.
+_NAMES = {
+  "vision/patches": f"{_IMG}/embedding",
+  "vision/positions": f"{_IMG}/pos_embedding",
+  "vision/blocks/attention_norm": f"{_BLOCK}/LayerNorm_0",
+  "vision/blocks/query": f"{_ATTENTION}/query",
+  "vision/blocks/key": f"{_ATTENTION}/key",
+  "vision/blocks/value": f"{_ATTENTION}/value",
+  "vision/blocks/out": f"{_ATTENTION}/out",
+  "vision/blocks/mlp_norm": f"{_BLOCK}/LayerNorm_1",
+  "vision/blocks/up": f"{_BLOCK}/MlpBlock_0/Dense_0",
+  "vision/blocks/down": f"{_BLOCK}/MlpBlock_0/Dense_1",
+  "vision/norm": f"{_IMG}/Transformer/encoder_norm",
+  "projector": f"{_IMG}/head",
+  "embedding": f"{_LLM}/embedder/input_embedding",
+  **_gemma_names("language", "", ("", "")),
+  "language_norm": f"{_LLM}/final_norm",
+  **_gemma_names("expert", "_1", ("/modulation", "/Dense_0")),
+  "expert_norm/modulation": f"{_LLM}/final_norm_1/Dense_0",
+  "time_in": "time_mlp_in",
+  "time_out": "time_mlp_out",
+  "action_in": "action_in_proj",
+  "action_out": "action_out_proj",
+}
+# Small, and rounding them would move every action.
+_ALWAYS_FLOAT32 = ("time_", "action_", f"{_IMG}/embedding", f"{_IMG}/pos_")
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def stored_name(path: Iterable[Any]) -> str:
+  """Returns openpi's name for the weight at a path of our network."""
+  ours = "/".join(map(str, path))
+  if ours in _NAMES:
+    return _NAMES[ours]
+  module, _, leaf = ours.rpartition("/")
+  return f"{_NAMES[module]}/{leaf}"
+
+
+def stored_shapes(config: network.Config) -> Shapes:
+  """Returns the arrays that a checkpoint of these sizes holds."""
+  flat = nnx.to_flat_state(nnx.state(_skeleton(config)))
+  return {stored_name(path): weight.shape for path, weight in flat}
+
+
+class Checkpoint:
+  """A `params` folder, checked but not yet read.
+
+  Attributes:
+    config: The sizes that its shapes imply.
+  """
+
+  def __init__(self, folder: pathlib.Path):
+    self._store = orbax_store.Store(folder)
+    self._keys = {
+      key.removeprefix("params/").removesuffix("/value"): key
+      for key in self._store.shapes
+    }
+    shapes = {name: self._store.shapes[key] for name, key in self._keys.items()}
+    try:
+      _check_names(shapes)
+      self.config = _infer_config(shapes)
+      for name, shape in stored_shapes(self.config).items():
+        if shapes[name] != shape:
+          raise ValueError(f"{name} is {shapes[name]}; the rest imply {shape}")
+    except (ValueError, ZeroDivisionError) as error:
+      raise errors.UserError(
+        f"{folder} is not a π0.5 checkpoint that can be run: {error}."
+      ) from None
+
+  def read(self, dtype: str) -> tuple[network.Network, str]:
+    """Returns the network in a precision, and the stored weights' digest."""
+    graph, state = nnx.split(_skeleton(self.config))
+    flat = nnx.to_flat_state(state)
+    digests = {}
+    # Largest first, while there is room for its float32 chunks.
+    for path, weight in sorted(
+      flat, key=lambda item: -math.prod(item[1].shape)
+    ):
+      name = stored_name(path)
+      exact = name.startswith(_ALWAYS_FLOAT32) or path[-1] in ("bias", "scale")
+      array, digests[name] = self._store.read(
+        self._keys[name], jnp.dtype("float32" if exact else dtype)
+      )
+      weight.set_value(precision.hold(array))
+    digest = hashlib.sha256(b"".join(digests[name] for name in sorted(digests)))
+    return nnx.merge(graph, nnx.from_flat_state(flat)), digest.hexdigest()
+
+
+def _skeleton(config: network.Config) -> network.Network:
+  return nnx.eval_shape(lambda: network.Network(config, rngs=nnx.Rngs(0)))
+
+
+@functools.cache
+def _expected_names() -> frozenset[str]:
+  return frozenset(stored_shapes(network.FULL_SIZE))
+
+
+def _check_names(shapes: Shapes) -> None:
+  def some(names: Iterable[str]) -> str:
+    first, *rest = sorted(names)
+    return f"{first} and {len(rest)} more" if rest else first
+
+  if adapters := [name for name in shapes if "lora_" in name]:
+    raise ValueError(
+      f"it holds LoRA adapters ({some(adapters)}), which cannot be applied "
+      "yet. Merge them into the weights in float32"
+    )
+  if "state_proj/kernel" in shapes:
+    raise ValueError("it has a state projection, so it is a π0")
+  if missing := _expected_names() - shapes.keys():
+    raise ValueError(f"it lacks {some(missing)}")
+  if surplus := shapes.keys() - _expected_names():
+    raise ValueError(f"it also holds {some(surplus)}, which we would ignore")
+
+
+def _infer_config(shapes: Shapes) -> network.Config:
+  def shape(ours: str, rank: int) -> tuple[int, ...]:
+    name = stored_name([ours])
+    if len(shapes[name]) != rank:
+      raise ValueError(f"{name} is {shapes[name]}, and should have {rank} axes")
+    return shapes[name]
+
+  depth, heads, width, head_width = shape("language/query", 4)
+  key_heads = shape("language/key_value", 5)[2]
+  if heads % key_heads:
+    raise ValueError(f"{heads} heads cannot share {key_heads} key heads")
+  vision = shape("vision/blocks/query/kernel", 4)
+  _, expert_mlp_width, expert_width = shape("expert/down", 3)
+  return network.Config(
+    vision=vit.Config(
+      depth=vision[0],
+      width=vision[1],
+      heads=vision[2],
+      mlp_width=shape("vision/blocks/up/kernel", 3)[2],
+      patch=shape("vision/patches/kernel", 4)[0],
+      grid=math.isqrt(shape("vision/positions", 3)[1]),
+    ),
+    language=gemma.Config(
+      depth, width, heads, key_heads, head_width, shape("language/down", 3)[1]
+    ),
+    expert_width=expert_width,
+    expert_mlp_width=expert_mlp_width,
+    vocabulary=shape("embedding", 2)[0],
+    action_width=shape("action_in/kernel", 2)[0],
+  )

@@ -1,0 +1,95 @@
+"""The settings of a fine-tune that openpi's checkpoints do not store.
+
+Wrong values load cleanly and act plausibly, so none is ever guessed.
+"""
+
+from collections.abc import Sequence
+import dataclasses
+import itertools
+
+from vlatrace_jax import errors
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+  """How a checkpoint was trained.
+
+  Attributes:
+    action_horizon: Actions in a chunk.
+    state_in_prompt: openpi's `discrete_state_input`.
+    extra_delta_transform: Whether the state is added to predicted poses.
+    asset_id: Which of several sets of statistics it uses, if known.
+  """
+
+  action_horizon: int
+  state_in_prompt: bool
+  extra_delta_transform: bool = False
+  asset_id: str | None = None
+
+
+PRESETS = {
+  "pi05_libero": Recipe(10, False, False, "physical-intelligence/libero"),
+}
+_OTHER_ROBOTS = ("pi05_aloha", "pi05_droid", "pi05_full_droid")
+_BY_HAND = (
+  "For a config of your own, give both --action_horizon=N and "
+  "--state_in_prompt=true or false (openpi's discrete_state_input)."
+)
+
+
+def resolve(
+  path_parts: Sequence[str],
+  openpi_config: str | None,
+  *,
+  action_horizon: int | None = None,
+  state_in_prompt: bool | None = None,
+  extra_delta_transform: bool | None = None,
+) -> tuple[Recipe, str]:
+  """Returns a checkpoint's recipe, and where it came from in words."""
+  if action_horizon is not None:
+    errors.check_count("action_horizon", action_horizon)
+  given = {
+    "action_horizon": action_horizon,
+    "state_in_prompt": state_in_prompt,
+    "extra_delta_transform": extra_delta_transform,
+  }
+  for flag in ("state_in_prompt", "extra_delta_transform"):
+    if not isinstance(given[flag], bool | None):
+      raise errors.UserError(f"{flag}={given[flag]!r} must be True or False.")
+  overrides: dict = {k: v for k, v in given.items() if v is not None}
+  origins = [f"--{flag}" for flag in overrides]
+  if openpi_config is not None:
+    name, origin = openpi_config, f"--openpi_config={openpi_config}"
+  elif name := _name_in_path(path_parts):
+    origin = f"{name} in the checkpoint's path"
+  elif action_horizon is not None and state_in_prompt is not None:
+    return Recipe(**overrides), ", ".join(origins)
+  else:
+    raise errors.UserError(
+      "openpi's checkpoints store neither their action horizon nor their "
+      "prompt style, and this path does not name a known config. Pass "
+      f"--openpi_config ({', '.join(PRESETS)}). {_BY_HAND}"
+    )
+  if name.startswith(_OTHER_ROBOTS):
+    raise errors.UserError(
+      f"{name} is a config for another robot, whose actions mean nothing in "
+      f"LIBERO. Choose from: {', '.join(PRESETS)}. {_BY_HAND}"
+    )
+  if name not in PRESETS:
+    raise errors.UserError(
+      f"{errors.unknown('--openpi_config', name, PRESETS)} {_BY_HAND}"
+    )
+  recipe = dataclasses.replace(PRESETS[name], **overrides)
+  return recipe, ", ".join([origin, *origins])
+
+
+def _name_in_path(parts: Sequence[str]) -> str:
+  """Returns the one config that a path names, or nothing."""
+  names = {p for p in parts if p in PRESETS or p.startswith(_OTHER_ROBOTS)}
+  # In checkpoints/CONFIG/EXPERIMENT/STEP, an experiment may be named after the
+  # config that the user's own was copied from.
+  configs = {b for a, b in itertools.pairwise(parts) if a == "checkpoints"}
+  rivals = {config for config in configs if config.startswith("pi0")}
+  if len(parts) > 3 and parts[-4] == "checkpoints" and parts[-1].isdigit():
+    rivals |= {parts[-3]} if parts[-2] in names else set()
+  return names.pop() if len(names) == 1 and rivals <= names else ""

@@ -1,0 +1,97 @@
+"""openpi's `norm_stats.json`: finding it, and scaling by its quantiles."""
+
+import dataclasses
+import hashlib
+import json
+import pathlib
+
+import numpy as np
+
+from vlatrace_jax import errors
+
+FILE_NAME = "norm_stats.json"
+_WIDTHS = {"state": 8, "actions": 7}
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantiles:
+  """The 1st and 99th percentiles of each value, which map to -1 and 1."""
+
+  low: np.ndarray
+  high: np.ndarray
+
+  def normalize(self, x: np.ndarray) -> np.ndarray:
+    """Scales to about [-1, 1], without clipping."""
+    return (x - self.low) / (self.high - self.low + 1e-6) * 2 - 1
+
+  def unnormalize(self, x: np.ndarray) -> np.ndarray:
+    """Undoes `normalize`, and drops the model's padding."""
+    x = x[..., : len(self.low)].astype(np.float64)
+    return (x + 1) / 2 * (self.high - self.low + 1e-6) + self.low
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+  """The quantiles of a LIBERO data set."""
+
+  state: Quantiles
+  actions: Quantiles
+
+  def digest(self) -> str:
+    """Returns a digest of the numbers, however their file was laid out."""
+    numbers = np.concatenate(
+      [self.state.low, self.state.high, self.actions.low, self.actions.high]
+    )
+    return hashlib.sha256(numbers.astype("<f8").tobytes()).hexdigest()
+
+
+def candidates(assets: pathlib.Path) -> dict[str, pathlib.Path]:
+  """Returns the statistics under a folder, by asset id."""
+  return {
+    file.parent.relative_to(assets).as_posix(): file
+    for file in sorted(assets.rglob(FILE_NAME))
+  }
+
+
+def choose(assets: pathlib.Path, asset_id: str | None) -> pathlib.Path:
+  """Returns a checkpoint's only statistics, or those that its config names."""
+  found = candidates(assets)
+  if asset_id in found:
+    return found[asset_id]
+  if len(found) == 1:
+    return next(iter(found.values()))
+  if not found:
+    raise errors.UserError(
+      f"There is no {FILE_NAME} under {assets}. Pass the one that the "
+      "checkpoint was trained with as --norm_stats."
+    )
+  raise errors.UserError(
+    f"{assets} holds several sets of statistics: {', '.join(found)}. Choose "
+    "one with --norm_stats. A base checkpoint has none for LIBERO."
+  )
+
+
+def read(file: pathlib.Path) -> Statistics:
+  """Reads a file, which must be of LIBERO's state and actions."""
+  try:
+    stored = json.loads(file.read_bytes())["norm_stats"]
+    return Statistics(*(_quantiles(stored[name], name) for name in _WIDTHS))
+  except (KeyError, TypeError, ValueError) as error:
+    reason = f"it has no {error}" if isinstance(error, KeyError) else error
+    raise errors.UserError(
+      f"{file} is not openpi's statistics for LIBERO: {reason}. Pass the right "
+      "file as --norm_stats."
+    ) from None
+
+
+def _quantiles(stored: dict, name: str) -> Quantiles:
+  if stored["q01"] is None or stored["q99"] is None:
+    raise ValueError(f"its {name} have no quantiles, which π0.5 scales by")
+  bounds = np.array([stored["q01"], stored["q99"]], np.float64)
+  width = _WIDTHS[name]
+  # Older files are padded with zeros to the model's width.
+  if bounds.ndim != 2 or bounds.shape[1] < width or bounds[:, width:].any():
+    raise ValueError(f"{name!r} has {bounds[0].size} values, not {width}")
+  if not np.isfinite(bounds).all() or (bounds[0] > bounds[1]).any():
+    raise ValueError(f"the quantiles of {name!r} are not finite and in order")
+  return Quantiles(*bounds[:, :width])

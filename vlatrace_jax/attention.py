@@ -1,0 +1,70 @@
+"""The one attention function, with its mask as an explicit argument."""
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from vlatrace_jax import precision
+
+
+def mask(
+  base: jax.Array,
+  roles: jax.Array,
+  blocked_roles: jax.Array,
+  blocked_tokens: jax.Array | None = None,
+) -> jax.Array:
+  """Returns which edges one layer keeps.
+
+  The queries are the last tokens among the keys, as when a cache is extended.
+  A token always sees itself, so no row is empty.
+
+  Args:
+    base: The edges that the model has, `[queries, keys]`.
+    roles: The role of each key, `[keys]`.
+    blocked_roles: One layer of a knockout, `[heads, query_roles, key_roles]`.
+    blocked_tokens: More edges to remove, `[queries, keys]`.
+
+  Returns:
+    Booleans, `[heads, queries, keys]`.
+  """
+  queries, keys = base.shape
+  chex.assert_shape(roles, (keys,))
+  blocked = blocked_roles[:, :, roles][:, roles[keys - queries :]]
+  if blocked_tokens is not None:
+    chex.assert_equal_shape([base, blocked_tokens])
+    blocked |= blocked_tokens
+  return base & ~blocked | jnp.eye(queries, keys, keys - queries, dtype=bool)
+
+
+def attend(
+  query: jax.Array,
+  key: jax.Array,
+  value: jax.Array,
+  allowed: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+  """Scaled dot-product attention. A removed edge weighs exactly zero.
+
+  Args:
+    query: `[queries, heads, head_width]`.
+    key: `[keys, key_heads, head_width]`. Its type is that of the products.
+    value: Like `key`. Neighbouring heads share a key head.
+    allowed: What `mask` returns, or None for every edge.
+
+  Returns:
+    The mixed values, shaped like `query`, and the weights,
+    `[heads, queries, keys]`, both in float32.
+  """
+  chex.assert_equal_shape([key, value])
+  queries, heads, width = query.shape
+  keys, key_heads, _ = key.shape
+  # Heads that share keys become more rows of one product.
+  grouped = (query * width**-0.5).swapaxes(0, 1).reshape(key_heads, -1, width)
+  logits = precision.einsum("hqd,hkd->hqk", grouped, key.swapaxes(0, 1))
+  logits = logits.reshape(heads, queries, keys)
+  if allowed is not None:
+    logits = jnp.where(allowed, logits, -jnp.inf)
+  weights = jax.nn.softmax(logits)
+  mixed = precision.einsum(
+    "hqk,hkd->hqd", weights.reshape(key_heads, -1, keys), value.swapaxes(0, 1)
+  )
+  return mixed.reshape(heads, queries, width).swapaxes(0, 1), weights

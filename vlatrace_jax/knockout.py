@@ -1,0 +1,179 @@
+"""Attention knockouts as small arrays, and the paper's names for them."""
+
+from collections.abc import Collection, Mapping
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+import jax
+import numpy as np
+
+from vlatrace_jax import errors
+from vlatrace_jax import tokens
+
+Role = tokens.Role
+
+_ROLE_NAMES = {
+  "main": Role.MAIN_IMAGE,
+  "wrist": Role.WRIST_IMAGE,
+  **{role.name.lower(): role for role in Role},
+}
+_GROUP_NAMES = ("image", "text", "structure", "prompt")
+# Each name is a list of (queries, keys).
+_NAMED: Mapping[str, tuple[tuple[str, str], ...]] = {
+  "baseline": (),
+  "prefill_no_vl": (("image", "text"), ("text", "image")),
+  "prefill_no_image": (("text", "image"),),
+  "gen_no_image": (("action", "image"),),
+  "gen_no_text": (("action", "text"),),
+  "gen_no_instruction": (("action", "instruction"),),
+  "gen_no_structure": (("action", "structure"),),
+  "gen_structure_only": (("action", "image"), ("action", "instruction")),
+  "gen_no_newline": (("action", "newline"),),
+  "gen_no_prompt": (("action", "prompt"),),
+}
+NAMES = ("baseline", "prefill", *list(_NAMED)[1:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+  """What knockouts must know of a model's transformer.
+
+  Attributes:
+    depth: Its layers.
+    heads: Its query heads.
+    edges: The `(query, key)` roles between which two different tokens attend.
+    text: The roles that "text" means.
+    prefill: The name that the paper's `prefill` stands for.
+  """
+
+  depth: int
+  heads: int
+  edges: frozenset[tuple[Role, Role]]
+  text: frozenset[Role] = tokens.TEXT
+  prefill: str = "prefill_no_vl"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Knockout:
+  """Attention edges to remove.
+
+  Attributes:
+    blocked: Booleans, `[layers, heads, query_roles, key_roles]`.
+  """
+
+  blocked: Any
+
+  def __or__(self, other: "Knockout") -> "Knockout":
+    return Knockout(self.blocked | other.blocked)
+
+  def expand(self, roles: np.ndarray) -> np.ndarray:
+    """Returns a sequence's removed edges, `[layers, heads, queries, keys]`."""
+    blocked = np.asarray(self.blocked)[:, :, roles[:, None], roles]
+    return blocked & ~np.eye(len(roles), dtype=bool)
+
+  def digest(self) -> str:
+    """Returns a name that equal knockouts share, even if roles are added."""
+    edges = [
+      (int(layer), int(head), Role(query).name, Role(key).name)
+      for layer, head, query, key in np.argwhere(self.blocked)
+    ]
+    return hashlib.sha256(json.dumps(sorted(edges)).encode()).hexdigest()[:16]
+
+
+def none(stack: Stack) -> Knockout:
+  """Returns the baseline."""
+  shape = (stack.depth, stack.heads, len(Role), len(Role))
+  return Knockout(np.zeros(shape, bool))
+
+
+def window(center: int, width: int, depth: int) -> range:
+  """Returns the layers around `center`, clipped at the ends, never shifted."""
+  errors.check_count("layer", center, least=0, most=depth - 1)
+  check_width(width)
+  return range(max(0, center - width // 2), min(depth, center + width // 2 + 1))
+
+
+def check_width(width: int) -> None:
+  """Refuses a window that has no middle layer."""
+  if width < 1 or width % 2 == 0:
+    raise errors.UserError(
+      f"A window of {width} layers has no middle one; use 1, 3, 5, ..."
+    )
+
+
+def check_name(name: str) -> None:
+  """Refuses what is neither one of `NAMES` nor `QUERY:KEY`."""
+  if ":" in name:
+    for part in name.split(":", 1):
+      if part not in _ROLE_NAMES and part not in _GROUP_NAMES:
+        raise errors.unknown("role", part, [*_GROUP_NAMES, *_ROLE_NAMES])
+  elif name not in NAMES:
+    raise errors.unknown("condition", name, [*NAMES, "QUERY:KEY"])
+
+
+def named(
+  name: str,
+  stack: Stack,
+  *,
+  layers: Collection[int] | None = None,
+  heads: Collection[int] | None = None,
+) -> Knockout:
+  """Builds one knockout.
+
+  Args:
+    name: One of `NAMES`, or `QUERY:KEY` such as `action:wrist`.
+    stack: The model's transformer.
+    layers: Where it acts; by default everywhere.
+    heads: In which heads; by default all.
+
+  Returns:
+    A knockout of only such edges as the model has, so that two names with the
+    same effect give the same array.
+  """
+  check_name(name)
+  if ":" in name:
+    query_name, key_name = name.split(":")
+    pairs: tuple[tuple[str, str], ...] = ((query_name, key_name),)
+  else:
+    pairs = _NAMED[stack.prefill if name == "prefill" else name]
+  edges = stack.edges & {
+    (query, key)
+    for queries, keys in pairs
+    for query in _roles(queries, stack)
+    for key in _roles(keys, stack)
+  }
+  if pairs and not edges:
+    present = sorted({role.name.lower() for _, role in stack.edges})
+    raise errors.UserError(
+      f"{name} would block nothing, and pass the baseline off as a knockout: "
+      "this model has no such attention. The query comes first, only actions "
+      f"read actions, and its roles are: {', '.join(present)}."
+    )
+  where = np.ix_(
+    _indices("layer", layers, stack.depth), _indices("head", heads, stack.heads)
+  )
+  knockout = none(stack)
+  for query, key in edges:
+    knockout.blocked[(*where, query, key)] = True
+  return knockout
+
+
+def _indices(kind: str, chosen: Collection[int] | None, size: int) -> list[int]:
+  if chosen is None:
+    return list(range(size))
+  errors.check_count(f"The number of {kind}s", len(chosen))
+  return [errors.check_count(kind, i, least=0, most=size - 1) for i in chosen]
+
+
+def _roles(name: str, stack: Stack) -> frozenset[Role]:
+  if name in _ROLE_NAMES:
+    return frozenset({_ROLE_NAMES[name]})
+  return {
+    "image": tokens.IMAGE,
+    "text": stack.text,
+    "structure": tokens.STRUCTURE,
+    "prompt": stack.text - {Role.BOS, Role.NEWLINE},
+  }[name]

@@ -1,0 +1,50 @@
+"""How weights are held and multiplied in float32 and in bfloat16."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import errors
+
+DTYPES = ("float32", "bfloat16")
+
+
+def choose(dtype: str | None) -> str:
+  """Returns a valid precision; by default bfloat16 on accelerators."""
+  if dtype is None:
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+  if dtype not in DTYPES:
+    raise errors.unknown("dtype", dtype, DTYPES)
+  return dtype
+
+
+def hold(weight: np.ndarray) -> jax.Array:
+  """Moves a weight to the default device, for `einsum` and `read` to use."""
+  # XLA's CPU compiler would hoist a float32 copy of a whole bfloat16 stack out
+  # of the layer scan. It leaves integers alone.
+  if weight.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+    weight = weight.view(np.uint16)
+  return jax.block_until_ready(jax.device_put(weight))
+
+
+def read(held: Any) -> jax.Array:
+  """Returns the floating-point value of a held weight, or of part of one."""
+  array = held[...]
+  if array.dtype == jnp.uint16:
+    return jax.lax.bitcast_convert_type(array, jnp.bfloat16)
+  return array
+
+
+def einsum(subscripts: str, x: jax.Array, weight: Any) -> jax.Array:
+  """Multiplies in the weight's precision, and sums in float32."""
+  weight = read(weight)
+  return jnp.einsum(
+    subscripts,
+    x.astype(weight.dtype),
+    weight,
+    # An accelerator would otherwise round float32 operands to about 10 bits.
+    precision="highest" if weight.dtype == jnp.float32 else None,
+    preferred_element_type=jnp.float32,
+  )

@@ -1,0 +1,25 @@
+"""What each token of a sequence is for."""
+
+import enum
+
+
+class Role(enum.IntEnum):
+  """The part that a token plays."""
+
+  PADDING = 0
+  BOS = 1
+  MAIN_IMAGE = 2
+  WRIST_IMAGE = 3
+  TEMPLATE = 4
+  INSTRUCTION = 5
+  NEWLINE = 6  # The prompt's last token, whatever it spells.
+  PROPRIO = 7
+  SOFT_PROMPT = 8
+  READOUT = 9
+  ACTION = 10
+
+
+IMAGE = frozenset({Role.MAIN_IMAGE, Role.WRIST_IMAGE})
+STRUCTURE = frozenset({Role.BOS, Role.TEMPLATE, Role.NEWLINE})
+TEXT = STRUCTURE | {Role.INSTRUCTION}
+OF_CAMERA = {"main": Role.MAIN_IMAGE, "wrist": Role.WRIST_IMAGE}
