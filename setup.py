@@ -25,7 +25,7 @@ setuptools.setup(
   include_package_data=False,
   package_data={
     "vlatrace_jax": ["py.typed"],
-    "vlatrace_jax.report": ["*.html"],
+    "vlatrace_jax.runs": ["*.html"],
     "vlatrace_jax.envs.libero": ["data/*.json", "data/starts/*/*/*.npz"],
     "vlatrace_jax.envs.libero.original": ["requirements.txt"],
   },

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-  from vlatrace_jax import files
   from vlatrace_jax.envs.libero import suite as libero_suite
+  from vlatrace_jax.system import files
 
 __all__ = ["load"]
 

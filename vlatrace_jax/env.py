@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from vlatrace_jax import errors
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -116,6 +118,9 @@ class Suite(Protocol):
   def choose_physics(self, physics: str) -> str:
     """Resolves `auto`, and refuses an engine that cannot run this suite."""
 
+  def check_ready(self, tasks: Sequence[int], cameras: Sequence[str]) -> None:
+    """Raises now if a file or a renderer would be found missing later."""
+
   def trials(self, task: int) -> int:
     """Returns how many starts a task has."""
 
@@ -132,3 +137,16 @@ class Suite(Protocol):
     self, tasks: Sequence[int], *, physics: str, slots: int | None = None
   ) -> Env:
     """Builds the world of tasks that share a scene."""
+
+
+def choose_tasks(suite: Suite, tasks: Sequence[int] | None) -> tuple[int, ...]:
+  """Returns valid task numbers, each once and in order; all for None."""
+  if tasks is None:
+    return tuple(range(len(suite.tasks)))
+  if not len(tasks):
+    raise errors.UserError(
+      "tasks is empty; name some, or leave it out for all."
+    )
+  last, name = len(suite.tasks) - 1, f"In {suite.name}, task"
+  chosen = {errors.check_count(name, t, least=0, most=last) for t in tasks}
+  return tuple(sorted(chosen))

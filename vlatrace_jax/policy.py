@@ -23,6 +23,7 @@ class Description:
     settings: Every choice that alters its actions, by the flag that sets it.
       Files appear as digests.
     origins: Where its files and settings came from, for people to read.
+    published_rates: A released checkpoint's success rates, by suite.
   """
 
   family: str
@@ -32,6 +33,7 @@ class Description:
   replan_steps: int
   settings: Mapping[str, Any]
   origins: Mapping[str, str]
+  published_rates: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,3 +39,8 @@ def tasks(suite: str) -> tuple[env.Task, ...]:
     raise errors.unknown("suite", suite, MAX_STEPS)
   names = json.loads((DATA / "tasks.json").read_text())[suite]
   return tuple(env.Task(name, instruction(name)) for name in names)
+
+
+def all_instructions() -> list[str]:
+  """Returns the prompts of all 130 tasks."""
+  return [task.instruction for suite in MAX_STEPS for task in tasks(suite)]

@@ -1,14 +1,18 @@
 """Records the starts that the original LIBERO reaches after its warm-up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+import logging
 import pathlib
 
+from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax import files
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero import starts
 from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.envs.libero.original import launcher
+from vlatrace_jax.system import files
+
+_log = logging.getLogger(__name__)
 
 
 def record(
@@ -18,7 +22,6 @@ def record(
   trials: int | None = None,
   output_dir: files.PathLike | None = None,
   original_python: files.PathLike | None = None,
-  say: Callable[[str], None] = print,
 ) -> list[pathlib.Path]:
   """Records a suite at its `env_seed`, skipping tasks that are done.
 
@@ -29,7 +32,6 @@ def record(
     output_dir: Where to record; by default in the cache, where sweeps look.
     original_python: An interpreter that runs the original. By default one is
       installed in the cache.
-    say: Receives a line of progress for each task.
 
   Returns:
     The file of each task.
@@ -38,7 +40,7 @@ def record(
   if output_dir is not None:
     folder = files.user_path("--output_dir", output_dir)
   wanted = {}
-  for task in range(len(suite.tasks)) if tasks is None else tasks:
+  for task in env.choose_tasks(suite, tasks):
     most = len(init_states.read(suite.init_file(task)))
     wanted[task] = errors.check_count(
       "trials", most if trials is None else trials, most=most
@@ -59,10 +61,10 @@ def record(
       starts.read(file, name, suite.env_seed).starts if file.exists() else ()
     )
     if len(stored) >= count:
-      say(f"{label}: already has {len(stored)} starts in {file}")
+      _log.info("%s: %d starts are already in %s", label, len(stored), file)
       continue
-    python = python or launcher.find_python(original_python, say)
+    python = python or launcher.find_python(original_python)
     arrays = launcher.settle(python, suite, task, count)
     starts.write(file, name, suite.env_seed, arrays)
-    say(f"{label}: recorded {count} starts in {file}")
+    _log.info("%s: recorded %d starts in %s", label, count, file)
   return written

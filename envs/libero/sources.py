@@ -9,8 +9,8 @@ import os
 import pathlib
 
 from vlatrace_jax import errors
-from vlatrace_jax import files
 from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.system import files
 
 LIBERO_COMMIT = "8f1084e3132a39270c3a13ebe37270a43ece2a01"
 ROBOSUITE_VERSION = "1.4.1"
@@ -37,6 +37,16 @@ class Project:
     """The git blob id and size of each file, by its path in that folder."""
     listing = (catalog.DATA / f"{self.name}_files.json").read_text()
     return {path: tuple(pin) for path, pin in json.loads(listing).items()}
+
+  def audit(self, folder: pathlib.Path) -> tuple[list[str], list[str]]:
+    """Returns the pinned paths that a copy lacks, and those it holds altered."""
+    missing, altered = [], []
+    for path, (blob, _) in self.pins.items():
+      if not (folder / path).is_file():
+        missing.append(path)
+      elif blob_id(folder / path) != blob:
+        altered.append(path)
+    return missing, altered
 
   @property
   def download_folder(self) -> pathlib.Path:

@@ -14,9 +14,9 @@ import zlib
 import numpy as np
 
 from vlatrace_jax import errors
-from vlatrace_jax import files
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.envs.physics import engine
+from vlatrace_jax.system import files
 
 FORMAT_VERSION = 1
 SHIPPED = catalog.DATA / "starts"

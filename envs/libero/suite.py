@@ -10,7 +10,6 @@ import pathlib
 import numpy as np
 
 from vlatrace_jax import errors
-from vlatrace_jax import files
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.envs.libero import init_states
@@ -20,6 +19,8 @@ from vlatrace_jax.envs.libero import starts
 from vlatrace_jax.envs.libero import warm_up
 from vlatrace_jax.envs.libero import world
 from vlatrace_jax.envs.physics import engine
+from vlatrace_jax.envs.rendering import pool
+from vlatrace_jax.system import files
 
 _PUBLISHED_VERSIONS = {"mujoco": "3.2.3", "robosuite": "1.4.1"}
 
@@ -75,6 +76,13 @@ class Suite:
   def choose_physics(self, physics: str) -> str:
     """Resolves `auto`, and refuses an engine that cannot run LIBERO."""
     return engine.choose(physics)
+
+  def check_ready(self, tasks: Sequence[int], cameras: Sequence[str]) -> None:
+    """Raises now if a file or a renderer would be found missing later."""
+    for task in tasks:
+      self._altered(task)
+    if cameras:
+      pool.find_backend(pool.requested_backend())
 
   def trials(self, task: int) -> int:
     """Returns how many starts a task has."""

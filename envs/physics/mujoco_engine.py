@@ -6,9 +6,9 @@ import mujoco
 from mujoco import batch as mujoco_batch
 import numpy as np
 
-from vlatrace_jax import host
 from vlatrace_jax.envs.physics import controller
 from vlatrace_jax.envs.physics import engine
+from vlatrace_jax.system import host
 
 _ARM = slice(controller.ARM_JOINTS)
 _BEFORE_FORCES = mujoco.mjtStage.mjSTAGE_VEL

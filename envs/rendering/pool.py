@@ -18,8 +18,8 @@ from typing import Any
 
 import vlatrace_jax
 from vlatrace_jax import errors
-from vlatrace_jax import host
 from vlatrace_jax.envs.rendering import messages
+from vlatrace_jax.system import host
 
 _BACKENDS = ("cgl",) if sys.platform == "darwin" else ("egl", "osmesa")
 _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "swrast", "swiftshader")

@@ -19,8 +19,8 @@ import filelock
 import requests
 
 from vlatrace_jax import errors
-from vlatrace_jax import files
-from vlatrace_jax import transfer
+from vlatrace_jax.system import files
+from vlatrace_jax.system import transfer
 
 _log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ import os
 import pathlib
 
 from vlatrace_jax import errors
-from vlatrace_jax import files
 from vlatrace_jax import precision
 from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.pi05 import network
@@ -16,8 +15,19 @@ from vlatrace_jax.models.pi05 import policy
 from vlatrace_jax.models.pi05 import prompt
 from vlatrace_jax.models.pi05 import recipe as recipe_lib
 from vlatrace_jax.models.pi05 import statistics as statistics_lib
+from vlatrace_jax.system import files
 
 _PALIGEMMA_TOKENIZER = "gs://big_vision/paligemma_tokenizer.model"
+# The address ends alike in its bucket and in openpi's cache. The rates are from
+# openpi's LIBERO example.
+_RELEASED = "openpi-assets/checkpoints/pi05_libero/params"
+_PUBLISHED = {
+  "libero_spatial": 0.988,
+  "libero_object": 0.982,
+  "libero_goal": 0.980,
+  "libero_10": 0.924,
+}
+
 _log = logging.getLogger(__name__)
 
 
@@ -64,6 +74,7 @@ def open_policy(
       "norm_stats": str(statistics_file),
       "tokenizer": str(tokenizer_file),
     },
+    published_rates=_PUBLISHED if folder.address.endswith(_RELEASED) else {},
   )
 
 

@@ -7,10 +7,10 @@ import pathlib
 import posixpath
 
 from vlatrace_jax import errors
-from vlatrace_jax import files
 from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import orbax_store
 from vlatrace_jax.models.pi05 import statistics
+from vlatrace_jax.system import files
 
 
 @dataclasses.dataclass(frozen=True)

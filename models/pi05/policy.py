@@ -39,6 +39,7 @@ class Policy:
     dtype: str,
     replan_steps: int,
     origins: Mapping[str, str],
+    published_rates: Mapping[str, float],
   ):
     errors.check_count("replan_steps", replan_steps)
     if replan_steps > recipe.action_horizon:
@@ -72,6 +73,7 @@ class Policy:
         "norm_stats": statistics.digest(),
       },
       origins=origins,
+      published_rates=published_rates,
     )
 
   @property

@@ -1,8 +1,9 @@
 """Sets up the original LIBERO in an environment of its own, and runs jobs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 import hashlib
 import json
+import logging
 import os
 import pathlib
 import shutil
@@ -15,18 +16,16 @@ import filelock
 import numpy as np
 
 from vlatrace_jax import errors
-from vlatrace_jax import files
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero import suite as suite_lib
+from vlatrace_jax.system import files
 
 _HERE = pathlib.Path(__file__).parent
 _REQUIREMENTS = _HERE / "requirements.txt"
 _NEWEST_PYTHON = (3, 12)  # The last that MuJoCo 3.2.3 has wheels for.
 
 
-def find_python(
-  original_python: files.PathLike | None, say: Callable[[str], None]
-) -> pathlib.Path:
+def find_python(original_python: files.PathLike | None) -> pathlib.Path:
   """Returns the user's interpreter, or ours, which the first call installs."""
   if original_python is not None:
     # Not resolved: a virtual environment's interpreter is a link out of it.
@@ -50,7 +49,9 @@ def find_python(
   folder.parent.mkdir(parents=True, exist_ok=True)
   with filelock.FileLock(f"{folder}.lock"):
     if not (complete.exists() and python.exists()):
-      say(f"Installing the original LIBERO's packages in {folder}.")
+      logging.getLogger(__name__).info(
+        "Installing the original LIBERO's packages in %s.", folder
+      )
       failure = "The original LIBERO's packages did not install"
       _run(
         [sys.executable, "-m", "venv", "--clear", "--without-pip", folder],

@@ -1,0 +1,106 @@
+"""Measures speed beside the original LIBERO, and π0.5's cost at full size.
+
+Without --checkpoint, the LIBERO part runs a small π0.5 with random weights.
+"""
+
+import pathlib
+import sys
+import tempfile
+
+from absl import flags
+
+from vlatrace_jax import envs
+from vlatrace_jax import errors
+from vlatrace_jax.experiments import command
+from vlatrace_jax.experiments import common_flags
+
+
+def _define(values: flags.FlagValues) -> None:
+  flags.DEFINE_list(
+    "parts",
+    "libero",
+    "Any of libero and full_size. The latter writes random weights, needs 14 GB "
+    "of disk and 16 GB of memory, and runs in bfloat16 unless --dtype is given.",
+    flag_values=values,
+  )
+  common_flags.define_policy(values)
+  common_flags.define_roots(values)
+  common_flags.define_original(values)
+
+
+def _libero(values: flags.FlagValues) -> None:
+  from vlatrace_jax.envs.libero import catalog
+  from vlatrace_jax.envs.libero.original import launcher
+  from vlatrace_jax.experiments.benchmarks import libero_speed
+  from vlatrace_jax.models.pi05 import synthetic
+
+  suite = envs.load(
+    "libero_spatial",
+    libero_root=values.libero_root,
+    robosuite_root=values.robosuite_root,
+  )
+  with tempfile.TemporaryDirectory() as name:
+    defaults = {}
+    if values.checkpoint is None:
+      synthetic.write(
+        pathlib.Path(name), synthetic.SMALL, catalog.all_instructions()
+      )
+      defaults = {"checkpoint": name, "openpi_config": "pi05_libero"}
+    policy = common_flags.load_policy(values, **defaults)
+    suite.check_ready([libero_speed.TASK], policy.description.cameras)
+    python = launcher.find_python(values.original_python)
+    print(
+      f"{suite.name} task {libero_speed.TASK}: CPU time for a control step, the "
+      f"median of {libero_speed.REPEATS}. The policy, on our side only, is "
+      f"{values.checkpoint or 'a small random one'}.",
+      flush=True,
+    )
+    replan = policy.description.replan_steps
+    rows = {
+      f"two cameras, replanning every {replan} steps": (
+        libero_speed.with_cameras(python, suite, policy)
+      ),
+      "no cameras": libero_speed.without_cameras(python, suite),
+    }
+  print(f"{'':<40}{'original':>12}{'ours':>12}{'ratio':>8}")
+  for label, (original, ours) in rows.items():
+    print(
+      f"{label:<40}{1000 * original:>9.1f} ms{1000 * ours:>9.1f} ms"
+      f"{original / ours:>7.1f}x"
+    )
+
+
+def _full_size(values: flags.FlagValues) -> None:
+  from vlatrace_jax import precision
+  from vlatrace_jax.experiments.benchmarks import full_size
+
+  dtype = precision.choose(values.dtype or "bfloat16")
+  print(
+    f"Full-size π0.5 in {dtype}, from random float32 weights on disk.",
+    flush=True,
+  )
+  cost = full_size.measure(dtype)
+  print(f"peak host memory  {cost.peak_bytes / 1e9:.2f} GB")
+  print(f"arithmetic        {cost.flops / 1e12:.2f} TFLOP a call")
+  print(
+    f"time              {cost.load_seconds:.0f} s to load, {cost.call_seconds:.1f} s a call"
+  )
+
+
+def _main(values: flags.FlagValues) -> int:
+  parts = {"libero": _libero, "full_size": _full_size}
+  for name in values.parts:
+    if name not in parts:
+      raise errors.unknown("benchmark part", name, parts)
+  unused = command.typed(values).keys() - {"parts", "dtype"}
+  if unused and "libero" not in values.parts:
+    raise errors.UserError(f"--{min(unused)} applies to --parts=libero alone.")
+  for name in dict.fromkeys(values.parts):
+    parts[name](values)
+  return 0
+
+
+COMMAND = command.Command("benchmark", __doc__, _define, _main)
+
+if __name__ == "__main__":
+  sys.exit(COMMAND.run(sys.argv[1:]))

@@ -1,0 +1,106 @@
+"""CPU time for a control step, ours beside the original LIBERO's."""
+
+from collections.abc import Callable
+import contextlib
+import pathlib
+import statistics
+import time
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from vlatrace_jax import acting
+from vlatrace_jax import conditions
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import rollout
+from vlatrace_jax.envs.libero import suite as suite_lib
+from vlatrace_jax.envs.libero.original import launcher
+from vlatrace_jax.envs.rendering import pool
+
+TASK = 0
+REPEATS = 3
+
+_REPLANS = 3
+_STEPS_WITH_CAMERAS, _STEPS_WITHOUT = 20, 60
+
+
+class Comparison(NamedTuple):
+  """CPU seconds for one step of one episode, each the median of `REPEATS`."""
+
+  original: float
+  ours: float
+
+
+def with_cameras(
+  python: pathlib.Path, suite: suite_lib.Suite, policy: policy_lib.Policy
+) -> Comparison:
+  """Our whole rollout loop, policy included, against the original's steps."""
+  actor = acting.Actor(policy)
+  baseline = conditions.parse("baseline", policy.description.stack)
+  steps = _REPLANS * policy.description.replan_steps
+  with contextlib.closing(suite.open([TASK], physics="mujoco")) as world:
+    episodes = [
+      rollout.Episode(baseline, TASK, slot % suite.trials(TASK))
+      for slot in range(world.slots)
+    ]
+
+    def play(steps: int = steps) -> int:
+      rounds = rollout.play(
+        actor, suite, world, episodes, seed=0, max_steps=steps
+      )
+      return sum(ending.steps for endings, _ in rounds for ending in endings)
+
+    play(1)  # Compiles the policy and starts the renderers.
+    gl = pool.find_backend(pool.requested_backend())["backend"]
+    script = _script(_STEPS_WITH_CAMERAS)
+    return _compare(
+      lambda: launcher.time_steps(python, suite, TASK, script, gl), play
+    )
+
+
+def without_cameras(python: pathlib.Path, suite: suite_lib.Suite) -> Comparison:
+  """The same actions on both sides, with the state and goal read every step."""
+  script = _script(_STEPS_WITHOUT)
+  with contextlib.closing(suite.open([TASK], physics="mujoco")) as world:
+    slots = range(world.slots)
+
+    def play() -> int:
+      for slot in slots:
+        world.reset(slot, TASK, 0)
+      steps = 0
+      for action in script:
+        batch = np.tile(action, (world.slots, 1, 1))
+        steps += world.step(batch, np.ones(world.slots, int)).steps.sum()
+        world.observe(slots, ())
+      return steps
+
+    return _compare(
+      lambda: launcher.time_steps(python, suite, TASK, script, None), play
+    )
+
+
+def _compare(
+  original: Callable[[], float], play: Callable[[], int]
+) -> Comparison:
+  theirs, ours = [], []
+  for _ in range(REPEATS):  # In turn, so that a busy spell hits both sides.
+    theirs.append(original())
+    started = _cpu_seconds()
+    steps = play()
+    ours.append((_cpu_seconds() - started) / steps)
+  return Comparison(statistics.median(theirs), statistics.median(ours))
+
+
+def _cpu_seconds() -> float:
+  """Returns the time of all our threads and rendering processes."""
+  children = psutil.Process().children(recursive=True)
+  return time.process_time() + sum(sum(c.cpu_times()[:2]) for c in children)
+
+
+def _script(steps: int) -> np.ndarray:
+  """Lowers the hand among the objects, wandering, and closes it halfway."""
+  actions = np.random.RandomState(0).uniform(-0.3, 0.3, (steps, 7))
+  actions[:, 2] -= 0.4
+  actions[:, 6] = np.where(np.arange(steps) < steps // 2, -1, 1)
+  return actions

@@ -1,0 +1,39 @@
+"""The `vlatrace` program, which hands over to one of its commands."""
+
+from collections.abc import Sequence
+import importlib
+import sys
+
+import vlatrace_jax
+from vlatrace_jax import errors
+
+COMMANDS = {
+  "knockout": "Sweeps attention knockouts, and reports success rates.",
+  "download": "Fetches LIBERO's files.",
+  "settle": "Records a suite's starts with the original LIBERO.",
+  "doctor": "Checks devices, rendering and files.",
+  "benchmark": "Measures speed and memory.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+  """Runs a command line, and returns its exit status."""
+  name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+  if name in ("-h", "--help", "help"):
+    print("Usage: vlatrace COMMAND [flags], or vlatrace COMMAND --help\n")
+    print("\n".join(f"  {word:<10} {job}" for word, job in COMMANDS.items()))
+    return 0
+  if name == "--version":
+    print(vlatrace_jax.__version__)
+    return 0
+  if name not in COMMANDS:
+    print(
+      f"vlatrace: {errors.unknown('command', name, COMMANDS)}", file=sys.stderr
+    )
+    return 2
+  module = importlib.import_module(f"vlatrace_jax.experiments.{name}")
+  return module.COMMAND.run(rest)
+
+
+if __name__ == "__main__":
+  sys.exit(main())

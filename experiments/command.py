@@ -1,0 +1,132 @@
+"""What every command shares: parsing, messages and exit codes.
+
+Nothing here or at the top of a command's module loads JAX, so that `--help`
+answers at once.
+"""
+
+from collections.abc import Callable, Sequence
+import dataclasses
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+from absl import flags
+
+from vlatrace_jax import errors
+from vlatrace_jax.experiments import flagfile
+
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+  """A binary.
+
+  Attributes:
+    name: What follows `vlatrace`.
+    about: Its help text.
+    define: Adds its flags.
+    main: Does its job, given the flags and any words, and returns a status.
+    words: How its positional arguments look in the usage line, if it has any.
+  """
+
+  name: str
+  about: str | None
+  define: Callable[[flags.FlagValues], None]
+  main: Callable[..., int]
+  words: str = ""
+
+  def run(self, arguments: Sequence[str]) -> int:
+    """Runs it, and returns its exit status. Bad input gets no traceback."""
+    values = flags.FlagValues()
+    self.define(values)
+    if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(arguments):
+      print(self._help(values))
+      return 0
+    _set_up_process()
+    try:
+      return self.main(values, *self._parse(values, arguments))
+    except (errors.UserError, OSError) as error:
+      print(f"vlatrace {self.name}: {error}", file=sys.stderr)
+      return _BAD_INPUT
+    except KeyboardInterrupt:
+      print("\nStopped. Run the same command again to go on.", file=sys.stderr)
+      return _INTERRUPTED
+    except (MemoryError, RuntimeError) as error:
+      if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        fix = "Lower --batch_size or --policy_batch_size, or use bfloat16."
+      elif "Unable to initialize backend" in str(error):
+        fix = "Unset JAX_PLATFORMS, or run `vlatrace doctor`."
+      else:
+        raise
+      cause = str(error).partition("\n")[0] or "Out of memory."
+      print(f"vlatrace {self.name}: {cause} {fix}", file=sys.stderr)
+      return 1
+
+  def _parse(
+    self, values: flags.FlagValues, arguments: Sequence[str]
+  ) -> list[str]:
+    see_help = f"See `vlatrace {self.name} --help`."
+    try:
+      _, *words = values([self.name, *flagfile.expand(arguments)])
+    except flags.Error as error:
+      raise errors.UserError(f"{str(error).rstrip('.')}. {see_help}") from None
+    if words and not self.words:
+      raise errors.UserError(
+        f"{words[0]!r} belongs to no flag. Write --flag=value, and lists as "
+        f"a,b,c without spaces. {see_help}"
+      )
+    for name, value in typed(values).items():
+      items = value if isinstance(value, list) else [value]
+      if not items or any(str(item).strip() == "" for item in items):
+        raise errors.UserError(
+          f"--{name} is empty or has an empty item. Give it a value, or leave "
+          "it out."
+        )
+      if str(items[0]).startswith("--"):
+        raise errors.UserError(f"--{name} has no value before {items[0]}.")
+    return words
+
+  def _help(self, values: flags.FlagValues) -> str:
+    lines = [f"Usage: vlatrace {self.name} {self.words}".rstrip() + " [flags]"]
+    lines += ["", (self.about or "").strip(), "", "Flags:"]
+    for name in values:
+      default = values[name].default_unparsed
+      text = values[name].help + ("" if default is None else f" [{default}]")
+      lines += [f"  --{name}", flags.text_wrap(text, 80, " " * 6)]
+    return "\n".join([*lines, "  --flagfile", "      A file of more flags."])
+
+
+def typed(values: flags.FlagValues) -> dict[str, Any]:
+  """Returns the flags that the user gave."""
+  return {name: values[name].value for name in values if values[name].present}
+
+
+def require(values: flags.FlagValues, *names: str) -> None:
+  """Raises if a flag without a default was left out."""
+  for name in names:
+    if values[name].value is None:
+      raise errors.UserError(f"--{name} is required. {values[name].help}")
+
+
+class _Formatter(logging.Formatter):
+  def format(self, record: logging.LogRecord) -> str:
+    prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+    return prefix + record.getMessage()
+
+
+def _set_up_process() -> None:
+  log = logging.getLogger("vlatrace_jax")
+  handler = logging.StreamHandler()
+  handler.setFormatter(_Formatter())
+  log.handlers, log.propagate = [handler], False
+  log.setLevel(logging.INFO)
+  # Only the rendering processes may load OpenGL, which can fail at import.
+  os.environ.setdefault("VLATRACE_GL", os.environ.get("MUJOCO_GL", ""))
+  os.environ["MUJOCO_GL"] = "disable"
+  # Warp and the renderer need room on the GPU too.
+  os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+  # A scheduler's time limit ends a run as tidily as Ctrl-C.
+  signal.signal(signal.SIGTERM, signal.default_int_handler)

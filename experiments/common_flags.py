@@ -1,0 +1,150 @@
+"""Flags that several commands take, and what they open."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from vlatrace_jax import envs
+from vlatrace_jax import errors
+from vlatrace_jax import models
+
+if TYPE_CHECKING:
+  from vlatrace_jax.envs.libero import suite as libero_suite
+  from vlatrace_jax.models.pi05 import policy
+
+_MOST_TASKS = 10_000
+_POLICY_FLAGS = {
+  "checkpoint": (
+    flags.DEFINE_string,
+    "An openpi step, its params folder or a training run; a path or a gs:// "
+    "address.",
+  ),
+  "openpi_config": (
+    flags.DEFINE_string,
+    "The config that it was trained with: pi05_libero. By default a config's "
+    "name in the path.",
+  ),
+  "action_horizon": (
+    flags.DEFINE_integer,
+    "Actions in a chunk. Overrides the config.",
+  ),
+  "state_in_prompt": (
+    flags.DEFINE_boolean,
+    "true or false: openpi's discrete_state_input. Overrides the config.",
+  ),
+  "extra_delta_transform": (
+    flags.DEFINE_boolean,
+    "true or false: whether the state is added to predicted poses. Overrides "
+    "the config.",
+  ),
+  "replan_steps": (
+    flags.DEFINE_integer,
+    "Actions executed of each chunk; by default 5.",
+  ),
+  "tokenizer": (
+    flags.DEFINE_string,
+    "A SentencePiece model. By default the checkpoint's, else PaliGemma's.",
+  ),
+  "norm_stats": (
+    flags.DEFINE_string,
+    "A norm_stats.json or an asset id, if the checkpoint has none or several.",
+  ),
+  "dtype": (
+    flags.DEFINE_string,
+    "float32 or bfloat16. By default bfloat16 on accelerators.",
+  ),
+}
+POLICY_FLAG_NAMES = tuple(_POLICY_FLAGS)
+
+
+def define_policy(values: flags.FlagValues) -> None:
+  """Adds the arguments of `models.load`."""
+  for name, (define, text) in _POLICY_FLAGS.items():
+    define(name, None, text, flag_values=values)  # type: ignore[operator]
+
+
+def load_policy(values: flags.FlagValues, **defaults: object) -> policy.Policy:
+  """Opens the policy, with `defaults` for flags that were left out."""
+  given = {
+    n: values[n].value for n in _POLICY_FLAGS if values[n].value is not None
+  }
+  return models.load(**{**defaults, **given})  # type: ignore[arg-type]
+
+
+def define_roots(values: flags.FlagValues) -> None:
+  """Adds the places of LIBERO's files."""
+  for name, what in [
+    ("libero_root", "A LIBERO checkout"),
+    ("robosuite_root", "The folder of the robosuite 1.4.1 package"),
+  ]:
+    text = f"{what}. By default ${name.upper()}, then the download cache."
+    flags.DEFINE_string(name, None, text, flag_values=values)
+
+
+def define_suites(values: flags.FlagValues) -> None:
+  """Adds the choice of suites, tasks and starts."""
+  flags.DEFINE_list(
+    "suite",
+    None,
+    "Any of libero_spatial, libero_object, libero_goal, libero_10, libero_90.",
+    flag_values=values,
+  )
+  flags.DEFINE_list(
+    "tasks",
+    None,
+    "Task numbers in each suite, such as 0,2,5-7. By default all.",
+    flag_values=values,
+  )
+  flags.DEFINE_integer(
+    "env_seed",
+    7,
+    "The seed of the original LIBERO that the starts are recorded from.",
+    flag_values=values,
+  )
+  define_roots(values)
+
+
+def load_suites(
+  values: flags.FlagValues, starts_dir: str | None = None
+) -> list[libero_suite.Suite]:
+  """Opens each named suite once."""
+  return [
+    envs.load(
+      name,
+      values.env_seed,
+      libero_root=values.libero_root,
+      robosuite_root=values.robosuite_root,
+      starts_dir=starts_dir,
+    )
+    for name in dict.fromkeys(values.suite)
+  ]
+
+
+def tasks(values: flags.FlagValues) -> list[int] | None:
+  """Reads `--tasks`."""
+  if values.tasks is None:
+    return None
+  chosen: list[int] = []
+  for text in values.tasks:
+    match = re.fullmatch(r"(\d+)(?:-(\d+))?", text, re.ASCII)
+    span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
+    if not span:
+      raise errors.UserError(
+        f"Unknown task {text!r}. Use numbers from 0, such as 0,2,5-7."
+      )
+    chosen += span[:_MOST_TASKS]
+  return chosen
+
+
+def define_original(values: flags.FlagValues) -> None:
+  """Adds the choice of an interpreter for the original LIBERO."""
+  flags.DEFINE_string(
+    "original_python",
+    None,
+    "An interpreter that has the original LIBERO's dependencies. By default "
+    "one is installed in the cache.",
+    flag_values=values,
+  )

@@ -1,0 +1,178 @@
+"""The episodes that a sweep asks for, and whether a folder can take them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import functools
+from typing import Any
+
+from vlatrace_jax import conditions as conditions_lib
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax import policy
+from vlatrace_jax.runs import store
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+  """One suite's share of a sweep.
+
+  Attributes:
+    suite: The suite.
+    tasks: Which of its tasks.
+    trials: How many starts of each, from the first.
+    max_steps: After how many actions an episode fails.
+  """
+
+  suite: env.Suite
+  tasks: tuple[int, ...]
+  trials: int
+  max_steps: int
+
+  @classmethod
+  def of(
+    cls,
+    suite: env.Suite,
+    tasks: Sequence[int] | None,
+    trials: int,
+    max_steps: int | None,
+  ) -> "Part":
+    """Checks a request. None stands for all tasks, and the suite's limit."""
+    errors.check_count("trials", trials)
+    if max_steps is None:
+      max_steps = suite.max_steps
+    errors.check_count("max_steps", max_steps)
+    chosen = env.choose_tasks(suite, tasks)
+    for task in chosen:
+      if trials > (most := suite.trials(task)):
+        raise errors.UserError(
+          f"trials={trials} is more than the {most} starts that {suite.name} "
+          f"has for task {task}. Use {most} or fewer."
+        )
+    return cls(suite, chosen, int(trials), int(max_steps))
+
+  def caveats(self, task: int) -> list[str]:
+    """Returns why a task's results cannot be compared with published ones."""
+    found = list(self.suite.caveats(task))
+    if self.max_steps != self.suite.max_steps:
+      found.append(
+        f"episodes end after {self.max_steps} steps instead of "
+        f"{self.suite.max_steps}"
+      )
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+  """A sweep.
+
+  Attributes:
+    parts: Its suites.
+    conditions: Its conditions.
+    settings: All else that alters an episode, by the flag that sets it.
+  """
+
+  parts: Sequence[Part]
+  conditions: Sequence[conditions_lib.Condition]
+  settings: Mapping[str, Any]
+
+  @functools.cached_property
+  def digests(self) -> dict[str, str]:
+    """The digest of each label's knockout."""
+    return {c.label: c.knockout.digest() for c in self.conditions}
+
+  @functools.cached_property
+  def distinct(self) -> dict[str, conditions_lib.Condition]:
+    """The first condition with each knockout, by its digest."""
+    first: dict[str, conditions_lib.Condition] = {}
+    for condition in self.conditions:
+      first.setdefault(self.digests[condition.label], condition)
+    return first
+
+  def keys(self) -> Iterator[store.Key]:
+    """Yields every episode once, a condition at a time within each suite."""
+    for part in self.parts:
+      for knockout in self.distinct:
+        for task in part.tasks:
+          for trial in range(part.trials):
+            yield store.Key(knockout, part.suite.name, task, trial)
+
+  def check_fits(self, record: store.Record) -> None:
+    """Refuses whatever would alter an episode that a folder holds."""
+    if not record.entries:
+      return
+    manifest = record.manifest
+    record.refuse_changes(manifest.settings, self.settings)
+    for label, digest in self.digests.items():
+      if manifest.conditions.get(label, digest) != digest:
+        raise errors.UserError(
+          f"{label} blocks other attention than it did in {record.folder}. Use "
+          "the same --checkpoint, or choose another --output_dir."
+        )
+    for part in self.parts:
+      suite = part.suite
+      starts = {
+        (entry.task, entry.trial): entry.start
+        for entry in record.entries.values()
+        if entry.suite == suite.name
+      }
+      if starts:
+        record.refuse_changes(
+          manifest.suites[suite.name],
+          _suite_settings(part),
+          f" of {suite.name}",
+        )
+      for (task, trial), start in starts.items():
+        asked = task in part.tasks and trial < suite.trials(task)
+        if asked and start != suite.fingerprint(task, trial):
+          raise errors.UserError(
+            f"Trial {trial} of {suite.name} task {task} would not start as it "
+            f"did in {record.folder}: its recorded starts (--starts_dir) or "
+            "LIBERO's files have changed. Choose another --output_dir."
+          )
+
+  def enter(
+    self, record: store.Record, model: policy.Policy, run: Mapping[str, Any]
+  ) -> None:
+    """Adds the plan to the manifest of a folder that it fits."""
+    if record.entries:
+      record.refuse_changes(
+        {"checkpoint": record.manifest.checkpoint_digest},
+        {"checkpoint": model.digest},
+      )
+    else:  # Nothing came of earlier plans.
+      record.manifest = store.Manifest(checkpoint_digest=model.digest)
+    manifest = record.manifest
+    manifest.settings = dict(self.settings)
+    manifest.conditions |= self.digests
+    for part in self.parts:
+      name = part.suite.name
+      played = {key.task for key in record.entries if key.suite == name}
+      caveats = {
+        caveat: played.intersection(tasks)
+        for caveat, tasks in manifest.suites.get(name, {})
+        .get("caveats", {})
+        .items()
+      }
+      for task in part.tasks:
+        for caveat in part.caveats(task):
+          caveats.setdefault(caveat, set()).add(task)
+      manifest.suites[name] = {
+        **_suite_settings(part),
+        "task_count": len(part.suite.tasks),
+        "published_rate": model.description.published_rates.get(name),
+        "caveats": {
+          text: sorted(tasks) for text, tasks in caveats.items() if tasks
+        },
+      }
+    manifest.runs.append(
+      {
+        **run,
+        "conditions": list(self.digests),
+        "tasks": {part.suite.name: list(part.tasks) for part in self.parts},
+        "trials": self.parts[0].trials,
+      }
+    )
+
+
+def _suite_settings(part: Part) -> dict[str, int]:
+  return {"max_steps": part.max_steps, "env_seed": part.suite.env_seed}

@@ -1,0 +1,213 @@
+"""A run folder's record: its manifest, and a journal of finished episodes.
+
+Those two files are the truth; the tables and the report are made from them.
+An episode is stored under its knockout's digest, so labels that mean the same
+share it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+import contextlib
+import dataclasses
+import json
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+import filelock
+
+from vlatrace_jax import errors
+from vlatrace_jax.system import files
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+JOURNAL = "episodes.jsonl"
+EPISODES = "episodes.csv"
+SUMMARY = "summary.csv"
+REPORT = "report.html"
+OUTCOMES = ("success", "failure", "error")
+
+_NEW_FOLDER = "Choose another --output_dir."
+
+
+class Key(NamedTuple):
+  """Names a stored episode."""
+
+  knockout: str
+  suite: str
+  task: int
+  trial: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+  """A line of the journal. `docs/run-folder.md` explains the fields."""
+
+  knockout: str
+  suite: str
+  task: int
+  trial: int
+  outcome: str
+  steps: int
+  hand_x: float
+  hand_y: float
+  hand_z: float
+  device: str
+  error: str
+  start: str
+  run: int
+
+  @property
+  def key(self) -> Key:
+    """Its name."""
+    return Key(self.knockout, self.suite, self.task, self.trial)
+
+
+@dataclasses.dataclass
+class Manifest:
+  """What was run, and how. `docs/run-folder.md` explains the fields."""
+
+  format_version: int = FORMAT_VERSION
+  checkpoint_digest: str = ""
+  settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+  suites: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+  conditions: dict[str, str] = dataclasses.field(default_factory=dict)
+  runs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Record:
+  """What a folder holds."""
+
+  folder: pathlib.Path
+  manifest: Manifest
+  entries: dict[Key, Entry]
+
+  def refuse_changes(
+    self, stored: Mapping[str, Any], wanted: Mapping[str, Any], scope: str = ""
+  ) -> None:
+    """Raises if a setting, named as its flag, is not what episodes ran with."""
+    changes = [
+      f"--{flag} is {_short(value)} now and was {_short(stored.get(flag))}"
+      for flag, value in wanted.items()
+      if stored.get(flag) != value
+    ]
+    if changes:
+      raise errors.UserError(
+        f"{self.folder} holds episodes{scope} that were run otherwise: "
+        f"{'; '.join(changes)}. Restore that, or choose another --output_dir."
+      )
+
+
+class Writer(Record):
+  """The one process that may add to a folder. Get it from `writing`."""
+
+  def save_manifest(self) -> None:
+    """Publishes the manifest."""
+    text = json.dumps(dataclasses.asdict(self.manifest), indent=1)
+    files.write_text(self.folder / MANIFEST, text + "\n")
+
+  def add(self, entries: Iterable[Entry]) -> None:
+    """Stores finished episodes durably."""
+    new = {entry.key: entry for entry in entries}
+    if new:
+      lines = [json.dumps(dataclasses.asdict(e)) + "\n" for e in new.values()]
+      with (self.folder / JOURNAL).open("a", encoding="utf-8") as journal:
+        journal.write("".join(lines))
+        journal.flush()
+        os.fsync(journal.fileno())
+      self.entries |= new
+
+
+def read(folder: pathlib.Path) -> Record:
+  """Reads a folder, even while it is written. A new one reads as empty."""
+  if not (folder / MANIFEST).exists():
+    for name in (JOURNAL, EPISODES, SUMMARY, REPORT):
+      if (folder / name).exists():
+        raise errors.UserError(
+          f"{folder} holds {name} but no {MANIFEST}, so it is no run of ours "
+          f"and would be overwritten. {_NEW_FOLDER}"
+        )
+    return Record(folder, Manifest(), {})
+  # In this order, a writer cannot get ahead of what has been read.
+  published = _count_rows(folder / EPISODES)
+  entries = _read_journal(folder / JOURNAL)
+  manifest = _read_manifest(folder / MANIFEST)
+  labels = list(manifest.conditions.values())
+  if published > sum(labels.count(key.knockout) for key in entries):
+    raise errors.UserError(
+      f"{folder / EPISODES} has episodes that {JOURNAL} lacks, and they would "
+      f"be lost. Restore {JOURNAL}, or choose another --output_dir."
+    )
+  return Record(folder, manifest, entries)
+
+
+@contextlib.contextmanager
+def writing(folder: pathlib.Path) -> Iterator[Writer]:
+  """Locks a folder for this process. A killed process loses its lock."""
+  files.make_folder("--output_dir", folder)
+  lock = filelock.FileLock(folder / ".lock", timeout=0)
+  try:
+    lock.acquire()
+  except filelock.Timeout:
+    raise errors.UserError(
+      f"Another process is writing to {folder}. Wait for it, or choose "
+      "another --output_dir."
+    ) from None
+  try:
+    record = read(folder)
+    if (folder / JOURNAL).exists():  # Drop a line that a kill cut short.
+      os.truncate(
+        folder / JOURNAL, (folder / JOURNAL).read_bytes().rfind(b"\n") + 1
+      )
+    yield Writer(folder, record.manifest, record.entries)
+  finally:
+    lock.release()
+
+
+def _read_manifest(file: pathlib.Path) -> Manifest:
+  try:
+    stored = json.loads(file.read_bytes())
+    version = stored["format_version"]
+    if version <= FORMAT_VERSION:
+      fields = dataclasses.fields(Manifest)
+      return Manifest(**{field.name: stored[field.name] for field in fields})
+  except (ValueError, KeyError, TypeError) as error:
+    raise errors.UserError(
+      f"{file} is damaged or is not ours ({error!r}). Restore it, or choose "
+      "another --output_dir."
+    ) from None
+  raise errors.UserError(
+    f"{file} has format version {version}, and this release reads up to "
+    f"{FORMAT_VERSION}. Upgrade vlatrace-jax."
+  )
+
+
+def _read_journal(file: pathlib.Path) -> dict[Key, Entry]:
+  lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+  entries: dict[Key, Entry] = {}
+  for number, line in enumerate(lines, start=1):
+    if not line.strip():
+      continue
+    try:
+      entry = Entry(**json.loads(line))
+      if entry.outcome not in OUTCOMES:
+        raise ValueError(f"no outcome is called {entry.outcome!r}")
+      if entries.setdefault(entry.key, entry) != entry:
+        raise ValueError("an earlier line holds the same episode")
+    except (ValueError, TypeError) as error:
+      _read_manifest(file.with_name(MANIFEST))  # A newer format explains it.
+      raise errors.UserError(
+        f"Line {number} of {file} is damaged ({error}). Delete that line and "
+        f"{EPISODES}; the next run plays the episode again."
+      ) from None
+  return entries
+
+
+def _count_rows(table: pathlib.Path) -> int:
+  lines = table.read_bytes().splitlines() if table.exists() else []
+  return sum(bool(line.strip(b",; \t")) for line in lines[1:])
+
+
+def _short(value: Any) -> str:
+  is_digest = isinstance(value, str) and len(value) == 64
+  return f"content {value[:12]}" if is_digest else str(value)

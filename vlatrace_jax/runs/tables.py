@@ -1,0 +1,226 @@
+"""The tables of a run folder, and what must be said beside them."""
+
+import collections
+import dataclasses
+import pathlib
+
+import pandas
+
+from vlatrace_jax import stats
+from vlatrace_jax.runs import store
+from vlatrace_jax.system import files
+
+_EPISODE_COLUMNS = (
+  "condition suite task trial outcome steps hand_x hand_y hand_z device error "
+  "start"
+)
+_SUMMARY_COLUMNS = (
+  "condition suite episodes successes rate ci_low ci_high errors tasks "
+  "comparable"
+)
+# Published rates differ by this much among themselves.
+_PUBLISHED_SLACK = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+  """A run folder, read.
+
+  Attributes:
+    folder: Where it is.
+    episodes: The rows of `episodes.csv`: every finished episode.
+    summary: The rows of `summary.csv`: a rate for each complete cell.
+    notes: What a reader of those rates must know.
+  """
+
+  folder: pathlib.Path
+  episodes: pandas.DataFrame
+  summary: pandas.DataFrame
+  notes: tuple[str, ...]
+
+
+def results(record: store.Record) -> Results:
+  """Tabulates what a folder holds."""
+  cells, pending = _cells(record)
+  summary = pandas.DataFrame(
+    [_summarize(record, *cell, entries) for cell, entries in cells.items()],
+    columns=_SUMMARY_COLUMNS.split(),
+  )
+  notes = _notes(record, summary, cells, pending)
+  return Results(record.folder, _episodes(record), summary, tuple(notes))
+
+
+def publish(tabulated: Results) -> None:
+  """Replaces both CSV files."""
+  for name, table in [
+    (store.EPISODES, tabulated.episodes),
+    (store.SUMMARY, tabulated.summary),
+  ]:
+    files.write_text(tabulated.folder / name, table.to_csv(index=False))
+
+
+def by_suite(summary: pandas.DataFrame) -> list[list[str]]:
+  """Lays rates out as the paper does, under a row of headings."""
+  suites = list(dict.fromkeys(summary["suite"]))
+  cells = {
+    (row.condition, row.suite): _cell(row) for row in summary.itertuples()
+  }
+  return [["condition", *suites]] + [
+    [label, *(cells.get((label, suite), "") for suite in suites)]
+    for label in dict.fromkeys(summary["condition"])
+  ]
+
+
+def _cell(row: pandas.Series) -> str:
+  text = "no rate"
+  if row.episodes:
+    text = (
+      f"{100 * row.rate:.1f}% [{100 * row.ci_low:.1f}, {100 * row.ci_high:.1f}]"
+      f" {row.successes}/{row.episodes}"
+    )
+  if row.errors:
+    text += f", errors: {row.errors}"
+  return text if row.comparable else f"{text} *"
+
+
+def _episodes(record: store.Record) -> pandas.DataFrame:
+  by_knockout = collections.defaultdict(list)
+  for key in sorted(record.entries):
+    by_knockout[key.knockout].append(vars(record.entries[key]))
+  rows = [
+    {"condition": label, **entry}
+    for label, knockout in record.manifest.conditions.items()
+    for entry in by_knockout[knockout]
+  ]
+  return pandas.DataFrame(rows, columns=_EPISODE_COLUMNS.split())
+
+
+_Cells = dict[tuple[str, str], list[store.Entry]]
+
+
+def _cells(record: store.Record) -> tuple[_Cells, set[tuple[str, str]]]:
+  """Returns each cell's episodes, and the cells that have some to come.
+
+  Successes finish first, so a rate counts a request only once all of that
+  request's episodes for the cell are in.
+
+  Args:
+    record: The folder.
+  """
+  manifest = record.manifest
+  asked = collections.defaultdict(set)
+  for run in manifest.runs:
+    for suite, tasks in run["tasks"].items():
+      for label in run["conditions"]:
+        asked[manifest.conditions[label], suite].add(
+          (tuple(tasks), run["trials"])
+        )
+  cells, pending = {}, set()
+  for label, knockout in manifest.conditions.items():
+    for suite in manifest.suites:
+      counted = set()
+      for tasks, trials in asked[knockout, suite]:
+        keys = {
+          store.Key(knockout, suite, task, trial)
+          for task in tasks
+          for trial in range(trials)
+        }
+        if keys <= record.entries.keys():
+          counted |= keys
+        else:
+          pending.add((label, suite))
+      if counted:
+        cells[label, suite] = [record.entries[key] for key in sorted(counted)]
+  return cells, pending
+
+
+def _summarize(
+  record: store.Record, label: str, suite: str, entries: list[store.Entry]
+) -> tuple:
+  outcomes = collections.Counter(entry.outcome for entry in entries)
+  successes, judged = outcomes["success"], len(entries) - outcomes["error"]
+  rate = [float("nan")] * 3
+  if judged:
+    rate = [successes / judged, *stats.wilson(successes, judged)]
+  tasks = {entry.task for entry in entries}
+  caveats = record.manifest.suites[suite]["caveats"]
+  comparable = not any(tasks.intersection(of) for of in caveats.values())
+  return (
+    *(label, suite, judged, successes, *rate),
+    *(outcomes["error"], len(tasks), comparable),
+  )
+
+
+def _notes(
+  record: store.Record,
+  summary: pandas.DataFrame,
+  cells: _Cells,
+  pending: set[tuple[str, str]],
+) -> list[str]:
+  notes = []
+  for name, suite in record.manifest.suites.items():
+    notes += [
+      f"* {name} (tasks {', '.join(map(str, tasks))}) is not comparable with "
+      f"published results: {caveat}."
+      for caveat, tasks in suite["caveats"].items()
+    ]
+    starts = {
+      tuple((entry.task, entry.trial) for entry in entries)
+      for (_, of), entries in cells.items()
+      if of == name
+    }
+    if len(starts) > 1:
+      notes.append(
+        f"The conditions of {name} ran different tasks or trials, so their "
+        "rates are not paired. Rerun with all of them to level that."
+      )
+    for played in starts:
+      trials = collections.Counter(task for task, _ in played)
+      if len(trials) < suite["task_count"]:
+        notes.append(
+          f"Rates of {name} cover {len(trials)} of its {suite['task_count']} "
+          "tasks."
+        )
+      if len(set(trials.values())) > 1:
+        notes.append(f"Rates of {name} weigh its tasks by unequal trials.")
+  for row in summary[summary["condition"] == "baseline"].itertuples():
+    published = record.manifest.suites[row.suite]["published_rate"]
+    if (
+      row.comparable
+      and published
+      and row.ci_high < published - _PUBLISHED_SLACK
+    ):
+      notes.append(
+        f"The baseline on {row.suite} is {row.rate:.1%}, far below the "
+        f"{published:.1%} published for this checkpoint. Find out why before "
+        "you trust a knockout; start with `vlatrace doctor`."
+      )
+  causes = collections.Counter(
+    e.error for e in record.entries.values() if e.error
+  )
+  notes += [
+    f"Episodes that ended in an error are left out of the rates ({cause}: {n})."
+    for cause, n in sorted(causes.items())
+  ]
+  if pending:
+    notes.append(
+      f"Cells with episodes still to run: {len(pending)}. Rates count finished "
+      "requests only; run the same command again to go on."
+    )
+  return list(dict.fromkeys(notes + _mixed_setups(record)))
+
+
+def _mixed_setups(record: store.Record) -> list[str]:
+  """Notes what changed between runs without being a reason to refuse one."""
+  seen = collections.defaultdict(set)
+  for entry in record.entries.values():
+    run = record.manifest.runs[entry.run]
+    seen["device"].add(entry.device)
+    seen["renderer"].add(run["renderer"].get("renderer", ""))
+    for package in ("vlatrace-jax", "mujoco-core"):
+      seen[f"version of {package}"].add(run["versions"].get(package, ""))
+  return [
+    f"Episodes ran on more than one {what}: {', '.join(sorted(values))}."
+    for what, values in seen.items()
+    if len(values) > 1
+  ]

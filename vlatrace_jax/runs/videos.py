@@ -1,0 +1,95 @@
+"""Films episodes as the policy sees them, a frame for every step."""
+
+import pathlib
+import re
+import subprocess
+
+import imageio_ffmpeg
+import numpy as np
+
+from vlatrace_jax import errors
+
+FOLDER = "videos"
+
+
+def stem(label: str, suite: str, task: int, trial: int) -> str:
+  """Returns a video's name, without its outcome, valid on any file system."""
+  label = re.sub(r"[^\w@+]", "-", label)
+  return f"{suite}_task{task}_trial{trial}_{label}"
+
+
+class Film:
+  """A video that is published only when its episode has ended."""
+
+  def __init__(self, folder: pathlib.Path, name: str, frames_per_second: int):
+    self._folder, self._name = folder / FOLDER, name
+    self._scratch = self._folder / f".{name}.partial"
+    self._rate = frames_per_second
+    self._encoder: subprocess.Popen[bytes] | None = None
+
+  def __call__(self, pictures: np.ndarray) -> None:
+    """Adds a frame of the cameras side by side."""
+    frame = np.concatenate(pictures, axis=1)
+    self._encoder = self._encoder or self._start(*frame.shape[:2])
+    assert self._encoder.stdin is not None
+    try:
+      self._encoder.stdin.write(frame.tobytes())
+    except BrokenPipeError:
+      self._stop()
+
+  def publish(self, outcome: str) -> None:
+    """Finishes the file."""
+    self._stop()
+    self._scratch.replace(self._folder / f"{self._name}.{outcome}.mp4")
+
+  def discard(self) -> None:
+    """Cleans up after an episode that was cut short."""
+    if self._encoder is not None:
+      self._encoder.kill()
+      self._encoder.communicate()
+      self._encoder = None
+    self._scratch.unlink(missing_ok=True)
+
+  def _start(self, height: int, width: int) -> subprocess.Popen[bytes]:
+    self._folder.mkdir(exist_ok=True)
+    # A killed run's encoder may still be writing to the old one.
+    self._scratch.unlink(missing_ok=True)
+    source = (
+      f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {self._rate} -i -"
+    )
+    target = "-threads 1 -c:v libx264 -crf 20 -pix_fmt yuv420p -f mp4"
+    return subprocess.Popen(
+      [
+        encoder(),
+        "-v",
+        "error",
+        "-y",
+        *f"{source} {target}".split(),
+        self._scratch,
+      ],
+      stdin=subprocess.PIPE,
+      stderr=subprocess.PIPE,
+    )
+
+  def _stop(self) -> None:
+    process, self._encoder = self._encoder, None
+    if process is not None:
+      _, complaint = process.communicate()
+      if process.returncode:
+        raise errors.UserError(
+          f"ffmpeg could not write {self._scratch}: "
+          f"{complaint.decode(errors='replace').strip()} Rerun without --videos."
+        )
+
+
+def encoder() -> str:
+  """Returns the path of ffmpeg."""
+  try:
+    return imageio_ffmpeg.get_ffmpeg_exe()
+  except RuntimeError:
+    raise errors.UserError("--videos needs ffmpeg; install it.") from None
+
+
+def exists(folder: pathlib.Path, name: str) -> bool:
+  """Returns whether a run folder has this video, with any outcome."""
+  return any((folder / FOLDER).glob(f"{name}.*.mp4"))

@@ -1,0 +1,178 @@
+"""Runs a policy under many conditions, into a folder that can be resumed."""
+
+from collections.abc import Mapping, Sequence
+import datetime
+import logging
+from typing import Any
+
+import jax
+
+from vlatrace_jax import acting
+from vlatrace_jax import conditions as conditions_lib
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax.runs import job as job_lib
+from vlatrace_jax.runs import plan as plan_lib
+from vlatrace_jax.runs import store
+from vlatrace_jax.runs import tables
+from vlatrace_jax.runs import videos as videos_lib
+from vlatrace_jax.system import files
+from vlatrace_jax.system import host
+
+__all__ = ["Results", "read", "run"]
+
+Results = tables.Results
+
+_log = logging.getLogger(__name__)
+
+
+def run(
+  policy: policy_lib.Policy,
+  suites: env.Suite | Sequence[env.Suite],
+  *,
+  conditions: Sequence[str],
+  output_dir: files.PathLike,
+  windows: Sequence[str | int] = ("all",),
+  heads: Sequence[str | int] = ("all",),
+  tasks: Sequence[int] | None = None,
+  trials: int = 20,
+  max_steps: int | None = None,
+  seed: int = 0,
+  physics: str = "auto",
+  batch_size: int | None = None,
+  policy_batch_size: int | None = None,
+  videos: int = 0,
+  flags: Mapping[str, Any] | None = None,
+) -> Results:
+  """Plays every condition on every start, skipping what the folder holds.
+
+  Args:
+    policy: From `models.load`.
+    suites: One or more, from `envs.load`.
+    conditions: Labels such as `baseline` or `prefill+gen_no_image@14w3`.
+    output_dir: The run folder.
+    windows: `all` for every layer at once, and widths to try at each centre.
+    heads: `all` for every head at once, and heads to try one at a time.
+    tasks: Task numbers, in each suite; by default all.
+    trials: Starts for each task.
+    max_steps: When an episode fails; by default the suite's own limit.
+    seed: Decides the policy's noise. It leaves LIBERO's starts alone.
+    physics: `mujoco`, `warp`, or `auto` for the folder's engine if it has one,
+      else Warp on an NVIDIA GPU.
+    batch_size: Episodes that run at once.
+    policy_batch_size: Episodes in one call of the policy.
+    videos: How many episodes to film.
+    flags: A command line to keep in the manifest.
+
+  Returns:
+    All that the folder holds, from earlier calls too.
+  """
+  suites = list(suites) if isinstance(suites, Sequence) else [suites]
+  names = [suite.name for suite in suites]
+  if not names or len(set(names)) != len(names):
+    raise errors.UserError(f"Name each suite once, and at least one: {names}.")
+  check_counts(
+    seed=seed,
+    batch_size=batch_size,
+    policy_batch_size=policy_batch_size,
+    videos=videos,
+  )
+  actor = acting.Actor(policy, policy_batch_size)
+  described = policy.description
+  expanded = conditions_lib.expand(conditions, described.stack, windows, heads)
+  parts = [plan_lib.Part.of(s, tasks, trials, max_steps) for s in suites]
+  folder = files.user_path("--output_dir", output_dir)
+  if physics == "auto":
+    physics = stored_settings(folder).get("physics", physics)
+  for suite in suites:
+    physics = suite.choose_physics(physics)
+  settings = {"family": described.family, **described.settings}
+  plan = plan_lib.Plan(
+    parts, expanded, settings | {"seed": int(seed), "physics": physics}
+  )
+  for part in parts:
+    part.suite.check_ready(part.tasks, described.cameras)
+
+  with store.writing(folder) as writer:
+    plan.check_fits(writer)
+    job = job_lib.Job(plan, writer, videos)
+    _announce(plan, job, described)
+    now = datetime.datetime.now(datetime.UTC)
+    run = {
+      "started": now.isoformat(timespec="seconds"),
+      "flags": dict(flags or {}),
+      "origins": dict(described.origins),
+      "versions": host.versions(),
+      "device": jax.devices()[0].device_kind,
+      "policy_batch_size": actor.batch_size,
+      "batch_size": None,  # Known, like the renderer, once a world is open.
+      "renderer": {},
+    }
+    plan.enter(writer, policy, run)
+    writer.save_manifest()
+    return job.run(actor, batch_size)
+
+
+def read(output_dir: files.PathLike) -> Results:
+  """Returns what a run folder holds, even while a sweep is writing to it."""
+  folder = files.user_path("output_dir", output_dir)
+  if not (folder / store.MANIFEST).is_file():
+    raise errors.UserError(
+      f"{folder} is no run folder: it has no {store.MANIFEST}."
+    )
+  return tables.results(store.read(folder))
+
+
+def check_counts(
+  *,
+  seed: int,
+  batch_size: int | None,
+  policy_batch_size: int | None,
+  videos: int,
+) -> None:
+  """Refuses those arguments of `run` that are wrong for any policy and suite."""
+  errors.check_count("seed", seed, least=0, most=2**32 - 1)
+  if batch_size is not None:
+    errors.check_count("batch_size", batch_size)
+  if policy_batch_size is not None:
+    errors.check_count("policy_batch_size", policy_batch_size)
+  if errors.check_count("videos", videos, least=0):
+    videos_lib.encoder()
+
+
+def stored_settings(output_dir: files.PathLike) -> Mapping[str, Any]:
+  """Returns what a folder's episodes ran with, for defaults to follow."""
+  record = store.read(files.user_path("--output_dir", output_dir))
+  return record.manifest.settings if record.entries else {}
+
+
+def _announce(
+  plan: plan_lib.Plan, job: job_lib.Job, described: policy_lib.Description
+) -> None:
+  origins, settings = described.origins, plan.settings
+  _log.info("Checkpoint: %s", origins.get("checkpoint", described.family))
+  for what, origin in origins.items():
+    if what != "checkpoint":
+      _log.info("  %s: %s", what, origin)
+  shown = [f"{k}={v}" for k, v in settings.items() if k not in origins]
+  _log.info("  %s", " ".join(shown))
+  _log.info("  device: %s", jax.devices()[0].device_kind)
+  tasks = sum(len(part.tasks) for part in plan.parts)
+  trials, knockouts = plan.parts[0].trials, len(plan.distinct)
+  total = knockouts * tasks * trials
+  _log.info(
+    "%d episodes: %d distinct knockouts (%d conditions) x %d tasks x %d trials."
+    " %d are stored, %d to run%s.",
+    *(total, knockouts, len(plan.conditions), tasks, trials),
+    *(total - len(job.missing), len(job.missing)),
+    f", {len(job.replays)} to replay for videos" if job.replays else "",
+  )
+  for part in plan.parts:
+    caveats = [text for task in part.tasks for text in part.caveats(task)]
+    for caveat in dict.fromkeys(caveats):
+      _log.warning(
+        "%s will not be comparable with published results: %s.",
+        part.suite.name,
+        caveat,
+      )

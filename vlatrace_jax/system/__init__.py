@@ -1,0 +1,1 @@
+"""The machine: its files, devices, network and compile cache."""
