@@ -17,7 +17,7 @@ from vlatrace_jax.envs.physics import engine
 with contextlib.redirect_stdout(io.StringIO()):
   import warp
 
-  warp.config.quiet = True
+  warp.config.log_level = warp.LOG_ERROR
   from mujoco import mjx
   from mujoco.mjx.third_party import mujoco_warp
 
@@ -73,8 +73,13 @@ class WarpEngine:
       naconmax=_CONTACTS_PER_SLOT * slots,
       njmax=_CONSTRAINTS_PER_SLOT,
     )
-    self._arm = mjx.put_model(rig.arm, self._device, impl="jax")
-    self._blank_arm = mjx.make_data(rig.arm, self._device, impl="jax")
+    arm = copy.copy(rig.arm)
+    arm.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
+    self._arm = mjx.put_model(arm, self._device, impl="warp")
+    self._blank_arm = mjx.make_data(
+      arm, self._device, impl="warp", naconmax=slots, njmax=1
+    )
+    self._mass_entries = engine.mass_entries(arm)
     self._site = rig.arm.site(rig.grip_site).id
     self._slots = slots
     self._states: dict[int, _State] = {}
@@ -116,7 +121,7 @@ class WarpEngine:
     inputs = (placement, state, np.asarray(actions, np.float32)[rows])
     state, reading = jax.device_get(
       _act(
-        (self._model, self._blank, self._arm, self._blank_arm),
+        (self._model, self._blank, self._arm, self._blank_arm, self._mass_entries),
         *jax.device_put(inputs, self._device),
         site=self._site,
       )
@@ -135,7 +140,7 @@ def _quaternions(matrices: np.ndarray) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames="site")
 def _act(
-  models: tuple[Any, Any, Any, Any],
+  models: tuple[Any, ...],
   placements: _Placement,
   states: _State,
   actions: jax.Array,
@@ -153,6 +158,7 @@ def _act_in_one_slot(
   blank: Any,
   arm_model: Any,
   blank_arm: Any,
+  mass_entries: jax.Array,
   site: int,
   placement: _Placement,
   state: _State,
@@ -172,7 +178,7 @@ def _act_in_one_slot(
       "_impl.site_xquat": placement.site_xquat,
     }
   )
-  measure = functools.partial(_measure_arm, arm_model, blank_arm, site)
+  measure = functools.partial(_measure_arm, arm_model, blank_arm, mass_entries, site)
   goal = controller.set_goal(measure(data), action, state.goal_rotation)
 
   def substep(carry: tuple[Any, jax.Array], _: None) -> tuple[Any, jax.Array]:
@@ -204,18 +210,18 @@ def _act_in_one_slot(
 
 
 def _measure_arm(
-  model: Any, blank: Any, site: int, scene: Any
+  model: Any, blank: Any, mass_entries: jax.Array, site: int, scene: Any
 ) -> controller.Arm:
   """Runs the arm's own dynamics, since Warp's step cannot pause halfway."""
   data = blank.replace(qpos=scene.qpos[: model.nq], qvel=scene.qvel[: model.nv])
-  for stage in (mjx.kinematics, mjx.com_pos, mjx.crb, mjx.com_vel, mjx.rne):
-    data = stage(model, data)
+  # Not MJX's JAX stages: on a CPU they compile to 100 ms a call for this chain.
+  data = mjx.forward(model, data)
   return controller.Arm(
     position=data.site_xpos[site],
     rotation=data.site_xmat[site],
     anchors=data.xanchor[_ARM],
     axes=data.xaxis[_ARM],
-    mass=mjx.full_m(model, data)[_ARM, _ARM],
+    mass=data._impl.M[mass_entries],
     bias=data.qfrc_bias[_ARM],
     angles=data.qpos[_ARM],
     speeds=data.qvel[_ARM],

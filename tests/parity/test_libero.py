@@ -1,0 +1,145 @@
+"""Our LIBERO against episodes recorded from the original. `-s` prints errors."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+import pytest
+from scipy.spatial import transform
+
+from tests import libero_files
+from tests.parity import reference
+from vlatrace_jax import envs
+from vlatrace_jax.envs.libero import settling
+from vlatrace_jax.envs.physics import engine
+
+pytestmark = libero_files.needed
+
+WARM_UP = 10
+CAMERAS = {"main": "agentview", "wrist": "wrist"}
+
+
+class Recording:
+  def __init__(self, file):
+    self.name = file.stem
+    self.stored = stored = dict(np.load(file, allow_pickle=False))
+    self.suite = envs.load(str(stored["suite"]), int(stored["seed"]))
+    self.task = int(stored["task_index"])
+    row = WARM_UP - 1
+    self.start = engine.Start(
+      qpos=stored["qpos"][row],
+      qvel=stored["qvel"][row].astype(float),
+      seen_qpos=stored["qpos"][row],
+      seen_fingers=stored["gripper_qpos"][row],
+      fixture_pos=stored["fixture_pos"].reshape(-1, 3),
+      fixture_quat=stored["fixture_quat_wxyz"].reshape(-1, 4),
+      gripper=np.array([1.0, -1.0]),
+      goal_rotation=stored["ctrl_initial_goal_ori"],
+    )
+
+  def open(self, physics="mujoco"):
+    return contextlib.closing(self.suite.open([self.task], physics=physics, slots=1))
+
+  def replay(self, physics):
+    """Returns our state and success after each of the recorded actions."""
+    states, successes = [], []
+    with self.open(physics) as world:
+      world.place(0, self.task, self.start)
+      for action in self.stored["actions"][WARM_UP:]:
+        progress = world.step(action[None, None], np.ones(1, int))
+        assert not progress.diverged[0]
+        successes.append(progress.success[0])
+        states.append(world.observe([0], ()).state[0])
+    states = np.array(states)
+    offsets = states[:, :3] - self.stored["eef_pos"][WARM_UP:]
+    hand = np.linalg.norm(offsets, axis=1).max()
+    ours, theirs = first(successes), first(self.stored["success"][WARM_UP:])
+    print(f"\n{self.name} on {physics}: hand {1000 * hand:.2f} mm off; first success {ours}, originally {theirs}")
+    return states, hand, ours, theirs
+
+
+def first(successes):
+  return int(np.argmax(successes)) if np.any(successes) else None
+
+
+@pytest.fixture(scope="module", params=reference.cases("libero/*.npz"))
+def recording(request):
+  return Recording(request.param)
+
+
+def test_the_task_and_its_joints(recording):
+  stored = recording.stored
+  task = recording.suite.tasks[recording.task]
+  assert task.name == str(stored["bddl_name"]).removesuffix(".bddl")
+  assert task.instruction == stored["language"]
+  with recording.open() as world:
+    joints = [world.model.joint(i).name for i in range(world.model.njnt)]
+  assert joints == stored["joint_names"].tolist()
+
+
+def test_replay_on_mujoco(recording):
+  states, hand, ours, theirs = recording.replay("mujoco")
+  assert hand < 0.005
+  assert (ours is None) == (theirs is None)
+  assert ours is None or abs(ours - theirs) <= 3
+  # One step in, nothing has drifted, and a sensor a substep late would show.
+  stored = {k: v[WARM_UP] for k, v in recording.stored.items() if k.startswith(("eef", "gripper_q"))}
+  np.testing.assert_allclose(states[0, :3], stored["eef_pos"], rtol=0, atol=1e-6)
+  np.testing.assert_allclose(states[0, 6:], stored["gripper_qpos"], rtol=0, atol=1e-6)
+  # The sign of the axis-angle is robosuite's too, not only the rotation.
+  quaternions = recording.stored["eef_quat_xyzw"][WARM_UP:]
+  turned = transform.Rotation.from_rotvec(states[:, 3:6]).as_quat()
+  assert (np.sum(turned * quaternions, axis=1) > 0.999).all()
+
+
+@pytest.mark.parametrize("physics", [libero_files.WARP])
+def test_replay_on_warp_has_the_same_outcome(recording, physics):
+  _, _, ours, theirs = recording.replay(physics)
+  assert (ours is None) == (theirs is None)
+
+
+def test_pictures_and_masks(recording):
+  stored, worst = recording.stored, np.array([0.0, 1.0, 1.0])
+  with recording.open() as world:
+    assert world.instances[1:-3] == tuple(stored["seg_names"][1:-3])
+    for index, qpos in enumerate(stored["image_qpos"]):
+      world.place(0, recording.task, dataclasses.replace(recording.start, seen_qpos=qpos))
+      seen = world.observe([0], list(CAMERAS), masks=True)
+      for rgb, mask, camera in zip(seen.images[0], seen.masks[0], CAMERAS.values(), strict=True):
+        their_rgb = stored[f"{camera}_rgb"][index, ::-1, ::-1]
+        their_mask = stored[f"{camera}_seg"][index, ::-1, ::-1]
+        error = np.abs(rgb.astype(int) - their_rgb).mean()
+        agreement = (mask == their_mask).mean()
+        assert error <= 1
+        assert agreement >= 0.99
+        overlaps = [1.0]
+        for value, pixels in enumerate(np.bincount(their_mask.ravel())):
+          if pixels >= 100:
+            ours, theirs = mask == value, their_mask == value
+            overlaps.append((ours & theirs).sum() / (ours | theirs).sum())
+        assert min(overlaps) >= 0.9
+        # A lit burner is too small to move the mean.
+        if (glowing := is_red(their_rgb)).sum() >= 20:
+          assert is_red(rgb)[glowing].mean() > 0.8
+        worst = np.array([max(worst[0], error), *np.minimum(worst[1:], [agreement, min(overlaps)])])
+  print(f"\n{recording.name}: grey levels, mask agreement, IoU at worst: {worst}")
+
+
+def is_red(rgb):
+  red, green, blue = rgb.astype(int).transpose(2, 0, 1)
+  return red > np.maximum(green, blue) + 80
+
+
+@pytest.mark.slow
+def test_settle_reaches_the_recorded_start(recording, tmp_path):
+  trial = int(recording.stored["init_state_index"])
+  settling.record(recording.suite, tasks=[recording.task], trials=trial + 1, output_dir=tmp_path)
+  suite = envs.load(recording.suite.name, recording.suite.env_seed, starts_dir=tmp_path)
+  # A recording follows one reset, so its fixtures stand as in our trial 0.
+  start = suite.start(recording.task, 0)
+  np.testing.assert_allclose(start.fixture_pos, recording.start.fixture_pos, atol=1e-9)
+  np.testing.assert_allclose(start.fixture_quat, recording.start.fixture_quat, atol=1e-9)
+  start = suite.start(recording.task, trial)
+  np.testing.assert_allclose(start.qpos, recording.start.qpos, rtol=0, atol=1e-4)
+  np.testing.assert_allclose(start.goal_rotation, recording.start.goal_rotation, atol=1e-9)
+  np.testing.assert_array_equal(start.gripper, recording.start.gripper)
