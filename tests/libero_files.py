@@ -7,16 +7,16 @@ import pytest
 from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import sources
 
+try:
+  _found, _why_not = sources.find(), ""
+  ROOTS = {
+    "LIBERO_ROOT": _found.libero.folder,
+    "ROBOSUITE_ROOT": _found.robosuite.folder,
+  }
+except errors.UserError as error:
+  ROOTS, _why_not = {}, str(error)
 
-def _why_not():
-  try:
-    sources.find()
-  except errors.UserError as error:
-    return str(error)
-  return ""
-
-
-needed = pytest.mark.skipif(bool(_why_not()), reason=_why_not())
+needed = pytest.mark.skipif(not ROOTS, reason=_why_not)
 WARP = pytest.param(
   "warp",
   marks=[
