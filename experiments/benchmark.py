@@ -19,8 +19,9 @@ def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_list(
     "parts",
     "libero",
-    "Any of libero and full_size. The latter writes random weights, needs 14 GB "
-    "of disk and 16 GB of memory, and runs in bfloat16 unless --dtype is given.",
+    "Any of libero and full_size. The latter writes random weights, needs 14 "
+    "GB of disk and 16 GB of memory, and runs in bfloat16 unless --dtype is "
+    "given.",
     flag_values=values,
   )
   common_flags.define_policy(values)
@@ -50,8 +51,8 @@ def _libero(values: flags.FlagValues) -> None:
     suite.check_ready([libero_speed.TASK], policy.description.cameras)
     python = launcher.find_python(values.original_python)
     print(
-      f"{suite.name} task {libero_speed.TASK}: CPU time for a control step, the "
-      f"median of {libero_speed.REPEATS}. The policy, on our side only, is "
+      f"{suite.name} task {libero_speed.TASK}: CPU time for a control step, "
+      f"the median of {libero_speed.REPEATS}. The policy, on our side only, is "
       f"{values.checkpoint or 'a small random one'}.",
       flush=True,
     )
@@ -82,9 +83,8 @@ def _full_size(values: flags.FlagValues) -> None:
   cost = full_size.measure(dtype)
   print(f"peak host memory  {cost.peak_bytes / 1e9:.2f} GB")
   print(f"arithmetic        {cost.flops / 1e12:.2f} TFLOP a call")
-  print(
-    f"time              {cost.load_seconds:.0f} s to load, {cost.call_seconds:.1f} s a call"
-  )
+  print(f"loading           {cost.load_seconds:.0f} s")
+  print(f"a call            {cost.call_seconds:.1f} s")
 
 
 def _main(values: flags.FlagValues) -> int:

@@ -115,7 +115,7 @@ def _opengl() -> str:
   name = f"{found['backend']}, {found['renderer']}"
   if red < green + 64:
     raise errors.UserError(
-      f"{name} draws a wrong picture. Update the driver, or set MUJOCO_GL=osmesa."
+      f"{name} draws wrongly. Update the driver, or set MUJOCO_GL=osmesa."
     )
   return name
 

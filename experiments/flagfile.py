@@ -12,8 +12,9 @@ import re
 from vlatrace_jax import errors
 from vlatrace_jax.system import files
 
-# A word runs to the next blank outside quotes. A lone quote is a letter.
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+# A word runs to the next blank outside quotes, which open only at its start or
+# after `=`. Elsewhere a quote is a letter.
+_WORD = re.compile(r"""(?:(?<![^\s=])(?:"[^"]*"|'[^']*')|\S)+""")
 
 
 def expand(

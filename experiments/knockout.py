@@ -122,7 +122,7 @@ def _main(values: flags.FlagValues) -> int:
     suites,
     tasks=tasks,
     flags=values.flag_values_dict(),
-    **{name: values[name].value for name in passed.split()},
+    **{name: getattr(values, name) for name in passed.split()},
   )
 
   rows = tables.by_suite(results.summary)

@@ -24,7 +24,7 @@ def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_string(
     "output_dir",
     None,
-    "Where to record. By default in the cache, where sweeps look by themselves.",
+    "Where to record. By default in the cache, where sweeps look.",
     flag_values=values,
   )
 

@@ -40,7 +40,9 @@ class _Handler(server.BaseHTTPRequestHandler):
     address = parse.urlsplit(self.path)
     query = dict(parse.parse_qsl(address.query))
     in_bucket = address.path.startswith("/storage/v1/b/bucket/o")
-    name = parse.unquote(address.path.removeprefix("/storage/v1/b/bucket/o")[1:])
+    name = parse.unquote(
+      address.path.removeprefix("/storage/v1/b/bucket/o")[1:]
+    )
     if self.server.status:
       self._reply(self.server.status, b"")
     elif in_bucket and not name:
@@ -67,7 +69,9 @@ class _Handler(server.BaseHTTPRequestHandler):
       "items": [self._describe(n) for n in shown if not n.endswith("/")],
       "prefixes": [n for n in shown if n.endswith("/")],
     }
-    return page | ({"nextPageToken": str(start + 20)} if start + 20 < len(entries) else {})
+    return page | (
+      {"nextPageToken": str(start + 20)} if start + 20 < len(entries) else {}
+    )
 
   def _describe(self, name):
     content = self.server.files[name]

@@ -36,7 +36,9 @@ def copy(checkpoint, tmp_path):
 
 def resave(step, arrays, chunk_bytes=None, **handler_options):
   tree = {"params": traverse_util.unflatten_dict(arrays, sep="/")}
-  save_args = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=chunk_bytes), tree)
+  save_args = jax.tree.map(
+    lambda _: ocp.SaveArgs(chunk_byte_size=chunk_bytes), tree
+  )
   ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**handler_options)).save(
     step / "params", args=ocp.args.PyTreeSave(tree, save_args), force=True
   )
@@ -52,7 +54,9 @@ def same_weights(first, second):
   [{}, {"use_ocdbt": False}, {"use_zarr3": True}, {"chunk_bytes": 2048}],
   ids=str,
 )
-def test_every_orbax_layout_gives_the_same_weights(copy, arrays, policy, options):
+def test_every_orbax_layout_gives_the_same_weights(
+  copy, arrays, policy, options
+):
   resave(copy, arrays, **options)
   assert same_weights(toy.load_policy(copy), policy)
   assert openpi_weights.Checkpoint(copy / "params").config == toy.CONFIG
@@ -62,7 +66,8 @@ def test_weights_stored_in_bfloat16(copy, arrays):
   halved = {name: array.astype(jnp.bfloat16) for name, array in arrays.items()}
   resave(copy, halved)
   np.testing.assert_array_equal(
-    toy.load_policy(copy).weights.embedding[...], halved[EMBEDDING].astype(np.float32)
+    toy.load_policy(copy).weights.embedding[...],
+    halved[EMBEDDING].astype(np.float32),
   )
 
 
@@ -96,7 +101,9 @@ def test_foreign_weights_are_named(copy, arrays, change, message):
 
 @pytest.mark.parametrize("options", [{}, {"use_ocdbt": False}], ids=str)
 @pytest.mark.parametrize("damage", ["cut", "delete"])
-def test_damage_to_any_file_is_refused_or_harmless(copy, arrays, policy, options, damage):
+def test_damage_to_any_file_is_refused_or_harmless(
+  copy, arrays, policy, options, damage
+):
   resave(copy, arrays, **options)
   stored = sorted(f for f in (copy / "params").rglob("*") if f.is_file())
   refused = 0
@@ -195,10 +202,15 @@ def as_objects(step, prefix):
 def test_cloud_storage(checkpoint, policy, tmp_path, monkeypatch, caplog):
   step = "pi05_libero/run/20"
   objects = as_objects(checkpoint, step)
-  objects |= {f"{step}/train_state/big": b"x", "pi05_libero/run/3/params/old": b"x"}
+  objects |= {
+    f"{step}/train_state/big": b"x",
+    "pi05_libero/run/3/params/old": b"x",
+  }
 
   def load(path="pi05_libero/run"):
-    return models.load(f"gs://bucket/{path}", tokenizer=f"gs://bucket/{step}/tokenizer.model")
+    return models.load(
+      f"gs://bucket/{path}", tokenizer=f"gs://bucket/{step}/tokenizer.model"
+    )
 
   monkeypatch.setenv("VLATRACE_CACHE", str(tmp_path / "cache"))
   with servers.serving(objects) as server:
@@ -207,7 +219,9 @@ def test_cloud_storage(checkpoint, policy, tmp_path, monkeypatch, caplog):
     assert len(server.sent) == len(objects) - 2
     assert load(f"{step}/params/").digest == policy.digest
     assert len(server.sent) == len(objects) - 2
-    with pytest.raises(errors.UserError, match="gs://bucket/nothing does not exist"):
+    with pytest.raises(
+      errors.UserError, match="gs://bucket/nothing does not exist"
+    ):
       load("nothing")
 
     other = toy.write_checkpoint(tmp_path / "other", seed=1)

@@ -18,7 +18,9 @@ def pairs(queries, keys):
   return set(itertools.product(queries, keys))
 
 
-STACK = knockout.Stack(18, 8, frozenset(pairs(IMAGE | TEXT | ACTION, IMAGE | TEXT)))
+STACK = knockout.Stack(
+  18, 8, frozenset(pairs(IMAGE | TEXT | ACTION, IMAGE | TEXT))
+)
 
 
 def blocked(label):
@@ -72,13 +74,24 @@ def test_places_are_clipped_and_never_shifted(place, layers, heads):
 
 def test_a_place_holds_for_the_unplaced_terms_before_it():
   window = blocked("gen_no_text@3w3")
-  assert (blocked("prefill+gen_no_text@3w3") == blocked("prefill@3w3") | window).all()
-  assert (blocked("prefill@all+gen_no_text@3w3") == blocked("prefill") | window).all()
-  assert (blocked("gen_no_text@3w3+prefill") == blocked("prefill") | window).all()
+  assert (
+    blocked("prefill+gen_no_text@3w3") == blocked("prefill@3w3") | window
+  ).all()
+  assert (
+    blocked("prefill@all+gen_no_text@3w3") == blocked("prefill") | window
+  ).all()
+  assert (
+    blocked("gen_no_text@3w3+prefill") == blocked("prefill") | window
+  ).all()
 
 
 def test_every_swept_label_parses_back_to_its_own_mask():
-  labels = ["baseline", "prefill@all+gen_no_text", "action:wrist", "prefill@2w1"]
+  labels = [
+    "baseline",
+    "prefill@all+gen_no_text",
+    "action:wrist",
+    "prefill@2w1",
+  ]
   swept = conditions.expand(labels, STACK, [7, "all", "1"], ["all", 3])
   assert [c.label for c in swept[:4]] == labels
   assert len(swept) == 2 + 2 * 2 * (1 + 18 + 18)
@@ -89,7 +102,9 @@ def test_every_swept_label_parses_back_to_its_own_mask():
 
 def test_windows_without_all_leave_out_the_all_layer_condition():
   swept = conditions.expand(["baseline", "prefill"], STACK, [1])
-  assert [c.label for c in swept] == ["baseline"] + [f"prefill@{i}w1" for i in range(18)]
+  assert [c.label for c in swept] == ["baseline"] + [
+    f"prefill@{i}w1" for i in range(18)
+  ]
 
 
 def test_windows_that_change_nothing_are_reported(caplog):
@@ -108,7 +123,11 @@ def test_equal_masks_share_a_digest():
 def test_curve_points():
   assert conditions.curve_point("prefill") is None
   assert conditions.curve_point("prefill@allh2") is None
-  assert conditions.curve_point("prefill+gen_no_text@3w7") == ("prefill+gen_no_text", 3, 7)
+  assert conditions.curve_point("prefill+gen_no_text@3w7") == (
+    "prefill+gen_no_text",
+    3,
+    7,
+  )
   assert conditions.curve_point("prefill@3h2") == ("prefill@allh2", 3, 1)
 
 

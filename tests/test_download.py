@@ -42,7 +42,9 @@ def test_a_dropped_connection_continues_where_it_stopped(tmp_path):
   assert [file.read_bytes() for file in tmp_path.iterdir()] == [CONTENT]
 
 
-@pytest.mark.parametrize(("left", "asked"), [(CONTENT[:99], [99]), (b"stale", [5, 0])])
+@pytest.mark.parametrize(
+  ("left", "asked"), [(CONTENT[:99], [99]), (b"stale", [5, 0])]
+)
 def test_what_an_earlier_run_left_is_used_if_it_is_right(tmp_path, left, asked):
   (tmp_path / ".file.partial").write_bytes(left)
   with servers.serving({"file": CONTENT}) as server:
@@ -52,7 +54,8 @@ def test_what_an_earlier_run_left_is_used_if_it_is_right(tmp_path, left, asked):
 
 
 @pytest.mark.parametrize(
-  ("status", "message"), [(None, "checksum"), (404, "HTTP 404"), (503, "HTTP 503")]
+  ("status", "message"),
+  [(None, "checksum"), (404, "HTTP 404"), (503, "HTTP 503")],
 )
 def test_a_bad_download_is_never_published(tmp_path, status, message):
   with servers.serving({"file": CONTENT[::-1]}) as server:
@@ -63,24 +66,38 @@ def test_a_bad_download_is_never_published(tmp_path, status, message):
 
 
 def test_messages_hold_no_password():
-  assert transfer.without_secrets("https://me:pw@host/a@b?key=1") == "https://host/a@b"
+  assert (
+    transfer.without_secrets("https://me:pw@host/a@b?key=1")
+    == "https://host/a@b"
+  )
 
 
-def test_the_command_fetches_what_is_missing_or_altered(tmp_path, monkeypatch, capsys):
+def test_the_command_fetches_what_is_missing_or_altered(
+  tmp_path, monkeypatch, capsys
+):
   pin = (hashlib.sha1(b"blob 300000\0" + CONTENT).hexdigest(), len(CONTENT))
-  monkeypatch.setitem(vars(sources.LIBERO), "pins", {"bddl_files/a b": pin, "c": pin})
+  monkeypatch.setitem(
+    vars(sources.LIBERO), "pins", {"bddl_files/a b": pin, "c": pin}
+  )
   monkeypatch.setitem(vars(sources.ROBOSUITE), "pins", {"robots/panda/d": pin})
   wheel = io.BytesIO()
   with zipfile.ZipFile(wheel, "w") as archive:
     archive.writestr("robosuite/models/assets/robots/panda/d", CONTENT)
-  monkeypatch.setattr(downloading, "_WHEEL_SHA256", hashlib.sha256(wheel.getvalue()).hexdigest())
+  monkeypatch.setattr(
+    downloading, "_WHEEL_SHA256", hashlib.sha256(wheel.getvalue()).hexdigest()
+  )
   monkeypatch.setenv("VLATRACE_CACHE", str(tmp_path))
   for variable in ("LIBERO_ROOT", "ROBOSUITE_ROOT"):
     monkeypatch.delenv(variable, raising=False)
   served = {"libero/libero/bddl_files/a b": CONTENT, "w.whl": wheel.getvalue()}
 
   with servers.serving(served) as server:
-    line = ["download", "libero", f"--libero_url={server.url}", f"--robosuite_url={server.url}/w.whl"]
+    line = [
+      "download",
+      "libero",
+      f"--libero_url={server.url}",
+      f"--robosuite_url={server.url}/w.whl",
+    ]
     assert cli.main(line) == 2
     assert "libero/libero/c (HTTP 404)" in capsys.readouterr().err
     served["libero/libero/c"] = CONTENT

@@ -21,10 +21,14 @@ def pictures(seed=0):
   return np.random.RandomState(seed).randint(0, 256, (2, 16, 16, 3), np.uint8)
 
 
-def query(policy, label="baseline", *, images=None, text="open the drawer", trial=0):
+def query(
+  policy, label="baseline", *, images=None, text="open the drawer", trial=0
+):
   removed = conditions.parse(label, policy.description.stack).knockout
   images = pictures() if images is None else images
-  return acting.Query(text, images, STATE, removed, acting.moment(0, "s", 0, trial, 0))
+  return acting.Query(
+    text, images, STATE, removed, acting.moment(0, "s", 0, trial, 0)
+  )
 
 
 @functools.cache
@@ -40,12 +44,16 @@ def forward(policy, inputs, label="baseline", **options):
   asked = query(policy, label)
   noise = acting.noise(asked.moment, policy.description.noise_shape)
   context, _ = policy.encode(policy.weights, inputs, asked.knockout, **options)
-  return policy.decode(policy.weights, context, noise, asked.knockout, **options)
+  return policy.decode(
+    policy.weights, context, noise, asked.knockout, **options
+  )
 
 
 def test_only_the_combined_knockout_removes_vision(policy):
   def change(label):
-    return np.abs(act(policy, label) - act(policy, label, images=pictures(1))).max()
+    return np.abs(
+      act(policy, label) - act(policy, label, images=pictures(1))
+    ).max()
 
   assert change("gen_no_image") > 1e-4
   assert change("prefill") > 1e-4
@@ -62,7 +70,9 @@ def test_a_head_loses_its_share_of_attention_and_no_other_does(policy):
   wrist = policy.roles(inputs) == Role.WRIST_IMAGE
 
   def seen(label):
-    record = forward(policy, inputs, label, taps=policy_lib.Taps(attention=True))[1]
+    record = forward(
+      policy, inputs, label, taps=policy_lib.Taps(attention=True)
+    )[1]
     return np.asarray(record["attention"])[0, 0][:, wrist]
 
   whole = seen("baseline")
@@ -87,7 +97,9 @@ def test_recording_and_padding_leave_actions_alone(policy):
 def test_a_mixed_batch_equals_single_calls(policy):
   queries = [
     query(policy, label, text=task.instruction, trial=trial)
-    for trial, label in enumerate(["baseline", "prefill", "gen_no_text@1h2", "gen_no_image"])
+    for trial, label in enumerate(
+      ["baseline", "prefill", "gen_no_text@1h2", "gen_no_image"]
+    )
     for task in toy.Suite.tasks[:2]
   ]
   together = np.array(acting.Actor(policy, 3).act(queries))
@@ -99,9 +111,13 @@ def test_noise_is_pinned_and_every_part_of_the_moment_matters():
   moment = (0, "libero_10", 1, 2, 3)
   drawn = acting.noise(acting.moment(*moment), (3,))
   # Stored runs can be extended only while these stay as they are.
-  np.testing.assert_allclose(drawn, [-0.3835692, 0.5719537, 0.7374516], atol=1e-6)
+  np.testing.assert_allclose(
+    drawn, [-0.3835692, 0.5719537, 0.7374516], atol=1e-6
+  )
   with jax.threefry_partitionable(False), jax.default_prng_impl("rbg"):
-    np.testing.assert_array_equal(acting.noise(acting.moment(*moment), (3,)), drawn)
+    np.testing.assert_array_equal(
+      acting.noise(acting.moment(*moment), (3,)), drawn
+    )
   for index, other in enumerate((1, "libero_goal", 2, 1, 4)):
     changed = acting.moment(*moment[:index], other, *moment[index + 1 :])
     assert (acting.noise(changed, (3,)) != drawn).all()
@@ -129,14 +145,30 @@ def test_the_state_is_read_only_where_the_recipe_says(checkpoint, policy):
 def test_roles_of_a_prompt_that_spells_the_state(checkpoint):
   model = toy.load_policy(checkpoint, state_in_prompt=True)
   inputs = model.prepare(" öffne_the\ndrawer ", pictures(), STATE)
-  pieces = sentencepiece.SentencePieceProcessor(str(checkpoint / "tokenizer.model"))
+  pieces = sentencepiece.SentencePieceProcessor(
+    str(checkpoint / "tokenizer.model")
+  )
 
   def spelled(*roles):
-    return pieces.decode(inputs.token_ids[np.isin(inputs.text_roles, roles)].tolist())
+    return pieces.decode(
+      inputs.token_ids[np.isin(inputs.text_roles, roles)].tolist()
+    )
 
   assert spelled(Role.INSTRUCTION).strip() == "öffne the drawer"
-  assert spelled(Role.PROPRIO).split() == "-1 0 51 102 153 204 255 255".split()
-  assert "".join(spelled(Role.TEMPLATE, Role.NEWLINE).split()) == "Task:,State:;Action:"
+  assert spelled(Role.PROPRIO).split() == [
+    "-1",
+    "0",
+    "51",
+    "102",
+    "153",
+    "204",
+    "255",
+    "255",
+  ]
+  assert (
+    "".join(spelled(Role.TEMPLATE, Role.NEWLINE).split())
+    == "Task:,State:;Action:"
+  )
   assert Role.PROPRIO in model.description.stack.text
 
 

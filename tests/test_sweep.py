@@ -27,7 +27,9 @@ def run(policy, folder, suite=None, **options):
 
 
 def tables(folder):
-  return [(folder / name).read_text() for name in (store.EPISODES, store.SUMMARY)]
+  return [
+    (folder / name).read_text() for name in (store.EPISODES, store.SUMMARY)
+  ]
 
 
 def contents(folder):
@@ -58,7 +60,9 @@ def stored(unbroken, tmp_path):
 
 def test_the_tables_agree_with_each_other(unbroken):
   episodes = pandas.read_csv(unbroken.folder / store.EPISODES)
-  assert len(episodes.drop_duplicates(["condition", "task", "trial"])) == EPISODES
+  assert (
+    len(episodes.drop_duplicates(["condition", "task", "trial"])) == EPISODES
+  )
   assert set(episodes["outcome"]) == {"success", "failure"}
   assert set(episodes.query("outcome == 'failure'")["steps"]) == {17}
   assert episodes["steps"].min() < 17
@@ -72,16 +76,28 @@ def test_the_tables_agree_with_each_other(unbroken):
 
 
 @pytest.mark.parametrize("batch_size", [1, 7])
-def test_batch_size_and_order_change_nothing(policy, unbroken, tmp_path, batch_size):
-  run(policy, tmp_path, batch_size=batch_size, conditions=CONDITIONS[::-1], tasks=[2, 0, 1])
-  for ours, theirs in zip(tables(tmp_path), tables(unbroken.folder), strict=True):
+def test_batch_size_and_order_change_nothing(
+  policy, unbroken, tmp_path, batch_size
+):
+  run(
+    policy,
+    tmp_path,
+    batch_size=batch_size,
+    conditions=CONDITIONS[::-1],
+    tasks=[2, 0, 1],
+  )
+  for ours, theirs in zip(
+    tables(tmp_path), tables(unbroken.folder), strict=True
+  ):
     assert sorted(ours.splitlines()) == sorted(theirs.splitlines())
 
 
 def test_conditions_share_their_starts_and_noise(policy, tmp_path):
   # The last layer's prefill cannot matter, yet it is another mask.
   suite = toy.Suite()
-  episodes = run(policy, tmp_path, suite, conditions=["baseline", "prefill@2"]).episodes
+  episodes = run(
+    policy, tmp_path, suite, conditions=["baseline", "prefill@2"]
+  ).episodes
   assert len(suite.resets) == EPISODES
   first, second = episodes["hand_x"].to_numpy().reshape(2, -1)
   np.testing.assert_array_equal(first, second)
@@ -93,17 +109,30 @@ def test_the_seed_changes_the_noise_alone(policy, unbroken, tmp_path):
   assert (episodes["hand_x"] != unbroken.episodes["hand_x"]).all()
 
 
-def test_conditions_and_windows_share_one_program(policy, tmp_path, monkeypatch):
+def test_conditions_and_windows_share_one_program(
+  policy, tmp_path, monkeypatch
+):
   traces, encode = [], policy.encode
-  monkeypatch.setattr(policy, "encode", lambda *a: traces.append(1) or encode(*a))
-  results = run(policy, tmp_path, tasks=[0, 2], trials=1, windows=["all", 1, 3], heads=["all", 1])
+  monkeypatch.setattr(
+    policy, "encode", lambda *a: traces.append(1) or encode(*a)
+  )
+  results = run(
+    policy,
+    tmp_path,
+    tasks=[0, 2],
+    trials=1,
+    windows=["all", 1, 3],
+    heads=["all", 1],
+  )
   assert len(results.summary) == 1 + 2 * 7
   assert len(traces) == 1
 
 
 def test_identical_masks_run_once_and_each_label_gets_rows(policy, stored):
   suite = toy.Suite()
-  results = run(policy, stored, suite, conditions=["action:image", "gen_no_image@1w3"])
+  results = run(
+    policy, stored, suite, conditions=["action:image", "gen_no_image@1w3"]
+  )
   assert suite.resets == []
   assert len(results.episodes) == 2 * EPISODES
   assert results.summary["successes"][1:].nunique() == 1
@@ -115,13 +144,21 @@ def test_a_rerun_adds_only_what_is_missing(policy, unbroken, tmp_path):
   run(policy, tmp_path, suite)
   assert len(suite.resets) == EPISODES - 4
   assert tables(tmp_path) == tables(unbroken.folder)
-  assert len(run(policy, tmp_path, toy.Suite("other"), max_steps=3).summary) == 4
+  assert (
+    len(run(policy, tmp_path, toy.Suite("other"), max_steps=3).summary) == 4
+  )
 
 
 def test_rates_wait_for_complete_cells(policy, stored, tmp_path_factory):
   before = sweep.read(stored).summary
   with pytest.raises(KeyboardInterrupt):
-    run(policy, stored, stop_after(9), trials=6, conditions=[*CONDITIONS, "prefill"])
+    run(
+      policy,
+      stored,
+      stop_after(9),
+      trials=6,
+      conditions=[*CONDITIONS, "prefill"],
+    )
   results = sweep.read(stored)
   assert len(results.episodes) > EPISODES
   assert results.summary.equals(before)
@@ -129,7 +166,9 @@ def test_rates_wait_for_complete_cells(policy, stored, tmp_path_factory):
 
 
 def test_unequal_cells_are_pointed_out(policy, stored):
-  notes = run(policy, stored, conditions=["baseline"], tasks=[0], trials=4).notes
+  notes = run(
+    policy, stored, conditions=["baseline"], tasks=[0], trials=4
+  ).notes
   assert "not paired" in notes[0]
   assert "unequal trials" in notes[1]
 
@@ -151,7 +190,9 @@ test_sweep.run(toy.load_policy(checkpoint), folder)
 
 
 @pytest.mark.parametrize("moment", [1, 3, 4, 8])
-def test_a_killed_run_resumes_to_the_same_tables(checkpoint, policy, unbroken, tmp_path, moment):
+def test_a_killed_run_resumes_to_the_same_tables(
+  checkpoint, policy, unbroken, tmp_path, moment
+):
   line = [sys.executable, "-c", _KILLED, checkpoint, tmp_path, str(moment)]
   killed = subprocess.run(line, cwd=pathlib.Path(__file__).parents[1])
   assert killed.returncode == -signal.SIGKILL
@@ -183,10 +224,14 @@ def test_a_killed_run_resumes_to_the_same_tables(checkpoint, policy, unbroken, t
     ("starts_dir", None),
   ],
 )
-def test_what_would_alter_stored_episodes_is_refused(checkpoint, policy, stored, tmp_path_factory, flag, value):
+def test_what_would_alter_stored_episodes_is_refused(
+  checkpoint, policy, stored, tmp_path_factory, flag, value
+):
   before, suite, options = contents(stored), toy.Suite(), {}
   if flag == "checkpoint":
-    policy = toy.load_policy(toy.write_checkpoint(tmp_path_factory.mktemp("b"), 1))
+    policy = toy.load_policy(
+      toy.write_checkpoint(tmp_path_factory.mktemp("b"), 1)
+    )
   elif flag == "starts_dir":
     suite.revision = "second"
   elif flag == "env_seed":
@@ -208,7 +253,10 @@ def test_auto_physics_follows_the_folder(policy, tmp_path):
 
 def test_a_second_writer_is_refused(policy, stored):
   before = contents(stored)
-  with store.writing(stored), pytest.raises(errors.UserError, match="Another process"):
+  with (
+    store.writing(stored),
+    pytest.raises(errors.UserError, match="Another process"),
+  ):
     run(policy, stored, trials=4)
   assert contents(stored) == before
 
@@ -223,7 +271,9 @@ def test_a_second_writer_is_refused(policy, stored):
     (store.JOURNAL, "nonsense\n", "Line 1"),
   ],
 )
-def test_a_damaged_or_foreign_folder_is_left_alone(policy, stored, name, content, message):
+def test_a_damaged_or_foreign_folder_is_left_alone(
+  policy, stored, name, content, message
+):
   (stored / name).unlink()
   if content:
     (stored / name).write_text(content)
@@ -235,7 +285,9 @@ def test_a_damaged_or_foreign_folder_is_left_alone(policy, stored, name, content
 
 def test_errors_are_not_failures(policy, tmp_path, monkeypatch):
   results = run(policy, tmp_path / "a", toy.Suite(diverging={(0, 1), (2, 2)}))
-  assert results.summary[["episodes", "errors"]].to_numpy().tolist() == [[7, 2]] * 2
+  assert (
+    results.summary[["episodes", "errors"]].to_numpy().tolist() == [[7, 2]] * 2
+  )
   assert results.summary["rate"].equals(results.summary["successes"] / 7)
   assert "simulator diverged: 4" in results.notes[0]
   monkeypatch.setattr(policy, "to_env", lambda *_: np.full((10, 7), np.nan))
@@ -252,7 +304,9 @@ def test_a_cut_step_limit_is_not_comparable(policy, tmp_path):
 
 
 @pytest.mark.parametrize("afterwards", [False, True])
-def test_videos_have_every_step_and_change_nothing(policy, unbroken, stored, afterwards):
+def test_videos_have_every_step_and_change_nothing(
+  policy, unbroken, stored, afterwards
+):
   folder = stored if afterwards else stored / "new"
   results = run(policy, folder, videos=3)
   assert tables(folder) == tables(unbroken.folder)
@@ -260,7 +314,9 @@ def test_videos_have_every_step_and_change_nothing(policy, unbroken, stored, aft
   assert len(list((folder / "videos").iterdir())) == 3
   for row in filmed.itertuples():
     file = f"videos/toy_task{row.task}_trial0_{row.condition}.{row.outcome}.mp4"
-    assert imageio_ffmpeg.count_frames_and_secs(folder / file)[0] == row.steps + 1
+    assert (
+      imageio_ffmpeg.count_frames_and_secs(folder / file)[0] == row.steps + 1
+    )
   suite = toy.Suite()
   run(policy, folder, suite, videos=3)
   assert suite.resets == []

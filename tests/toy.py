@@ -12,7 +12,9 @@ from vlatrace_jax.models.pi05 import synthetic
 
 CONFIG = network.Config(
   vit.Config(depth=2, width=16, heads=2, mlp_width=24, patch=4, grid=2),
-  gemma.Config(depth=3, width=16, heads=4, key_heads=2, head_width=8, mlp_width=20),
+  gemma.Config(
+    depth=3, width=16, heads=4, key_heads=2, head_width=8, mlp_width=20
+  ),
   expert_width=12,
   expert_mlp_width=28,
   vocabulary=640,
@@ -103,7 +105,9 @@ class World:
     hand = self._hand[list(slots)]
     pattern = np.arange(len(cameras) * 16 * 16).reshape(-1, 16, 16, 1) / 40
     images = 127 + 127 * np.sin(pattern + 5 * hand[:, None, None, None])
-    return env.Observation(images.astype(np.uint8), np.pad(hand, [(0, 0), (0, 5)]))
+    return env.Observation(
+      images.astype(np.uint8), np.pad(hand, [(0, 0), (0, 5)])
+    )
 
   def describe(self):
     return {"renderer": "sines"}

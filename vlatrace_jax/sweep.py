@@ -131,7 +131,7 @@ def check_counts(
   policy_batch_size: int | None,
   videos: int,
 ) -> None:
-  """Refuses those arguments of `run` that are wrong for any policy and suite."""
+  """Refuses arguments of `run` that are wrong for any policy and suite."""
   errors.check_count("seed", seed, least=0, most=2**32 - 1)
   if batch_size is not None:
     errors.check_count("batch_size", batch_size)

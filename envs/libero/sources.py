@@ -39,7 +39,7 @@ class Project:
     return {path: tuple(pin) for path, pin in json.loads(listing).items()}
 
   def audit(self, folder: pathlib.Path) -> tuple[list[str], list[str]]:
-    """Returns the pinned paths that a copy lacks, and those it holds altered."""
+    """Returns the pinned paths that a copy lacks, and those it has altered."""
     missing, altered = [], []
     for path, (blob, _) in self.pins.items():
       if not (folder / path).is_file():

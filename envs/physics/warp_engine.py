@@ -24,12 +24,14 @@ with contextlib.redirect_stdout(io.StringIO()):
 _CONTACTS_PER_SLOT = 1024
 _CONSTRAINTS_PER_SLOT = 2048
 _ARM = slice(controller.ARM_JOINTS)
-# The C engine also carries on when an iterative solver runs out of rounds.
+# The C engine also carries on when an iterative solver runs out of rounds, and
+# a contact sensor that runs out of room has still found a contact.
 _FAULTS = int(
   mujoco_warp.OverflowType.ALL
   & ~mujoco_warp.OverflowType.ITERATIONS
   & ~mujoco_warp.OverflowType.LS_ITERATIONS
   & ~mujoco_warp.OverflowType.EPA_HORIZON
+  & ~mujoco_warp.OverflowType.CONTACT_MATCH
 )
 
 
@@ -54,6 +56,16 @@ class _Placement(NamedTuple):
   site_xquat: Any
 
 
+class _Models(NamedTuple):
+  """What all slots share: the scene and the arm alone, each with blank data."""
+
+  scene: Any
+  blank_scene: Any
+  arm: Any
+  blank_arm: Any
+  mass_entries: Any
+
+
 class WarpEngine:
   """Implements `engine.Engine` in single precision."""
 
@@ -65,8 +77,16 @@ class WarpEngine:
     on_gpu = jax.default_backend() == "gpu"
     self._device = jax.devices("gpu" if on_gpu else "cpu")[0]
     model = mjx.put_model(rig.model, self._device, impl="warp")
-    self._model = model.tree_replace({"opt._impl.warn_overflow": 0})
-    self._blank = mjx.make_data(
+    model = model.tree_replace(
+      {
+        "opt._impl.warn_overflow": 0,
+        # A contact sensor sets bit 42 of these, which MJX 4.2 cannot pass as
+        # int32. They matter only to energy, delayed and sleeping sensors.
+        "_impl.sensor_plain_types": 0,
+        "_impl.sensor_maybe_plain_types": 0,
+      }
+    )
+    blank = mjx.make_data(
       rig.model,
       self._device,
       impl="warp",
@@ -75,11 +95,13 @@ class WarpEngine:
     )
     arm = copy.copy(rig.arm)
     arm.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
-    self._arm = mjx.put_model(arm, self._device, impl="warp")
-    self._blank_arm = mjx.make_data(
+    arm_model = mjx.put_model(arm, self._device, impl="warp")
+    blank_arm = mjx.make_data(
       arm, self._device, impl="warp", naconmax=slots, njmax=1
     )
-    self._mass_entries = engine.mass_entries(arm)
+    self._models = _Models(
+      model, blank, arm_model, blank_arm, engine.mass_entries(arm)
+    )
     self._site = rig.arm.site(rig.grip_site).id
     self._slots = slots
     self._states: dict[int, _State] = {}
@@ -121,7 +143,7 @@ class WarpEngine:
     inputs = (placement, state, np.asarray(actions, np.float32)[rows])
     state, reading = jax.device_get(
       _act(
-        (self._model, self._blank, self._arm, self._blank_arm, self._mass_entries),
+        self._models,
         *jax.device_put(inputs, self._device),
         site=self._site,
       )
@@ -140,34 +162,30 @@ def _quaternions(matrices: np.ndarray) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames="site")
 def _act(
-  models: tuple[Any, ...],
+  models: _Models,
   placements: _Placement,
   states: _State,
   actions: jax.Array,
   *,
   site: int,
 ) -> tuple[_State, engine.Reading]:
-  act = functools.partial(_act_in_one_slot, *models, site)
+  act = functools.partial(_act_in_one_slot, models, site)
   # On a GPU the default would round the controller's products to 10 bits.
   with jax.default_matmul_precision("highest"):
     return jax.vmap(act)(placements, states, actions)
 
 
 def _act_in_one_slot(
-  model: Any,
-  blank: Any,
-  arm_model: Any,
-  blank_arm: Any,
-  mass_entries: jax.Array,
+  models: _Models,
   site: int,
   placement: _Placement,
   state: _State,
   action: jax.Array,
 ) -> tuple[_State, engine.Reading]:
-  model = model.replace(
+  model = models.scene.replace(
     body_pos=placement.body_pos, body_quat=placement.body_quat
   )
-  data = blank.tree_replace(
+  data = models.blank_scene.tree_replace(
     {
       "qpos": state.qpos,
       "qvel": state.qvel,
@@ -178,10 +196,10 @@ def _act_in_one_slot(
       "_impl.site_xquat": placement.site_xquat,
     }
   )
-  measure = functools.partial(_measure_arm, arm_model, blank_arm, mass_entries, site)
+  measure = functools.partial(_measure_arm, models, site)
   goal = controller.set_goal(measure(data), action, state.goal_rotation)
 
-  def substep(carry: tuple[Any, jax.Array], _: None) -> tuple[Any, jax.Array]:
+  def substep(carry: tuple[Any, jax.Array], _: None) -> tuple[Any, Any]:
     data, gripper = carry
     gripper = controller.move_gripper(gripper, action)
     ctrl = controller.controls(measure(data), goal, gripper)
@@ -209,11 +227,12 @@ def _act_in_one_slot(
   return state, reading
 
 
-def _measure_arm(
-  model: Any, blank: Any, mass_entries: jax.Array, site: int, scene: Any
-) -> controller.Arm:
+def _measure_arm(models: _Models, site: int, scene: Any) -> controller.Arm:
   """Runs the arm's own dynamics, since Warp's step cannot pause halfway."""
-  data = blank.replace(qpos=scene.qpos[: model.nq], qvel=scene.qvel[: model.nv])
+  model = models.arm
+  data = models.blank_arm.replace(
+    qpos=scene.qpos[: model.nq], qvel=scene.qvel[: model.nv]
+  )
   # Not MJX's JAX stages: on a CPU they compile to 100 ms a call for this chain.
   data = mjx.forward(model, data)
   return controller.Arm(
@@ -221,7 +240,7 @@ def _measure_arm(
     rotation=data.site_xmat[site],
     anchors=data.xanchor[_ARM],
     axes=data.xaxis[_ARM],
-    mass=data._impl.M[mass_entries],
+    mass=data._impl.M[models.mass_entries],
     bias=data.qfrc_bias[_ARM],
     angles=data.qpos[_ARM],
     speeds=data.qvel[_ARM],

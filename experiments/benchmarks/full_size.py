@@ -1,6 +1,7 @@
 """Memory and arithmetic of π0.5 at its real size, with random weights."""
 
 from concurrent import futures
+import logging
 import multiprocessing
 import pathlib
 import shutil
@@ -63,6 +64,8 @@ def measure(dtype: str, config: network.Config = network.FULL_SIZE) -> Cost:
 
 def load_and_act(step: pathlib.Path, dtype: str) -> Cost:
   """Measures a checkpoint in this process."""
+  # The small tokenizer draws a warning, though it is right for these weights.
+  logging.getLogger("vlatrace_jax.models").setLevel(logging.ERROR)
   started = time.perf_counter()
   policy = models.load(step, openpi_config="pi05_libero", dtype=dtype)
   weights = policy.weights
@@ -97,7 +100,7 @@ def _in_fresh_process(function: Any, *arguments: Any) -> Any:
       return pool.submit(function, *arguments).result()
     except futures.BrokenExecutor:
       raise errors.UserError(
-        "The full_size benchmark's process was killed. It needs 16 GB of memory."
+        "The full_size benchmark was killed. It needs 16 GB of memory."
       ) from None
 
 

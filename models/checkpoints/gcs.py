@@ -52,7 +52,7 @@ class Bucket:
     return [name.rstrip("/").rpartition("/")[2] for name in names]
 
   def fetch_folder(self, folder: str, ending: str = "") -> pathlib.Path:
-    """Copies a folder's objects whose names have an ending; returns the copy."""
+    """Copies a folder's objects that have an ending; returns the copy."""
     objects = [
       item
       for item in self._list(folder)[0]

@@ -61,7 +61,7 @@ class Store:
       )
     array = _aligned_empty(stored.shape, dtype)
     digest = hashlib.sha256()
-    sides = stored.chunk_layout.read_chunk.shape
+    sides: Any = stored.chunk_layout.read_chunk.shape
     spans = [
       [slice(start, min(start + side, size)) for start in range(0, size, side)]
       for size, side in zip(stored.shape, sides, strict=True)
@@ -76,8 +76,8 @@ class Store:
       slabs = (flat[i : i + _SLAB] for i in range(0, flat.size, _SLAB))
       if not all(np.isfinite(slab).all() for slab in slabs):
         raise errors.UserError(
-          f"{name} in {self._folder} holds NaN or infinity, as after a training "
-          "run diverges. Use an earlier step."
+          f"{name} in {self._folder} holds NaN or infinity, as after a "
+          "training run diverges. Use an earlier step."
         )
       array[region] = chunk
       del chunk, flat

@@ -1,4 +1,4 @@
-"""Our LIBERO against episodes recorded from the original. `-s` prints errors."""
+"""Our LIBERO against the original's episodes. `-s` prints the deviations."""
 
 import contextlib
 import dataclasses
@@ -38,7 +38,9 @@ class Recording:
     )
 
   def open(self, physics="mujoco"):
-    return contextlib.closing(self.suite.open([self.task], physics=physics, slots=1))
+    return contextlib.closing(
+      self.suite.open([self.task], physics=physics, slots=1)
+    )
 
   def replay(self, physics):
     """Returns our state and success after each of the recorded actions."""
@@ -54,7 +56,10 @@ class Recording:
     offsets = states[:, :3] - self.stored["eef_pos"][WARM_UP:]
     hand = np.linalg.norm(offsets, axis=1).max()
     ours, theirs = first(successes), first(self.stored["success"][WARM_UP:])
-    print(f"\n{self.name} on {physics}: hand {1000 * hand:.2f} mm off; first success {ours}, originally {theirs}")
+    print(
+      f"\n{self.name} on {physics}: hand {1000 * hand:.2f} mm off; "
+      f"first success {ours}, originally {theirs}"
+    )
     return states, hand, ours, theirs
 
 
@@ -83,9 +88,17 @@ def test_replay_on_mujoco(recording):
   assert (ours is None) == (theirs is None)
   assert ours is None or abs(ours - theirs) <= 3
   # One step in, nothing has drifted, and a sensor a substep late would show.
-  stored = {k: v[WARM_UP] for k, v in recording.stored.items() if k.startswith(("eef", "gripper_q"))}
-  np.testing.assert_allclose(states[0, :3], stored["eef_pos"], rtol=0, atol=1e-6)
-  np.testing.assert_allclose(states[0, 6:], stored["gripper_qpos"], rtol=0, atol=1e-6)
+  stored = {
+    k: v[WARM_UP]
+    for k, v in recording.stored.items()
+    if k.startswith(("eef", "gripper_q"))
+  }
+  np.testing.assert_allclose(
+    states[0, :3], stored["eef_pos"], rtol=0, atol=1e-6
+  )
+  np.testing.assert_allclose(
+    states[0, 6:], stored["gripper_qpos"], rtol=0, atol=1e-6
+  )
   # The sign of the axis-angle is robosuite's too, not only the rotation.
   quaternions = recording.stored["eef_quat_xyzw"][WARM_UP:]
   turned = transform.Rotation.from_rotvec(states[:, 3:6]).as_quat()
@@ -103,9 +116,13 @@ def test_pictures_and_masks(recording):
   with recording.open() as world:
     assert world.instances[1:-3] == tuple(stored["seg_names"][1:-3])
     for index, qpos in enumerate(stored["image_qpos"]):
-      world.place(0, recording.task, dataclasses.replace(recording.start, seen_qpos=qpos))
+      world.place(
+        0, recording.task, dataclasses.replace(recording.start, seen_qpos=qpos)
+      )
       seen = world.observe([0], list(CAMERAS), masks=True)
-      for rgb, mask, camera in zip(seen.images[0], seen.masks[0], CAMERAS.values(), strict=True):
+      for rgb, mask, camera in zip(
+        seen.images[0], seen.masks[0], CAMERAS.values(), strict=True
+      ):
         their_rgb = stored[f"{camera}_rgb"][index, ::-1, ::-1]
         their_mask = stored[f"{camera}_seg"][index, ::-1, ::-1]
         error = np.abs(rgb.astype(int) - their_rgb).mean()
@@ -121,8 +138,15 @@ def test_pictures_and_masks(recording):
         # A lit burner is too small to move the mean.
         if (glowing := is_red(their_rgb)).sum() >= 20:
           assert is_red(rgb)[glowing].mean() > 0.8
-        worst = np.array([max(worst[0], error), *np.minimum(worst[1:], [agreement, min(overlaps)])])
-  print(f"\n{recording.name}: grey levels, mask agreement, IoU at worst: {worst}")
+        worst = np.array(
+          [
+            max(worst[0], error),
+            *np.minimum(worst[1:], [agreement, min(overlaps)]),
+          ]
+        )
+  print(
+    f"\n{recording.name}: grey levels, mask agreement, IoU at worst: {worst}"
+  )
 
 
 def is_red(rgb):
@@ -133,13 +157,28 @@ def is_red(rgb):
 @pytest.mark.slow
 def test_settle_reaches_the_recorded_start(recording, tmp_path):
   trial = int(recording.stored["init_state_index"])
-  settling.record(recording.suite, tasks=[recording.task], trials=trial + 1, output_dir=tmp_path)
-  suite = envs.load(recording.suite.name, recording.suite.env_seed, starts_dir=tmp_path)
+  settling.record(
+    recording.suite,
+    tasks=[recording.task],
+    trials=trial + 1,
+    output_dir=tmp_path,
+  )
+  suite = envs.load(
+    recording.suite.name, recording.suite.env_seed, starts_dir=tmp_path
+  )
   # A recording follows one reset, so its fixtures stand as in our trial 0.
   start = suite.start(recording.task, 0)
-  np.testing.assert_allclose(start.fixture_pos, recording.start.fixture_pos, atol=1e-9)
-  np.testing.assert_allclose(start.fixture_quat, recording.start.fixture_quat, atol=1e-9)
+  np.testing.assert_allclose(
+    start.fixture_pos, recording.start.fixture_pos, atol=1e-9
+  )
+  np.testing.assert_allclose(
+    start.fixture_quat, recording.start.fixture_quat, atol=1e-9
+  )
   start = suite.start(recording.task, trial)
-  np.testing.assert_allclose(start.qpos, recording.start.qpos, rtol=0, atol=1e-4)
-  np.testing.assert_allclose(start.goal_rotation, recording.start.goal_rotation, atol=1e-9)
+  np.testing.assert_allclose(
+    start.qpos, recording.start.qpos, rtol=0, atol=1e-4
+  )
+  np.testing.assert_allclose(
+    start.goal_rotation, recording.start.goal_rotation, atol=1e-9
+  )
   np.testing.assert_array_equal(start.gripper, recording.start.gripper)

@@ -32,7 +32,7 @@ def draw(summary: pandas.DataFrame, suite: str) -> figure_lib.Figure | None:
   lines = math.ceil(len(series) / columns)
   size = (max(6.0, 3.6 * columns), 2.7 * lines + 0.8)
   figure = figure_lib.Figure(size, layout="constrained")
-  legend = {}
+  legend: dict = {}
   for number, (name, curves) in enumerate(series.items(), start=1):
     axes = figure.add_subplot(lines, columns, number)
     _draw_level(axes, rows.get("baseline"), "baseline", "0.3", "--")
@@ -56,8 +56,8 @@ def draw(summary: pandas.DataFrame, suite: str) -> figure_lib.Figure | None:
   )
   figure.suptitle(title, parse_math=False)
   figure.legend(
-    legend.values(),
-    legend.keys(),
+    list(legend.values()),
+    list(legend),
     loc="outside lower center",
     ncols=2 * columns,
     frameon=False,

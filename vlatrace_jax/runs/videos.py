@@ -78,7 +78,7 @@ class Film:
       if process.returncode:
         raise errors.UserError(
           f"ffmpeg could not write {self._scratch}: "
-          f"{complaint.decode(errors='replace').strip()} Rerun without --videos."
+          f"{complaint.decode(errors='replace').strip()} Leave out --videos."
         )
 
 

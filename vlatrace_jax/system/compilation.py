@@ -10,7 +10,7 @@ from vlatrace_jax.system import files
 
 def keep_programs() -> None:
   """Turns on JAX's persistent cache, unless the user has placed it already."""
-  if jax.config.jax_compilation_cache_dir:
+  if jax.config.values["jax_compilation_cache_dir"]:
     return
   folder = files.cache_dir() / "programs"
   try:

@@ -57,7 +57,14 @@ def find_python(original_python: files.PathLike | None) -> pathlib.Path:
         [sys.executable, "-m", "venv", "--clear", "--without-pip", folder],
         failure,
       )
-      pip = [sys.executable, "-m", "pip", "--python", python, "install"]
+      pip: list[files.PathLike] = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+      ]
       _run([*pip, "--no-deps", "--no-compile", "-r", _REQUIREMENTS], failure)
       complete.touch()
   return python
@@ -81,7 +88,7 @@ def time_steps(
   actions: np.ndarray,
   gl: str | None,
 ) -> float:
-  """Returns CPU seconds for each control step; with both cameras, given `gl`."""
+  """Returns CPU seconds for a control step; with both cameras, given `gl`."""
   with tempfile.TemporaryDirectory(prefix="vlatrace-") as name:
     output, script = pathlib.Path(name, "seconds"), pathlib.Path(name, "a.npy")
     np.save(script, actions)
