@@ -31,7 +31,8 @@ def draw(summary: pandas.DataFrame, suite: str) -> figure_lib.Figure | None:
   columns = min(_COLUMNS, len(series))
   lines = math.ceil(len(series) / columns)
   size = (max(6.0, 3.6 * columns), 2.7 * lines + 0.8)
-  figure = figure_lib.Figure(size, layout="constrained")
+  figure = figure_lib.Figure(size)
+  figure.set_layout_engine("constrained", h_pad=0.1)
   legend: dict = {}
   for number, (name, curves) in enumerate(series.items(), start=1):
     axes = figure.add_subplot(lines, columns, number)

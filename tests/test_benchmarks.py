@@ -1,0 +1,55 @@
+"""The benchmarks' counting. Nothing here is timed."""
+
+from flax import nnx
+import jax
+import numpy as np
+import pytest
+
+from tests import toy
+from vlatrace_jax import knockout
+from vlatrace_jax import policy
+from vlatrace_jax.experiments.benchmarks import flops
+from vlatrace_jax.experiments.benchmarks import full_size
+from vlatrace_jax.models.pi05 import network
+
+
+def test_flops_count_every_trip_of_nested_loops():
+  def inner(x, weights):
+    return jax.lax.scan(
+      lambda x, w: (jax.jit(jax.numpy.dot)(x, w), None), x, weights
+    )
+
+  def outer(x, weights):
+    return jax.lax.scan(inner, x, weights)[0]
+
+  assert (
+    flops.count(outer, np.ones((2, 5)), np.ones((3, 7, 5, 5)))
+    == 21 * 2 * 2 * 5 * 5
+  )
+
+
+def test_a_full_size_call_spends_nothing_on_the_absent_camera():
+  def call(weights, inputs, noise, removed):
+    context, _ = weights.encode(inputs, removed, None, policy.Taps())
+    return weights.decode(context, noise, removed, None, policy.Taps())
+
+  weights = nnx.eval_shape(
+    lambda: network.Network(network.FULL_SIZE, rngs=nnx.Rngs(0))
+  )
+  inputs = policy.Inputs(
+    np.zeros((2, 224, 224, 3), np.uint8), *np.ones((2, 32), np.int32)
+  )
+  baseline = knockout.none(knockout.Stack(18, 8, frozenset()))
+  spent = flops.count(
+    call, weights, inputs, np.zeros((10, 32), np.float32), baseline
+  )
+  # The language model's weights alone, over 544 tokens, cost 2.16 TFLOP.
+  assert 2.6e12 < spent <= 2.8e12
+
+
+@pytest.mark.slow
+def test_the_memory_benchmark_reports_its_child_and_not_its_parent():
+  ballast = np.ones(2**31, np.uint8)
+  assert (
+    1e8 < full_size.measure("bfloat16", toy.CONFIG).peak_bytes < ballast.nbytes
+  )
