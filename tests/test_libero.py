@@ -177,6 +177,18 @@ def test_goals_see_each_slots_own_fixtures(physics):
 
 
 @libero_files.needed
+@pytest.mark.parametrize("physics", [libero_files.WARP])
+@pytest.mark.parametrize(
+  "buffer", ["_CONTACTS_PER_SLOT", "_CONSTRAINTS_PER_SLOT"]
+)
+def test_a_full_buffer_is_an_error(monkeypatch, physics, buffer):
+  monkeypatch.setattr(f"vlatrace_jax.envs.physics.warp_engine.{buffer}", 16)
+  with opened(envs.load("libero_10"), [2], physics=physics) as world:
+    world.reset(0, 2, 0)
+    assert hold(world, IDLE, 1).diverged.tolist() == [True]
+
+
+@libero_files.needed
 def test_the_burner_lights_a_step_late_and_is_in_no_mask():
   suite = envs.load("libero_goal")
   with opened(suite, [0]) as world:

@@ -165,6 +165,16 @@ def test_rates_wait_for_complete_cells(policy, stored, tmp_path_factory):
   assert "still to run: 3" in results.notes[0]
 
 
+def test_a_folder_without_episodes_takes_any_settings(
+  policy, unbroken, tmp_path
+):
+  with pytest.raises(KeyboardInterrupt):
+    run(policy, tmp_path, stop_after(1), seed=5, conditions=["prefill"])
+  assert sweep.read(tmp_path).summary.empty
+  run(policy, tmp_path)
+  assert tables(tmp_path) == tables(unbroken.folder)
+
+
 def test_unequal_cells_are_pointed_out(policy, stored):
   notes = run(
     policy, stored, conditions=["baseline"], tasks=[0], trials=4

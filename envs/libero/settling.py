@@ -41,10 +41,10 @@ def record(
     folder = files.user_path("--output_dir", output_dir)
   wanted = {}
   for task in env.choose_tasks(suite, tasks):
-    most = len(init_states.read(suite.init_file(task)))
-    wanted[task] = errors.check_count(
-      "trials", most if trials is None else trials, most=most
-    )
+    rows = init_states.read(suite.init_file(task))
+    if trials is not None:
+      errors.check_count("trials", trials, most=len(rows))
+    wanted[task] = rows[:trials]
     if altered := suite.altered_files(task):
       raise errors.UserError(
         f"{next(iter(altered))} differs from the released file, so its starts "
@@ -52,7 +52,7 @@ def record(
       )
   files.make_folder("--output_dir", folder)
   python, written = None, []
-  for task, count in wanted.items():
+  for task, rows in wanted.items():
     name = suite.tasks[task].name
     file = starts.path(folder, suite.name, suite.env_seed, task)
     written.append(file)
@@ -60,11 +60,11 @@ def record(
     stored = (
       starts.read(file, name, suite.env_seed).starts if file.exists() else ()
     )
-    if len(stored) >= count:
+    if len(stored) >= len(rows):
       _log.info("%s: %d starts are already in %s", label, len(stored), file)
       continue
     python = python or launcher.find_python(original_python)
-    arrays = launcher.settle(python, suite, task, count)
+    arrays = launcher.settle(python, suite, task, rows)
     starts.write(file, name, suite.env_seed, arrays)
-    _log.info("%s: recorded %d starts in %s", label, count, file)
+    _log.info("%s: recorded %d starts in %s", label, len(rows), file)
   return written

@@ -10,7 +10,8 @@ from scipy.spatial import transform
 from tests import libero_files
 from tests.parity import reference
 from vlatrace_jax import envs
-from vlatrace_jax.envs.libero import settling
+from vlatrace_jax.envs.libero import init_states
+from vlatrace_jax.envs.libero.original import launcher
 from vlatrace_jax.envs.physics import engine
 
 pytestmark = libero_files.needed
@@ -155,30 +156,18 @@ def is_red(rgb):
 
 
 @pytest.mark.slow
-def test_settle_reaches_the_recorded_start(recording, tmp_path):
-  trial = int(recording.stored["init_state_index"])
-  settling.record(
-    recording.suite,
-    tasks=[recording.task],
-    trials=trial + 1,
-    output_dir=tmp_path,
-  )
-  suite = envs.load(
-    recording.suite.name, recording.suite.env_seed, starts_dir=tmp_path
-  )
-  # A recording follows one reset, so its fixtures stand as in our trial 0.
-  start = suite.start(recording.task, 0)
-  np.testing.assert_allclose(
-    start.fixture_pos, recording.start.fixture_pos, atol=1e-9
-  )
-  np.testing.assert_allclose(
-    start.fixture_quat, recording.start.fixture_quat, atol=1e-9
-  )
-  start = suite.start(recording.task, trial)
-  np.testing.assert_allclose(
-    start.qpos, recording.start.qpos, rtol=0, atol=1e-4
-  )
-  np.testing.assert_allclose(
-    start.goal_rotation, recording.start.goal_rotation, atol=1e-9
-  )
-  np.testing.assert_array_equal(start.gripper, recording.start.gripper)
+def test_settling_reaches_the_recorded_start(recording):
+  suite, task, stored = recording.suite, recording.task, recording.stored
+  rows = init_states.read(suite.init_file(task))[[stored["init_state_index"]]]
+  np.testing.assert_array_equal(rows[0], stored["init_state"])
+  settled = launcher.settle(launcher.find_python(None), suite, task, rows)
+  for field, expected in vars(recording.start).items():
+    if field != "seen_qpos":
+      np.testing.assert_allclose(
+        settled[field][0], expected, atol=1e-6, err_msg=field
+      )
+  for step, shown in zip(
+    stored["image_steps"], stored["image_qpos"], strict=True
+  ):
+    if step == WARM_UP - 1:
+      np.testing.assert_allclose(settled["seen_qpos"][0], shown, atol=1e-6)

@@ -162,9 +162,11 @@ def test_roles_and_positions(case):
 
 def test_declared_edges_are_those_of_the_base_mask(case):
   base = case.stored["base_mask"][case.theirs[:, None], case.theirs]
-  queries, keys = np.nonzero(base & ~np.eye(len(base), dtype=bool))
-  roles = case.roles[case.ours]
-  assert set(zip(roles[queries], roles[keys], strict=True)) == case.stack.edges
+  roles = case.roles[case.ours].tolist()
+  declared = [
+    [(query, key) in case.stack.edges for key in roles] for query in roles
+  ]
+  np.testing.assert_array_equal(declared | np.eye(len(base), dtype=bool), base)
 
 
 def test_every_layer_of_the_prefix_and_the_actions(case):

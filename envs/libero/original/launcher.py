@@ -71,12 +71,12 @@ def find_python(original_python: files.PathLike | None) -> pathlib.Path:
 
 
 def settle(
-  python: pathlib.Path, suite: suite_lib.Suite, task: int, trials: int
+  python: pathlib.Path, suite: suite_lib.Suite, task: int, rows: np.ndarray
 ) -> dict[str, np.ndarray]:
-  """Returns what a task's first `trials` episodes start from."""
+  """Returns the starts of successive episodes, given their initial states."""
   with tempfile.TemporaryDirectory(prefix="vlatrace-") as name:
     output = pathlib.Path(name) / "starts.npz"
-    _run_job(python, suite, task, trials, output, {"kind": "settle"}, None)
+    _run_job(python, suite, task, rows, output, {"kind": "settle"}, None)
     with np.load(output) as arrays:
       return dict(arrays)
 
@@ -93,7 +93,8 @@ def time_steps(
     output, script = pathlib.Path(name, "seconds"), pathlib.Path(name, "a.npy")
     np.save(script, actions)
     job = {"kind": "time_steps", "cameras": bool(gl), "actions": str(script)}
-    _run_job(python, suite, task, 1, output, job, gl)
+    rows = init_states.read(suite.init_file(task))
+    _run_job(python, suite, task, rows, output, job, gl)
     return float(output.read_text())
 
 
@@ -101,7 +102,7 @@ def _run_job(
   python: pathlib.Path,
   suite: suite_lib.Suite,
   task: int,
-  trials: int,
+  rows: np.ndarray,
   output: pathlib.Path,
   job: Mapping[str, Any],
   gl: str | None,
@@ -116,9 +117,7 @@ def _run_job(
   (scratch / "config.yaml").write_text(
     json.dumps({"assets": str(libero.folder / "assets")})
   )
-  np.save(
-    scratch / "init.npy", init_states.read(suite.init_file(task))[:trials]
-  )
+  np.save(scratch / "init.npy", rows)
   job = {
     **job,
     "bddl": str(suite.task_file(task)),
