@@ -1,4 +1,4 @@
-"""Measures speed beside the original LIBERO, and π0.5's cost at full size.
+"""Measures LIBERO's and CKA's speed, and π0.5's cost at full size.
 
 Without --checkpoint, the LIBERO part runs a small π0.5 with random weights.
 """
@@ -19,8 +19,8 @@ def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_list(
     "parts",
     "libero",
-    "Any of libero and full_size. The latter writes random weights, needs 14 "
-    "GB of disk and 16 GB of memory, and runs in bfloat16 unless --dtype is "
+    "Any of libero, cka and full_size. The last writes random weights, needs "
+    "14 GB of disk and 16 GB of memory, and runs in bfloat16 unless --dtype is "
     "given.",
     flag_values=values,
   )
@@ -87,14 +87,26 @@ def _full_size(values: flags.FlagValues) -> None:
   print(f"a call            {cost.call_seconds:.1f} s")
 
 
+def _cka(_: flags.FlagValues) -> None:
+  from vlatrace_jax.experiments.benchmarks import cka_speed
+
+  print(f"CKA of [layers, samples, width] = {cka_speed.SHAPE}.", flush=True)
+  formula, ours, difference = cka_speed.measure()
+  print(
+    f"NumPy {formula:.1f} s, ours {ours:.2f} s: {formula / ours:.0f}x. Results "
+    f"differ by {difference:.0e} at most."
+  )
+
+
 def _main(values: flags.FlagValues) -> int:
-  parts = {"libero": _libero, "full_size": _full_size}
+  parts = {"libero": _libero, "cka": _cka, "full_size": _full_size}
   for name in values.parts:
     if name not in parts:
       raise errors.unknown("benchmark part", name, parts)
-  unused = command.typed(values).keys() - {"parts", "dtype"}
+  used = {"parts", "dtype"} if "full_size" in values.parts else {"parts"}
+  unused = command.typed(values).keys() - used
   if unused and "libero" not in values.parts:
-    raise errors.UserError(f"--{min(unused)} applies to --parts=libero alone.")
+    raise errors.UserError(f"--{min(unused)} applies to none of these --parts.")
   for name in dict.fromkeys(values.parts):
     parts[name](values)
   return 0

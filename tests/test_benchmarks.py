@@ -8,6 +8,7 @@ import pytest
 from tests import toy
 from vlatrace_jax import knockout
 from vlatrace_jax import policy
+from vlatrace_jax.experiments.benchmarks import cka_speed
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import full_size
 from vlatrace_jax.models.pi05 import network
@@ -45,6 +46,10 @@ def test_a_full_size_call_spends_nothing_on_the_absent_camera():
   )
   # The language model's weights alone, over 544 tokens, cost 2.16 TFLOP.
   assert 2.6e12 < spent <= 2.8e12
+
+
+def test_both_sides_of_the_cka_benchmark_compute_the_same():
+  assert cka_speed.measure((2, 10, 30)).difference < 1e-5
 
 
 @pytest.mark.slow
