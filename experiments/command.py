@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from typing import Any
 
 from absl import flags
@@ -129,4 +130,5 @@ def _set_up_process() -> None:
   # Warp and the renderer need room on the GPU too.
   os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
   # A scheduler's time limit ends a run as tidily as Ctrl-C.
-  signal.signal(signal.SIGTERM, signal.default_int_handler)
+  if threading.current_thread() is threading.main_thread():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -143,7 +143,9 @@ def check_counts(
 
 def stored_settings(output_dir: files.PathLike) -> Mapping[str, Any]:
   """Returns what a folder's episodes ran with, for defaults to follow."""
-  record = store.read(files.user_path("--output_dir", output_dir))
+  folder = files.user_path("--output_dir", output_dir)
+  files.check_folder("--output_dir", folder)
+  record = store.read(folder)
   return record.manifest.settings if record.entries else {}
 
 

@@ -159,11 +159,12 @@ def _notes(
 ) -> list[str]:
   notes = []
   for name, suite in record.manifest.suites.items():
-    notes += [
-      f"* {name} (tasks {', '.join(map(str, tasks))}) is not comparable with "
-      f"published results: {caveat}."
-      for caveat, tasks in suite["caveats"].items()
-    ]
+    for caveat, tasks in suite["caveats"].items():
+      which = f" (tasks {', '.join(map(str, tasks))})"
+      notes.append(
+        f"* {name}{which if len(tasks) < suite['task_count'] else ''} is not "
+        f"comparable with published results: {caveat}."
+      )
     starts = {
       tuple((entry.task, entry.trial) for entry in entries)
       for (_, of), entries in cells.items()

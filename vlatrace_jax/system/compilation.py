@@ -15,7 +15,7 @@ def keep_programs() -> None:
   folder = files.cache_dir() / "programs"
   try:
     files.make_folder("VLATRACE_CACHE", folder)
-  except errors.UserError as error:
+  except (errors.UserError, OSError) as error:
     logging.getLogger(__name__).warning("Programs will not be kept: %s", error)
     return
   jax.config.update("jax_compilation_cache_dir", str(folder))

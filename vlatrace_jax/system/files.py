@@ -51,15 +51,22 @@ def write_text(path: pathlib.Path, text: str) -> None:
     scratch.write_text(text, encoding="utf-8")
 
 
+def check_folder(flag: str, folder: pathlib.Path) -> None:
+  """Refuses a folder that could not be written in, and creates nothing."""
+  nearest = next(p for p in (folder, *folder.parents) if os.path.lexists(p))
+  if not nearest.is_dir():
+    problem = "is not a folder"
+  elif not os.access(nearest, os.W_OK):
+    problem = "is read-only"
+  else:
+    return
+  raise errors.UserError(
+    f"{flag}={folder} cannot be written, since {nearest} {problem}. Choose "
+    "another place."
+  )
+
+
 def make_folder(flag: str, folder: pathlib.Path) -> None:
   """Makes a folder to write in, or says why that is impossible."""
-  try:
-    folder.mkdir(parents=True, exist_ok=True)
-    problem = "" if os.access(folder, os.W_OK) else "Permission denied"
-  except OSError as error:
-    problem = error.strerror or str(error)
-  if problem:
-    raise errors.UserError(
-      f"{flag}={folder} cannot be written as a folder ({problem}). Choose "
-      "another place."
-    )
+  check_folder(flag, folder)
+  folder.mkdir(parents=True, exist_ok=True)
