@@ -9,7 +9,6 @@ import mujoco
 import numpy as np
 
 from vlatrace_jax import errors
-from vlatrace_jax.envs.physics import controller
 
 SUBSTEPS = 25
 # The original samples its sensors a little before an action ends. Poses, and
@@ -137,13 +136,6 @@ def build(physics: str, rig: Rig, slots: int) -> Engine:
   from vlatrace_jax.envs.physics import mujoco_engine
 
   return mujoco_engine.MujocoEngine(rig, slots)
-
-
-def mass_entries(model: mujoco.MjModel) -> np.ndarray:
-  """Returns where the arm's 7 x 7 block lies in the sparse mass matrix."""
-  # Along a chain, each row of the stored lower triangle is full.
-  rows, columns = np.indices((controller.ARM_JOINTS,) * 2)
-  return model.M_rowadr[np.maximum(rows, columns)] + np.minimum(rows, columns)
 
 
 def _has_nvidia_gpu() -> bool:

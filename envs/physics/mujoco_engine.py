@@ -21,7 +21,7 @@ class MujocoEngine:
   def __init__(self, rig: engine.Rig, slots: int):
     self._fixtures = list(rig.fixtures)
     self._site = rig.model.site(rig.grip_site).id
-    self._mass_entries = engine.mass_entries(rig.model)
+    self._mass_entries = _mass_entries(rig.model)
     # Persistent, so that a step continues from the stages run for the
     # controller instead of repeating them.
     self._batch = mujoco_batch.Batch(
@@ -106,3 +106,10 @@ class MujocoEngine:
       angles=field["qpos"][slots, _ARM],
       speeds=field["qvel"][slots, _ARM],
     )
+
+
+def _mass_entries(model: mujoco.MjModel) -> np.ndarray:
+  """Returns where the arm's 7 x 7 block lies in the sparse mass matrix."""
+  # Along a chain, each row of the stored lower triangle is full.
+  rows, columns = np.indices((controller.ARM_JOINTS,) * 2)
+  return model.M_rowadr[np.maximum(rows, columns)] + np.minimum(rows, columns)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
+from vlatrace_jax.envs.physics import arm_dynamics
 from vlatrace_jax.envs.physics import controller
 from vlatrace_jax.envs.physics import engine
 
@@ -23,7 +24,6 @@ with contextlib.redirect_stdout(io.StringIO()):
 
 _CONTACTS_PER_SLOT = 1024
 _CONSTRAINTS_PER_SLOT = 2048
-_ARM = slice(controller.ARM_JOINTS)
 # The C engine also carries on when an iterative solver runs out of rounds, and
 # a contact sensor that runs out of room has still found a contact.
 _FAULTS = int(
@@ -57,13 +57,11 @@ class _Placement(NamedTuple):
 
 
 class _Models(NamedTuple):
-  """What all slots share: the scene and the arm alone, each with blank data."""
+  """What all slots share: the scene, blank data for it, and the robot."""
 
   scene: Any
   blank_scene: Any
-  arm: Any
-  blank_arm: Any
-  mass_entries: Any
+  robot: arm_dynamics.Tree
 
 
 class WarpEngine:
@@ -93,16 +91,8 @@ class WarpEngine:
       naconmax=_CONTACTS_PER_SLOT * slots,
       njmax=_CONSTRAINTS_PER_SLOT,
     )
-    arm = copy.copy(rig.arm)
-    arm.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
-    arm_model = mjx.put_model(arm, self._device, impl="warp")
-    blank_arm = mjx.make_data(
-      arm, self._device, impl="warp", naconmax=slots, njmax=1
-    )
-    self._models = _Models(
-      model, blank, arm_model, blank_arm, engine.mass_entries(arm)
-    )
-    self._site = rig.arm.site(rig.grip_site).id
+    robot = arm_dynamics.tree(rig.arm, rig.grip_site)
+    self._models = _Models(model, blank, jax.device_put(robot, self._device))
     self._slots = slots
     self._states: dict[int, _State] = {}
     self._placements: dict[int, _Placement] = {}
@@ -145,7 +135,6 @@ class WarpEngine:
       _act(
         self._models,
         *jax.device_put(inputs, self._device),
-        site=self._site,
       )
     )
     for row, slot in enumerate(slots):
@@ -160,16 +149,14 @@ def _quaternions(matrices: np.ndarray) -> np.ndarray:
   return quaternions
 
 
-@functools.partial(jax.jit, static_argnames="site")
+@jax.jit
 def _act(
   models: _Models,
   placements: _Placement,
   states: _State,
   actions: jax.Array,
-  *,
-  site: int,
 ) -> tuple[_State, engine.Reading]:
-  act = functools.partial(_act_in_one_slot, models, site)
+  act = functools.partial(_act_in_one_slot, models)
   # On a GPU the default would round the controller's products to 10 bits.
   with jax.default_matmul_precision("highest"):
     return jax.vmap(act)(placements, states, actions)
@@ -177,7 +164,6 @@ def _act(
 
 def _act_in_one_slot(
   models: _Models,
-  site: int,
   placement: _Placement,
   state: _State,
   action: jax.Array,
@@ -196,7 +182,13 @@ def _act_in_one_slot(
       "_impl.site_xquat": placement.site_xquat,
     }
   )
-  measure = functools.partial(_measure_arm, models, site)
+
+  def measure(data: Any) -> controller.Arm:
+    joints = slice(len(models.robot.armature))
+    return arm_dynamics.measure(
+      models.robot, data.qpos[joints], data.qvel[joints]
+    )
+
   goal = controller.set_goal(measure(data), action, state.goal_rotation)
 
   def substep(carry: tuple[Any, jax.Array], _: None) -> tuple[Any, Any]:
@@ -225,23 +217,3 @@ def _act_in_one_slot(
     data.qpos, data.qvel, data.qacc_warmstart, gripper, goal.rotation
   )
   return state, reading
-
-
-def _measure_arm(models: _Models, site: int, scene: Any) -> controller.Arm:
-  """Runs the arm's own dynamics, since Warp's step cannot pause halfway."""
-  model = models.arm
-  data = models.blank_arm.replace(
-    qpos=scene.qpos[: model.nq], qvel=scene.qvel[: model.nv]
-  )
-  # Not MJX's JAX stages: on a CPU they compile to 100 ms a call for this chain.
-  data = mjx.forward(model, data)
-  return controller.Arm(
-    position=data.site_xpos[site],
-    rotation=data.site_xmat[site],
-    anchors=data.xanchor[_ARM],
-    axes=data.xaxis[_ARM],
-    mass=data._impl.M[models.mass_entries],
-    bias=data.qfrc_bias[_ARM],
-    angles=data.qpos[_ARM],
-    speeds=data.qvel[_ARM],
-  )
