@@ -57,7 +57,6 @@ _POLICY_FLAGS = {
     "float32 or bfloat16. By default bfloat16 on accelerators.",
   ),
 }
-POLICY_FLAG_NAMES = tuple(_POLICY_FLAGS)
 
 
 def define_policy(values: flags.FlagValues) -> None:

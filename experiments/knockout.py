@@ -113,16 +113,22 @@ def _main(values: flags.FlagValues) -> int:
   policy = common_flags.load_policy(values, dtype=stored.get("dtype"))
 
   compilation.keep_programs()
-  passed = (
-    "conditions output_dir windows heads trials max_steps seed physics "
-    "batch_size policy_batch_size videos"
-  )
   results = sweep.run(
     policy,
     suites,
     tasks=tasks,
     flags=values.flag_values_dict(),
-    **{name: getattr(values, name) for name in passed.split()},
+    conditions=values.conditions,
+    output_dir=values.output_dir,
+    windows=values.windows,
+    heads=values.heads,
+    trials=values.trials,
+    max_steps=values.max_steps,
+    seed=values.seed,
+    physics=values.physics,
+    batch_size=values.batch_size,
+    policy_batch_size=values.policy_batch_size,
+    videos=values.videos,
   )
 
   rows = tables.by_suite(results.summary)

@@ -1,32 +1,26 @@
 """The installed command on real LIBERO, away from the checkout."""
 
 import os
-import pathlib
-import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
 import time
-import venv
 
 import pandas
 import pytest
 
+from tests import installing
 from tests import libero_files
 from vlatrace_jax.runs import store
 
 pytestmark = [pytest.mark.slow, libero_files.needed]
 
-ROOT = pathlib.Path(__file__).parents[1]
-
 
 def install(source, folder):
   """Installs the package alone; its dependencies are borrowed from ours."""
-  venv.create(folder, symlinks=True)
+  installing.pip_install(installing.new_python(folder), "--no-deps", source)
   (site,) = folder.glob("lib/*/site-packages")
-  pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
-  subprocess.run([*pip, "install", "-q", "--no-deps", source], check=True)
   assert {path.name.partition("-")[0] for path in site.iterdir()} == {
     "vlatrace_jax"
   }
@@ -35,10 +29,7 @@ def install(source, folder):
 
 
 def build_wheel(folder):
-  ignored = shutil.ignore_patterns(".*", "build", "*.egg-info")
-  source = shutil.copytree(
-    ROOT, folder / "source", symlinks=True, ignore=ignored
-  )
+  source = installing.copy_of_source(folder)
   subprocess.run(
     [sys.executable, "-m", "build", "-o", folder, source], check=True
   )
@@ -56,8 +47,8 @@ def test_an_installed_sweep_compiles_nothing_for_more_conditions(
 ):
   if physics == "mujoco":
     source = build_wheel(tmp_path)
-  elif (ROOT / ".git").exists():
-    source = f"git+{ROOT.as_uri()}"
+  elif (installing.ROOT / ".git").exists():
+    source = f"git+{installing.ROOT.as_uri()}"
   else:
     pytest.skip("This is no git checkout")
   program = [install(source, tmp_path / "venv")]

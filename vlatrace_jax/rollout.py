@@ -65,7 +65,6 @@ class Round(NamedTuple):
 class _Slot:
   episode: Episode
   steps: int = 0
-  replans: int = 0
   success: bool = False
   error: str = ""
 
@@ -93,6 +92,7 @@ def play(
     A round after each replan.
   """
   cameras = actor.description.cameras
+  replan_steps = actor.description.replan_steps
   waiting = iter(episodes)
   live: dict[int, _Slot] = {}
   while True:
@@ -114,11 +114,12 @@ def play(
           seen.images[row],
           seen.state[row],
           slot.episode.condition.knockout,
-          acting.moment(seed, suite.name, task, trial, slot.replans),
+          acting.moment(
+            seed, suite.name, task, trial, slot.steps // replan_steps
+          ),
         )
       )
-      slot.replans += 1
-    chunks = np.array(actor.act(queries))[:, : actor.description.replan_steps]
+    chunks = np.array(actor.act(queries))[:, :replan_steps]
     _execute(world, live, chunks, cameras, max_steps)
 
     endings = []

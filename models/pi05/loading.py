@@ -105,11 +105,13 @@ def _find_statistics(
 def _find_tokenizer(
   folder: openpi_folder.Folder, config: network.Config
 ) -> pathlib.Path:
-  step = folder.local_assets().parent
-  own = [
-    *step.glob("*tokenizer.model"),
-    *step.glob("assets/**/*tokenizer.model"),
-  ]
+  own = []
+  if folder.bucket is None:
+    step = pathlib.Path(folder.step)
+    own = [
+      *step.glob("*tokenizer.model"),
+      *step.glob("assets/**/*tokenizer.model"),
+    ]
   if len(own) == 1:
     return own[0]
   if own:

@@ -34,17 +34,12 @@ def check(
       f"x has {samples} samples and y has {others}. CKA compares the same "
       "samples, in the same order."
     )
-  least = least_samples(debiased)
+  least = 4 if debiased else 3  # Any two samples align perfectly.
   if samples < least:
     raise errors.UserError(
       f"Too few samples: {'debiased ' * debiased}CKA needs {least} or more, "
       f"and got {samples}."
     )
-
-
-def least_samples(debiased: bool) -> int:
-  """Returns the fewest samples that say anything. Any two align perfectly."""
-  return 4 if debiased else 3
 
 
 def standardize(features: ArrayLike) -> tuple[jax.Array, jax.Array]:

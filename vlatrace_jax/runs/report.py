@@ -12,6 +12,7 @@ from vlatrace_jax import conditions
 from vlatrace_jax.runs import curves
 from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
+from vlatrace_jax.runs import videos
 from vlatrace_jax.system import files
 
 _TEMPLATE = pathlib.Path(__file__).with_name("report.html")
@@ -43,8 +44,8 @@ def publish(record: store.Record, results: tables.Results) -> None:
     windows=tables.by_suite(summary[windowed]),
     figures=figures,
     videos={
-      file.stem: parse.quote(f"videos/{file.name}")
-      for file in sorted(record.folder.glob("videos/[!.]*.mp4"))
+      file.stem: parse.quote(f"{videos.FOLDER}/{file.name}")
+      for file in sorted((record.folder / videos.FOLDER).glob("[!.]*.mp4"))
     },
   )
   files.write_text(record.folder / store.REPORT, page)

@@ -5,6 +5,7 @@ An episode is stored under its knockout's digest, so labels that mean the same
 share it.
 """
 
+import collections
 from collections.abc import Iterable, Iterator, Mapping
 import contextlib
 import dataclasses
@@ -25,8 +26,6 @@ EPISODES = "episodes.csv"
 SUMMARY = "summary.csv"
 REPORT = "report.html"
 OUTCOMES = ("success", "failure", "error")
-
-_NEW_FOLDER = "Choose another --output_dir."
 
 
 class Key(NamedTuple):
@@ -125,15 +124,15 @@ def read(folder: pathlib.Path) -> Record:
       if (folder / name).exists():
         raise errors.UserError(
           f"{folder} holds {name} but no {MANIFEST}, so it is no run of ours "
-          f"and would be overwritten. {_NEW_FOLDER}"
+          "and would be overwritten. Choose another --output_dir."
         )
     return Record(folder, Manifest(), {})
   # In this order, a writer cannot get ahead of what has been read.
   published = _count_rows(folder / EPISODES)
   entries = _read_journal(folder / JOURNAL)
   manifest = _read_manifest(folder / MANIFEST)
-  labels = list(manifest.conditions.values())
-  if published > sum(labels.count(key.knockout) for key in entries):
+  labels = collections.Counter(manifest.conditions.values())
+  if published > sum(labels[key.knockout] for key in entries):
     raise errors.UserError(
       f"{folder / EPISODES} has episodes that {JOURNAL} lacks, and they would "
       f"be lost. Restore {JOURNAL}, or choose another --output_dir."

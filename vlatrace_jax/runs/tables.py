@@ -18,7 +18,7 @@ _SUMMARY_COLUMNS = (
   "condition suite episodes successes rate ci_low ci_high errors tasks "
   "comparable"
 )
-# Published rates differ by this much among themselves.
+# A published rate has its own error, so a near miss draws no warning.
 _PUBLISHED_SLACK = 0.05
 
 
