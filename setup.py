@@ -26,6 +26,7 @@ setuptools.setup(
   package_data={
     "vlatrace_jax": ["py.typed"],
     "vlatrace_jax.runs": ["*.html"],
+    "vlatrace_jax.models.tiny": ["data/*/*/*"],
     "vlatrace_jax.envs.libero": ["data/*.json", "data/starts/*/*/*.npz"],
     "vlatrace_jax.envs.libero.original": ["requirements.txt"],
   },

@@ -9,6 +9,7 @@ from vlatrace_jax import errors
 
 COMMANDS = {
   "knockout": "Sweeps attention knockouts, and reports success rates.",
+  "train": "Trains a small model on the tabletop.",
   "download": "Fetches LIBERO's files.",
   "settle": "Records a suite's starts with the original LIBERO.",
   "doctor": "Checks devices, rendering and files.",

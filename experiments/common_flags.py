@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 import re
 from typing import TYPE_CHECKING
 
@@ -12,15 +13,16 @@ from vlatrace_jax import errors
 from vlatrace_jax import models
 
 if TYPE_CHECKING:
-  from vlatrace_jax.envs.libero import suite as libero_suite
-  from vlatrace_jax.models.pi05 import policy
+  from vlatrace_jax import env
+  from vlatrace_jax import policy
 
 _MOST_TASKS = 10_000
 _POLICY_FLAGS = {
   "checkpoint": (
     flags.DEFINE_string,
-    "An openpi step, its params folder or a training run; a path or a gs:// "
-    "address.",
+    "pi05-tiny (the default) or openvla-tiny, perhaps with a stage as in "
+    "pi05-tiny/c1; a folder of `vlatrace train`; or an openpi step, its params "
+    "folder or a training run, as a path or a gs:// address.",
   ),
   "openpi_config": (
     flags.DEFINE_string,
@@ -42,7 +44,7 @@ _POLICY_FLAGS = {
   ),
   "replan_steps": (
     flags.DEFINE_integer,
-    "Actions executed of each chunk; by default 5.",
+    "Actions executed of each chunk. By default 5, or all of a small model's.",
   ),
   "tokenizer": (
     flags.DEFINE_string,
@@ -51,6 +53,11 @@ _POLICY_FLAGS = {
   "norm_stats": (
     flags.DEFINE_string,
     "A norm_stats.json or an asset id, if the checkpoint has none or several.",
+  ),
+  "readout": (
+    flags.DEFINE_string,
+    "text or action: whether OpenVLA's last prompt token, which gives the "
+    "first action value, is an action query too. By default text.",
   ),
   "dtype": (
     flags.DEFINE_string,
@@ -83,12 +90,17 @@ def define_roots(values: flags.FlagValues) -> None:
     flags.DEFINE_string(name, None, text, flag_values=values)
 
 
-def define_suites(values: flags.FlagValues) -> None:
+def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
   """Adds the choice of suites, tasks and starts."""
+  others = (
+    ", tabletop_spatial, tabletop_object, tabletop_goal, tabletop_long, "
+    "tabletop_unseen. For a small model, by default the first four of those"
+  )
   flags.DEFINE_list(
     "suite",
     None,
-    "Any of libero_spatial, libero_object, libero_goal, libero_10, libero_90.",
+    "Any of libero_spatial, libero_object, libero_goal, libero_10, libero_90"
+    f"{others if tabletop else ''}.",
     flag_values=values,
   )
   flags.DEFINE_list(
@@ -100,15 +112,15 @@ def define_suites(values: flags.FlagValues) -> None:
   flags.DEFINE_integer(
     "env_seed",
     7,
-    "The seed of the original LIBERO that the starts are recorded from.",
+    "Which set of starts. In LIBERO, the seed that they were recorded with.",
     flag_values=values,
   )
   define_roots(values)
 
 
 def load_suites(
-  values: flags.FlagValues, starts_dir: str | None = None
-) -> list[libero_suite.Suite]:
+  values: flags.FlagValues, names: Sequence[str], starts_dir: str | None = None
+) -> list[env.Suite]:
   """Opens each named suite once."""
   return [
     envs.load(
@@ -118,7 +130,7 @@ def load_suites(
       robosuite_root=values.robosuite_root,
       starts_dir=starts_dir,
     )
-    for name in dict.fromkeys(values.suite)
+    for name in dict.fromkeys(names)
   ]
 
 

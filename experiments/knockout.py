@@ -53,7 +53,7 @@ def _define(values: flags.FlagValues) -> None:
     (
       "seed",
       0,
-      "Decides the policy's noise, and leaves LIBERO's starts alone.",
+      "Decides the policy's noise and the tabletop's starts, but not LIBERO's.",
     ),
     (
       "batch_size",
@@ -63,7 +63,8 @@ def _define(values: flags.FlagValues) -> None:
     (
       "policy_batch_size",
       None,
-      "Episodes in one call of the policy. By default 1 on a CPU, else 16.",
+      "Episodes in one call of the policy. By default it suits the model and "
+      "the device.",
     ),
     ("videos", 0, "How many episodes to film."),
   ]
@@ -73,7 +74,7 @@ def _define(values: flags.FlagValues) -> None:
     (
       "physics",
       "auto",
-      "mujoco, warp, or auto: Warp if JAX has an NVIDIA GPU.",
+      "mujoco, mjx (the tabletop), warp (LIBERO), or auto: mujoco on a CPU.",
     ),
     (
       "starts_dir",
@@ -87,11 +88,11 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _main(values: flags.FlagValues) -> int:
-  command.require(values, "checkpoint", "suite")
   tasks = common_flags.tasks(values)
 
   from vlatrace_jax import conditions
   from vlatrace_jax import sweep
+  from vlatrace_jax.models import opening
   from vlatrace_jax.runs import plan
   from vlatrace_jax.runs import store
   from vlatrace_jax.runs import tables
@@ -105,7 +106,10 @@ def _main(values: flags.FlagValues) -> int:
     policy_batch_size=values.policy_batch_size,
     videos=values.videos,
   )
-  suites = common_flags.load_suites(values, values.starts_dir)
+  names = values.suite or opening.default_suites(values.checkpoint)
+  if not names:
+    command.require(values, "suite")
+  suites = common_flags.load_suites(values, names, values.starts_dir)
   for suite in suites:
     suite.choose_physics(values.physics)
     plan.Part.of(suite, tasks, values.trials, values.max_steps)

@@ -13,7 +13,7 @@ from vlatrace_jax.experiments import common_flags
 
 
 def _define(values: flags.FlagValues) -> None:
-  common_flags.define_suites(values)
+  common_flags.define_suites(values, tabletop=False)
   common_flags.define_original(values)
   flags.DEFINE_integer(
     "trials",
@@ -35,8 +35,17 @@ def _main(values: flags.FlagValues) -> int:
 
   from vlatrace_jax import env
   from vlatrace_jax.envs.libero import settling
+  from vlatrace_jax.envs.libero import suite as suite_lib
 
-  suites = common_flags.load_suites(values)
+  suites = [
+    suite_lib.Suite(
+      name,
+      values.env_seed,
+      libero_root=values.libero_root,
+      robosuite_root=values.robosuite_root,
+    )
+    for name in dict.fromkeys(values.suite)
+  ]
   for suite, chosen in [(s, env.choose_tasks(s, tasks)) for s in suites]:
     settling.record(
       suite,

@@ -4,6 +4,8 @@ A `stack` is a leading shape: `(depth,)` gives the weights of all layers at
 once, which `jax.lax.scan` then hands to its body one layer at a time.
 """
 
+from collections.abc import Callable
+import functools
 import math
 import string
 
@@ -14,6 +16,12 @@ import jax.numpy as jnp
 from vlatrace_jax import precision
 
 Shape = tuple[int, ...]
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+  "gelu": jax.nn.gelu,
+  "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+  "silu": jax.nn.silu,
+}
 
 
 def normal(rngs: nnx.Rngs, shape: Shape, fan_in: float) -> nnx.Param:

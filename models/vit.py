@@ -1,10 +1,11 @@
-"""A vision transformer without a class token, as in SigLIP."""
+"""A vision transformer, as in SigLIP and DINOv2."""
 
 import dataclasses
 
 import chex
 from flax import nnx
 import jax
+import jax.numpy as jnp
 
 from vlatrace_jax import attention
 from vlatrace_jax import precision
@@ -13,7 +14,20 @@ from vlatrace_jax.models import layers
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-  """Sizes. An image is `grid` by `grid` patches of `patch` pixels a side."""
+  """Sizes and options. The defaults are those of π0.5's SigLIP.
+
+  Attributes:
+    depth: The blocks that are run.
+    width: Of a token.
+    heads: Of attention.
+    mlp_width: Of a block's hidden layer.
+    patch: Pixels on a patch's side.
+    grid: Patches on an image's side.
+    activation: One of `layers.ACTIVATIONS`.
+    extra_tokens: Class and register tokens, which are left out of the result.
+    layer_scale: Whether each residual branch has a learned gain.
+    final_norm: Whether the result is normalized.
+  """
 
   depth: int
   width: int
@@ -21,6 +35,10 @@ class Config:
   mlp_width: int
   patch: int
   grid: int
+  activation: str = "gelu"
+  extra_tokens: int = 0
+  layer_scale: bool = False
+  final_norm: bool = True
 
   @property
   def image_size(self) -> int:
@@ -40,6 +58,10 @@ class _Blocks(nnx.Module):
     self.mlp_norm = layers.LayerNorm(config.width, stack=stack)
     self.up = layers.Dense(width, mlp, stack=stack, rngs=rngs)
     self.down = layers.Dense(mlp, width, stack=stack, rngs=rngs)
+    self.activation = config.activation
+    self.gain = nnx.data(None)
+    if config.layer_scale:
+      self.gain = nnx.Param(jnp.ones((*stack, 2, *width)))
 
   def __call__(self, x: jax.Array) -> jax.Array:
     normed, dtype = (
@@ -51,8 +73,10 @@ class _Blocks(nnx.Module):
       self.key(normed).astype(dtype),
       self.value(normed).astype(dtype),
     )
-    x += self.out(mixed)
-    return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
+    gain = (1.0, 1.0) if self.gain is None else self.gain[...]
+    x += gain[0] * self.out(mixed)
+    hidden = layers.ACTIVATIONS[self.activation](self.up(self.mlp_norm(x)))
+    return x + gain[1] * self.down(hidden)
 
 
 class Vit(nnx.Module):
@@ -66,7 +90,13 @@ class Vit(nnx.Module):
       rngs, (1, config.grid**2, config.width), config.width
     )
     self.blocks = _Blocks(config, rngs=rngs)
-    self.norm = layers.LayerNorm(config.width)
+    self.norm = self.extra_tokens = nnx.data(None)
+    if config.final_norm:
+      self.norm = layers.LayerNorm(config.width)
+    if config.extra_tokens:
+      self.extra_tokens = layers.normal(
+        rngs, (config.extra_tokens, config.width), config.width
+      )
 
   def __call__(self, pixels: jax.Array) -> jax.Array:
     """Maps normalized `[height, width, 3]` to `[patches, width]`."""
@@ -74,5 +104,8 @@ class Vit(nnx.Module):
     chex.assert_shape(pixels, (grid * patch, grid * patch, 3))
     tiles = pixels.reshape(grid, patch, grid, patch, 3).swapaxes(1, 2)
     x = self.patches(tiles.reshape(-1, patch, patch, 3)) + self.positions[0]
+    if self.extra_tokens is not None:
+      x = jnp.concat([self.extra_tokens[...], x])
     x, _ = jax.lax.scan(lambda x, block: (block(x), None), x, self.blocks)
-    return self.norm(x)
+    x = x[self.config.extra_tokens :]
+    return x if self.norm is None else self.norm(x)

@@ -5,14 +5,14 @@ import numpy as np
 from vlatrace_jax import env
 from vlatrace_jax import models
 from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.models import decoder
 from vlatrace_jax.models import vit
-from vlatrace_jax.models.pi05 import gemma
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
 
 CONFIG = network.Config(
   vit.Config(depth=2, width=16, heads=2, mlp_width=24, patch=4, grid=2),
-  gemma.Config(
+  decoder.Config(
     depth=3, width=16, heads=4, key_heads=2, head_width=8, mlp_width=20
   ),
   expert_width=12,

@@ -1,18 +1,23 @@
 """Calls a policy for many episodes, each with its own knockout and noise."""
 
 import collections
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+import functools
+from typing import Any, NamedTuple, cast
 import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy as policy_lib
 
-_BATCH_ON_ACCELERATORS = 16
+# By whether the policy is light. One call of any other fills a CPU's matrix
+# units.
+_BATCH_ON_CPUS = {False: 1, True: 8}
+_BATCH_ON_ACCELERATORS = {False: 16, True: 512}
 
 
 class Query(NamedTuple):
@@ -20,15 +25,15 @@ class Query(NamedTuple):
 
   Attributes:
     instruction: The task's text.
-    images: One slot of `env.Observation.images`.
-    state: One slot of `env.Observation.state`.
+    images: One slot of `env.Observation.images`, or None on the device.
+    state: One slot of `env.Observation.state`, likewise.
     knockout: The attention to remove.
     moment: What `moment` returns, which decides the noise.
   """
 
   instruction: str
-  images: np.ndarray
-  state: np.ndarray
+  images: Any
+  state: Any
   knockout: knockout_lib.Knockout
   moment: np.ndarray
 
@@ -50,6 +55,11 @@ def noise(moment: Any, shape: tuple[int, ...]) -> jax.Array:
     return jax.random.normal(key, shape, np.float32)
 
 
+@jax.jit
+def _scatter(chunks: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
+  return chunks.at[slots].set(new)
+
+
 class Actor:
   """Runs a policy in batches of one fixed size.
 
@@ -58,38 +68,96 @@ class Actor:
   """
 
   def __init__(self, policy: policy_lib.Policy, batch_size: int | None = None):
+    if not policy.description.acts:
+      name = policy.description.origins.get("checkpoint", "This checkpoint")
+      raise errors.UserError(
+        f"{name} is a vision-language model that has not learned to act. Name "
+        "a later stage as --checkpoint."
+      )
     if batch_size is None:
-      # One call already fills a CPU's matrix units.
       on_cpu = jax.default_backend() == "cpu"
-      batch_size = 1 if on_cpu else _BATCH_ON_ACCELERATORS
+      sizes = _BATCH_ON_CPUS if on_cpu else _BATCH_ON_ACCELERATORS
+      batch_size = sizes[policy.description.light]
     self.batch_size = errors.check_count("policy_batch_size", batch_size)
     self.description = policy.description
     self._policy = policy
     self.program = jax.jit(jax.vmap(self._act_once, in_axes=(None, 0, 0, 0)))
+    self.direct_program = jax.jit(self._act_directly)
+    self._direct = cast(policy_lib.DirectPolicy, policy)
+    self._tokenize = functools.cache(lambda text: self._direct.tokenize(text))
 
   def act(self, queries: Sequence[Query]) -> list[np.ndarray]:
     """Returns each query's chunk of simulator actions."""
     policy = self._policy
-    by_length = collections.defaultdict(list)
-    for index, query in enumerate(queries):
-      inputs = policy.prepare(query.instruction, query.images, query.state)
-      row = (inputs, query.knockout, query.moment)
-      by_length[len(inputs.token_ids)].append((index, row))
+    rows = {
+      index: (policy.prepare(*query[:3]), query.knockout, query.moment)
+      for index, query in enumerate(queries)
+    }
     # Every batch is dispatched before the first is awaited.
-    running = []
-    for group in by_length.values():
-      for start in range(0, len(group), self.batch_size):
-        indices, rows = zip(
-          *group[start : start + self.batch_size], strict=True
-        )
-        rows += rows[-1:] * (self.batch_size - len(rows))
-        batch = jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
-        running.append((indices, self.program(policy.weights, *batch)))
+    running = [
+      (indices, self.program(policy.weights, *batch))
+      for indices, batch in self._batches(rows)
+    ]
     chunks = {}
     for indices, result in running:
-      for index, chunk in zip(indices, np.asarray(result), strict=False):
+      for index, chunk in zip(indices, np.asarray(result), strict=True):
         chunks[index] = policy.to_env(chunk, queries[index].state)
     return [chunks[index] for index in range(len(queries))]
+
+  def act_directly(
+    self, images: jax.Array, queries: Mapping[int, Query]
+  ) -> jax.Array:
+    """Like `act` for a `DirectPolicy`, but waits for and fetches nothing.
+
+    Args:
+      images: What `env.DeviceEnv.look` returned.
+      queries: Some of its slots' requests.
+
+    Returns:
+      A chunk for every slot, which is zero where there was no query.
+    """
+    rows = {
+      slot: (
+        policy_lib.Inputs(None, *self._tokenize(query.instruction)),
+        query.knockout,
+        query.moment,
+      )
+      for slot, query in queries.items()
+    }
+    chunks = None
+    for slots, batch in self._batches(rows):
+      new = self.direct_program(self._policy.weights, images, slots, *batch)
+      if chunks is None:
+        chunks = jnp.zeros((len(images), *new.shape[1:]), new.dtype)
+      chunks = _scatter(chunks, slots, new)
+    assert chunks is not None
+    return chunks
+
+  def _batches(
+    self, rows: Mapping[int, tuple[Any, ...]]
+  ) -> Iterator[tuple[np.ndarray, Any]]:
+    """Stacks rows of one prompt length. A batch's last row fills it up."""
+    by_length = collections.defaultdict(list)
+    for index, (inputs, *_) in rows.items():
+      by_length[len(inputs.token_ids)].append(index)
+    for group in by_length.values():
+      for start in range(0, len(group), self.batch_size):
+        indices = group[start : start + self.batch_size]
+        indices += indices[-1:] * (self.batch_size - len(indices))
+        chosen = [rows[index] for index in indices]
+        batch = jax.tree.map(lambda *leaves: np.stack(leaves), *chosen)
+        yield np.array(indices, np.int32), batch
+
+  def _act_directly(
+    self,
+    weights: Any,
+    images: jax.Array,
+    slots: jax.Array,
+    prompts: policy_lib.Inputs,
+    *rest: Any,
+  ) -> jax.Array:
+    inputs = prompts._replace(images=images[slots])
+    return self._direct.to_env_on_device(self.program(weights, inputs, *rest))
 
   def _act_once(
     self,

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import jax
 import numpy as np
 
 from vlatrace_jax import errors
@@ -96,6 +97,21 @@ class Env(Protocol):
     """Frees the simulator and its renderers."""
 
 
+@runtime_checkable
+class DeviceEnv(Env, Protocol):
+  """A world drawn in JAX. Its `step` takes arrays that are on the device."""
+
+  @property
+  def image_size(self) -> int:
+    """The side of the pictures that a policy is shown."""
+
+  def look(self, slots: Sequence[int], cameras: Sequence[str]) -> jax.Array:
+    """Returns a row of pictures for every slot. Only `slots` need be drawn."""
+
+  def film(self, slots: Sequence[int], cameras: Sequence[str]) -> np.ndarray:
+    """Returns what `observe` would draw, but large enough for people."""
+
+
 class Suite(Protocol):
   """Tasks, their starting states, and a way to simulate them."""
 
@@ -137,6 +153,14 @@ class Suite(Protocol):
     self, tasks: Sequence[int], *, physics: str, slots: int | None = None
   ) -> Env:
     """Builds the world of tasks that share a scene."""
+
+
+@runtime_checkable
+class SeededSuite(Suite, Protocol):
+  """A suite whose starts are drawn, so that a sweep's seed changes them."""
+
+  def with_seed(self, seed: int) -> "SeededSuite":
+    """Returns the same tasks with the starts of another seed."""
 
 
 def choose_tasks(suite: Suite, tasks: Sequence[int] | None) -> tuple[int, ...]:

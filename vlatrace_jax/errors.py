@@ -1,6 +1,6 @@
 """Errors that the user can fix, and the checks that raise them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 import difflib
 import numbers
 
@@ -16,6 +16,22 @@ def unknown(kind: str, value: object, choices: Iterable[str]) -> UserError:
   hint = f" Did you mean {close[0]!r}?" if close else ""
   return UserError(
     f"Unknown {kind} {value!r}.{hint} Choose from: {', '.join(choices)}."
+  )
+
+
+def changed_flags(
+  stored: Mapping[str, object], wanted: Mapping[str, object]
+) -> str:
+  """Says which settings, named as their flags, differ from the stored ones."""
+
+  def short(value: object) -> str:
+    is_digest = isinstance(value, str) and len(value) == 64
+    return f"content {str(value)[:12]}" if is_digest else str(value)
+
+  return "; ".join(
+    f"--{flag} is {short(value)} now and was {short(stored.get(flag))}"
+    for flag, value in wanted.items()
+    if stored.get(flag) != value
   )
 
 

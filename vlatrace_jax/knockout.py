@@ -46,6 +46,7 @@ class Stack:
     edges: The `(query, key)` roles between which two different tokens attend.
     text: The roles that "text" means.
     prefill: The name that the paper's `prefill` stands for.
+    action_queries: The roles that "action" means as a query.
   """
 
   depth: int
@@ -53,6 +54,7 @@ class Stack:
   edges: frozenset[tuple[Role, Role]]
   text: frozenset[Role] = tokens.TEXT
   prefill: str = "prefill_no_vl"
+  action_queries: frozenset[Role] = frozenset({Role.ACTION})
 
 
 @jax.tree_util.register_dataclass
@@ -142,7 +144,9 @@ def named(
   edges = stack.edges & {
     (query, key)
     for queries, keys in pairs
-    for query in _roles(queries, stack)
+    for query in (
+      stack.action_queries if queries == "action" else _roles(queries, stack)
+    )
     for key in _roles(keys, stack)
   }
   if pairs and not edges:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 
 
@@ -24,6 +25,11 @@ class Description:
       Files appear as digests.
     origins: Where its files and settings came from, for people to read.
     published_rates: A released checkpoint's success rates, by suite.
+    suites: The suites that it was made for, if its checkpoint says.
+    acts: False for a vision-language model, which has `encode` only.
+    light: Whether it is so small that a call for one episode is all overhead.
+    direct_image_size: The size of pictures that it takes as they are, if it is
+      a `DirectPolicy`.
   """
 
   family: str
@@ -34,6 +40,10 @@ class Description:
   settings: Mapping[str, Any]
   origins: Mapping[str, str]
   published_rates: Mapping[str, float] = dataclasses.field(default_factory=dict)
+  suites: tuple[str, ...] = ()
+  acts: bool = True
+  light: bool = False
+  direct_image_size: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,3 +112,26 @@ class Policy(Protocol):
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Turns a normalized chunk into the simulator's actions, on the host."""
+
+
+class DirectPolicy(Policy, Protocol):
+  """A policy that needs the host for nothing but tokenizing an instruction."""
+
+  def tokenize(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `Inputs.token_ids` and `Inputs.text_roles`."""
+
+  def to_env_on_device(self, actions: jax.Array) -> jax.Array:
+    """Does what `to_env` does, inside `jit`."""
+
+
+def check_images(images: Any, description: Description) -> np.ndarray:
+  """Returns one slot's pictures, or says how they must look."""
+  images, cameras = np.asarray(images), description.cameras
+  shape = (len(cameras), 3)
+  if images.dtype != np.uint8 or images.ndim != 4 or images.shape[::3] != shape:
+    raise errors.UserError(
+      f"Images are {images.dtype}{list(images.shape)}; this policy takes the "
+      f"{' and '.join(cameras)} pictures as uint8[{len(cameras)}, height, "
+      "width, 3]."
+    )
+  return images

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -104,22 +104,18 @@ def play(
     if not live:
       return
 
-    seen = world.observe(list(live), cameras)
-    queries = []
-    for row, slot in enumerate(live.values()):
+    queries = {}
+    for index, slot in live.items():
       task, trial = slot.episode.task, slot.episode.trial
-      queries.append(
-        acting.Query(
-          suite.tasks[task].instruction,
-          seen.images[row],
-          seen.state[row],
-          slot.episode.condition.knockout,
-          acting.moment(
-            seed, suite.name, task, trial, slot.steps // replan_steps
-          ),
-        )
+      replan = slot.steps // replan_steps
+      queries[index] = acting.Query(
+        suite.tasks[task].instruction,
+        None,
+        None,
+        slot.episode.condition.knockout,
+        acting.moment(seed, suite.name, task, trial, replan),
       )
-    chunks = np.array(actor.act(queries))[:, :replan_steps]
+    chunks = _plan(actor, world, queries)[:, :replan_steps]
     _execute(world, live, chunks, cameras, max_steps)
 
     endings = []
@@ -136,26 +132,45 @@ def play(
     yield Round(endings, sum(slot.steps for slot in live.values()) / max_steps)
 
 
+def _plan(
+  actor: acting.Actor, world: env.Env, queries: dict[int, acting.Query]
+) -> Any:
+  """Returns a chunk for every slot, without leaving the device if it can."""
+  slots, described = list(queries), actor.description
+  if (
+    isinstance(world, env.DeviceEnv)
+    and world.image_size == described.direct_image_size
+  ):
+    return actor.act_directly(world.look(slots, described.cameras), queries)
+  seen = world.observe(slots, described.cameras)
+  planned = actor.act(
+    [
+      query._replace(images=seen.images[row], state=seen.state[row])
+      for row, query in enumerate(queries.values())
+    ]
+  )
+  chunks = np.zeros((world.slots, *planned[0].shape))
+  chunks[slots] = planned
+  return chunks
+
+
 def _execute(
   world: env.Env,
   live: dict[int, _Slot],
-  chunks: np.ndarray,
+  actions: Any,
   cameras: tuple[str, ...],
   max_steps: int,
 ) -> None:
-  actions = np.zeros((world.slots, *chunks.shape[1:]))
-  counts = np.zeros(world.slots, int)
-  for (index, slot), chunk in zip(live.items(), chunks, strict=True):
-    if np.isfinite(chunk).all():
-      actions[index] = chunk
-      counts[index] = min(len(chunk), max_steps - slot.steps)
-    else:
-      slot.error = "non-finite action"
+  finite = actions.__array_namespace__().isfinite(actions).all(axis=(1, 2))
+  counts = np.zeros(world.slots, np.int32)
+  for index, slot in live.items():
+    counts[index] = min(actions.shape[1], max_steps - slot.steps)
   watched = any(slot.episode.viewer for slot in live.values())
   stride = 1 if watched else actions.shape[1]
   for first in range(0, counts.max(), stride):
     progress = world.step(
-      actions[:, first : first + stride], np.clip(counts - first, 0, stride)
+      actions[:, first : first + stride],
+      finite * np.clip(counts - first, 0, stride),
     )
     moved = {i: slot for i, slot in live.items() if progress.steps[i]}
     for index, slot in moved.items():
@@ -164,6 +179,8 @@ def _execute(
       slot.error = "simulator diverged" if progress.diverged[index] else ""
     counts[progress.success | progress.diverged] = 0
     _show(world, moved, cameras)
+  for index in np.flatnonzero(~np.asarray(finite)).tolist():
+    live[index].error = "non-finite action"
 
 
 def _show(
@@ -171,6 +188,9 @@ def _show(
 ) -> None:
   viewers = {i: s.episode.viewer for i, s in slots.items() if s.episode.viewer}
   if viewers:
-    images = world.observe(list(viewers), cameras).images
+    if isinstance(world, env.DeviceEnv):
+      images = world.film(list(viewers), cameras)
+    else:
+      images = world.observe(list(viewers), cameras).images
     for viewer, pictures in zip(viewers.values(), images, strict=True):
       viewer(pictures)

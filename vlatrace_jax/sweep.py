@@ -57,9 +57,10 @@ def run(
     tasks: Task numbers, in each suite; by default all.
     trials: Starts for each task.
     max_steps: When an episode fails; by default the suite's own limit.
-    seed: Decides the policy's noise. It leaves LIBERO's starts alone.
-    physics: `mujoco`, `warp`, or `auto` for the folder's engine if it has one,
-      else Warp on an NVIDIA GPU.
+    seed: Decides the policy's noise and the tabletop's starts. It leaves
+      LIBERO's starts alone.
+    physics: `mujoco`, `mjx`, `warp`, or `auto` for the folder's engine if it
+      has one, else the fastest that runs the suites on this device.
     batch_size: Episodes that run at once.
     policy_batch_size: Episodes in one call of the policy.
     videos: How many episodes to film.
@@ -78,6 +79,10 @@ def run(
     policy_batch_size=policy_batch_size,
     videos=videos,
   )
+  suites = [
+    suite.with_seed(seed) if isinstance(suite, env.SeededSuite) else suite
+    for suite in suites
+  ]
   actor = acting.Actor(policy, policy_batch_size)
   described = policy.description
   expanded = conditions_lib.expand(conditions, described.stack, windows, heads)
@@ -85,8 +90,9 @@ def run(
   folder = files.user_path("--output_dir", output_dir)
   if physics == "auto":
     physics = stored_settings(folder).get("physics", physics)
-  for suite in suites:
-    physics = suite.choose_physics(physics)
+  engines = {suite.choose_physics(physics) for suite in suites}
+  # Only MuJoCo's own engine runs every world.
+  physics = engines.pop() if len(engines) == 1 else "mujoco"
   settings = {"family": described.family, **described.settings}
   plan = plan_lib.Plan(
     parts, expanded, settings | {"seed": int(seed), "physics": physics}
@@ -170,7 +176,14 @@ def _announce(
     *(total - len(job.missing), len(job.missing)),
     f", {len(job.replays)} to replay for videos" if job.replays else "",
   )
+  worlds = {name.partition("_")[0] for name in described.suites}
   for part in plan.parts:
+    if worlds and part.suite.name.partition("_")[0] not in worlds:
+      _log.warning(
+        "%s was trained for %s, and will fail in %s whatever is knocked out. "
+        "Did you forget --checkpoint?",
+        *(origins["checkpoint"], ", ".join(sorted(worlds)), part.suite.name),
+      )
     caveats = [text for task in part.tasks for text in part.caveats(task)]
     for caveat in dict.fromkeys(caveats):
       _log.warning(

@@ -19,9 +19,9 @@ from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import precision
 from vlatrace_jax import tokens
+from vlatrace_jax.models import decoder
 from vlatrace_jax.models import layers
 from vlatrace_jax.models import vit
-from vlatrace_jax.models.pi05 import gemma
 
 CAMERAS = ("main", "wrist")
 FLOW_STEPS = 10
@@ -31,10 +31,13 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD = 4e-3, 4.0
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-  """Sizes. The expert shares the language model's depth and heads."""
+  """Sizes. The expert shares the language model's depth and heads.
+
+  PaliGemma alone, which only encodes, has an `expert_width` of 0.
+  """
 
   vision: vit.Config
-  language: gemma.Config
+  language: decoder.Config
   expert_width: int
   expert_mlp_width: int
   vocabulary: int
@@ -43,7 +46,7 @@ class Config:
 
 FULL_SIZE = Config(
   vit.Config(depth=27, width=1152, heads=16, mlp_width=4304, patch=14, grid=16),
-  gemma.Config(
+  decoder.Config(
     depth=18, width=2048, heads=8, key_heads=1, head_width=256, mlp_width=16384
   ),
   expert_width=1024,
@@ -61,7 +64,7 @@ class Context(NamedTuple):
     roles: `[tokens]`.
   """
 
-  cache: gemma.Cache
+  cache: decoder.Cache
   roles: jax.Array
 
 
@@ -74,13 +77,15 @@ class Network(nnx.Module):
     self.vision = vit.Vit(config.vision, rngs=rngs)
     self.projector = layers.Dense((config.vision.width,), (width,), rngs=rngs)
     self.embedding = layers.normal(rngs, (config.vocabulary, width), width)
-    self.language = gemma.Blocks(config.language, adaptive=False, rngs=rngs)
-    self.language_norm = gemma.Norm(width)
+    self.language = decoder.Blocks(config.language, adaptive=False, rngs=rngs)
+    self.language_norm = decoder.Norm(width)
+    if not expert:
+      return
     expert_config = dataclasses.replace(
       config.language, width=expert, mlp_width=config.expert_mlp_width
     )
-    self.expert = gemma.Blocks(expert_config, adaptive=True, rngs=rngs)
-    self.expert_norm = gemma.AdaptiveNorm(expert, rngs=rngs)
+    self.expert = decoder.Blocks(expert_config, adaptive=True, rngs=rngs)
+    self.expert_norm = decoder.AdaptiveNorm(expert, rngs=rngs)
     self.time_in = layers.Dense((expert,), (expert,), rngs=rngs)
     self.time_out = layers.Dense((expert,), (expert,), rngs=rngs)
     self.action_in = layers.Dense((config.action_width,), (expert,), rngs=rngs)

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 
 from vlatrace_jax import errors
 from vlatrace_jax import precision
+from vlatrace_jax.models import decoder
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.checkpoints import orbax_store
-from vlatrace_jax.models.pi05 import gemma
 from vlatrace_jax.models.pi05 import network
 
 _IMG, _LLM = "PaliGemma/img", "PaliGemma/llm"
@@ -175,7 +175,7 @@ def _infer_config(shapes: Shapes) -> network.Config:
       patch=shape("vision/patches/kernel", 4)[0],
       grid=math.isqrt(shape("vision/positions", 3)[1]),
     ),
-    language=gemma.Config(
+    language=decoder.Config(
       depth, width, heads, key_heads, head_width, shape("language/down", 3)[1]
     ),
     expert_width=expert_width,

@@ -1,6 +1,6 @@
 """π0.5 as a policy: its network between openpi's input and output pipelines."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 import functools
 import itertools
 from typing import Any
@@ -38,8 +38,7 @@ class Policy:
     statistics: statistics_lib.Statistics,
     dtype: str,
     replan_steps: int,
-    origins: Mapping[str, str],
-    published_rates: Mapping[str, float],
+    **described: Any,
   ):
     errors.check_count("replan_steps", replan_steps)
     if replan_steps > recipe.action_horizon:
@@ -57,6 +56,7 @@ class Policy:
     self._recipe = recipe
     self._tokenizer = tokenizer
     self._statistics = statistics
+    reads_state = recipe.state_in_prompt or recipe.extra_delta_transform
     self.description = policy.Description(
       family="pi05",
       cameras=network.CAMERAS,
@@ -72,8 +72,9 @@ class Policy:
         "tokenizer": tokenizer.digest,
         "norm_stats": statistics.digest(),
       },
-      origins=origins,
-      published_rates=published_rates,
+      acts=bool(config.expert_width),
+      direct_image_size=None if reads_state else config.vision.image_size,
+      **described,
     )
 
   @property
@@ -100,16 +101,8 @@ class Policy:
     Returns:
       What `encode` takes.
     """
-    images, state = np.asarray(images), np.asarray(state)
-    if (
-      images.dtype != np.uint8
-      or images.ndim != 4
-      or images.shape[::3] != (2, 3)
-    ):
-      raise errors.UserError(
-        f"Images are {images.dtype}{list(images.shape)}; π0.5 takes the main "
-        "and wrist pictures as uint8[2, height, width, 3]."
-      )
+    images = policy.check_images(images, self.description)
+    state = np.asarray(state)
     if state.shape != self._statistics.state.low.shape:
       raise errors.UserError(f"The state has shape {state.shape}, not (8,).")
     spelled = None
@@ -120,6 +113,10 @@ class Policy:
       np.stack([_resize_with_pad(image, size) for image in images]),
       *self._tokenizer.encode(instruction, spelled),
     )
+
+  def tokenize(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids and roles of a prompt without the state."""
+    return self._tokenizer.encode(instruction)
 
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of every token: cameras, padded prompt, actions."""
@@ -179,10 +176,14 @@ class Policy:
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Turns a normalized chunk into LIBERO's actions, `[horizon, 7]`."""
-    actions = self._statistics.actions.unnormalize(np.asarray(actions))
+    actions = self._statistics.actions.unnormalize(np.asarray(actions, float))
     if self._recipe.extra_delta_transform:
       actions[:, _POSE] += state[_POSE]
     return actions
+
+  def to_env_on_device(self, actions: jax.Array) -> jax.Array:
+    """Does what `to_env` does without the state, inside `jit`."""
+    return self._statistics.actions.unnormalize(actions)
 
 
 def _stack(

@@ -1,20 +1,18 @@
 """openpi's two prompt styles, with the role of every token."""
 
-import hashlib
+from collections.abc import Iterable
 import pathlib
 
 import numpy as np
-import sentencepiece
 
 from vlatrace_jax import errors
 from vlatrace_jax import tokens
+from vlatrace_jax.models import pieces
 
 Role = tokens.Role
 
 MOST_TOKENS = 200
 
-# Few lengths, so few programs; the shortest holds LIBERO's instructions.
-_SHORTEST, _LENGTH_STEP = 32, 16
 _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 
 
@@ -27,22 +25,13 @@ class Tokenizer:
   """
 
   def __init__(self, file: pathlib.Path):
-    content = file.read_bytes()
-    try:
-      self._pieces = sentencepiece.SentencePieceProcessor()
-      self._pieces.load_from_serialized_proto(content)
-    except (RuntimeError, ValueError):
-      raise errors.UserError(
-        f"{file} is not a SentencePiece model. Pass paligemma_tokenizer.model "
-        "as --tokenizer."
-      ) from None
+    self._pieces, self.digest = pieces.read(file, "paligemma_tokenizer.model")
     if self._pieces.bos_id() < 0 or len(self._pieces.encode("\n")) != 1:
       raise errors.UserError(
         f"{file} has no start or newline token, so it is not PaliGemma's. Pass "
         "paligemma_tokenizer.model as --tokenizer."
       )
     self.size = self._pieces.get_piece_size()
-    self.digest = hashlib.sha256(content).hexdigest()
 
   def encode(
     self, instruction: str, state: np.ndarray | None = None
@@ -60,7 +49,8 @@ class Tokenizer:
     else:
       # A value below -1 falls in bin -1, as it does in training.
       bins = " ".join(map(str, np.digitize(state, _BIN_EDGES) - 1))
-      ids, roles = self._encode_parts(
+      ids, roles = pieces.encode_parts(
+        self._pieces,
         ("Task: ", Role.TEMPLATE),
         (text, Role.INSTRUCTION),
         (", State: ", Role.TEMPLATE),
@@ -74,24 +64,18 @@ class Tokenizer:
         f"The prompt for {instruction!r} has {len(ids)} tokens, and π0.5 reads "
         f"{MOST_TOKENS}. Shorten it."
       )
-    length = max(_SHORTEST, -(-len(ids) // _LENGTH_STEP) * _LENGTH_STEP)
-    padding = length - len(ids)
-    return (
-      np.array(ids + [0] * padding, np.int32),
-      np.array(roles + [Role.PADDING] * padding, np.int32),
-    )
+    return pieces.pad(ids, roles)
 
-  def _encode_parts(
-    self, *parts: tuple[str, Role]
-  ) -> tuple[list[int], list[Role]]:
-    """Tokenizes parts as one text. A token across two is not template."""
-    by_character = [role for text, role in parts for _ in text]
-    encoded = self._pieces.encode(
-      "".join(text for text, _ in parts), return_type="offset_mapping"
-    )
-    roles = []
-    for begin, end in encoded["offsets"]:
-      # A character's leading bytes have empty spans.
-      covered = set(by_character[begin : max(end, begin + 1)]) - {Role.TEMPLATE}
-      roles.append(min(covered, default=Role.TEMPLATE))
-    return encoded["ids"], roles
+
+def fit_tokenizer(sentences: Iterable[str], size: int) -> bytes:
+  """Returns a small SentencePiece model with PaliGemma's conventions."""
+  return pieces.fit(
+    [*sentences, "Task: State: 0123456789 -;, Action:"],
+    size,
+    user_defined_symbols=["\n"],
+    add_dummy_prefix=False,
+    pad_id=0,
+    eos_id=1,
+    bos_id=2,
+    unk_id=3,
+  )

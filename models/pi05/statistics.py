@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import pathlib
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +25,9 @@ class Quantiles:
     """Scales to about [-1, 1], without clipping."""
     return (x - self.low) / (self.high - self.low + 1e-6) * 2 - 1
 
-  def unnormalize(self, x: np.ndarray) -> np.ndarray:
+  def unnormalize(self, x: Any) -> Any:
     """Undoes `normalize`, and drops the model's padding."""
-    x = x[..., : len(self.low)].astype(np.float64)
+    x = x[..., : len(self.low)]
     return (x + 1) / 2 * (self.high - self.low + 1e-6) + self.low
 
 

@@ -1,24 +1,23 @@
 """Random checkpoints in openpi's layout, for tests and benchmarks."""
 
 from collections.abc import Iterable
-import io
 import json
 import pathlib
 
 import numpy as np
-import sentencepiece
 import tensorstore
 
+from vlatrace_jax.models import decoder
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.checkpoints import orbax_store
-from vlatrace_jax.models.pi05 import gemma
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import openpi_weights
+from vlatrace_jax.models.pi05 import prompt
 from vlatrace_jax.models.pi05 import statistics
 
 SMALL = network.Config(
   vit.Config(depth=3, width=40, heads=4, mlp_width=88, patch=14, grid=16),
-  gemma.Config(
+  decoder.Config(
     depth=4, width=48, heads=4, key_heads=1, head_width=16, mlp_width=112
   ),
   expert_width=32,
@@ -85,26 +84,4 @@ def write(
   }
   (assets / statistics.FILE_NAME).write_text(json.dumps({"norm_stats": bounds}))
   size = min(config.vocabulary, SMALL.vocabulary)
-  (step / "tokenizer.model").write_bytes(_fit_tokenizer(sentences, size))
-
-
-def _fit_tokenizer(sentences: Iterable[str], size: int) -> bytes:
-  model = io.BytesIO()
-  sentencepiece.SentencePieceTrainer.train(
-    sentence_iterator=iter([*sentences, "Task: State: 0123456789 -;, Action:"]),
-    model_writer=model,
-    model_type="bpe",
-    vocab_size=size,
-    hard_vocab_limit=False,
-    byte_fallback=True,
-    user_defined_symbols=["\n"],
-    normalization_rule_name="identity",
-    add_dummy_prefix=False,
-    remove_extra_whitespaces=False,
-    pad_id=0,
-    eos_id=1,
-    bos_id=2,
-    unk_id=3,
-    minloglevel=2,
-  )
-  return model.getvalue()
+  (step / "tokenizer.model").write_bytes(prompt.fit_tokenizer(sentences, size))

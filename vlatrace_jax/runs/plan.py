@@ -126,8 +126,8 @@ class Plan:
         if asked and start != suite.fingerprint(task, trial):
           raise errors.UserError(
             f"Trial {trial} of {suite.name} task {task} would not start as it "
-            f"did in {record.folder}: its recorded starts (--starts_dir) or "
-            "LIBERO's files have changed. Choose another --output_dir."
+            f"did in {record.folder}: its scene or its recorded starts "
+            "(--starts_dir) have changed. Choose another --output_dir."
           )
 
   def enter(

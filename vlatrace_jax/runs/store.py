@@ -14,8 +14,6 @@ import os
 import pathlib
 from typing import Any, NamedTuple
 
-import filelock
-
 from vlatrace_jax import errors
 from vlatrace_jax.system import files
 
@@ -85,15 +83,10 @@ class Record:
     self, stored: Mapping[str, Any], wanted: Mapping[str, Any], scope: str = ""
   ) -> None:
     """Raises if a setting, named as its flag, is not what episodes ran with."""
-    changes = [
-      f"--{flag} is {_short(value)} now and was {_short(stored.get(flag))}"
-      for flag, value in wanted.items()
-      if stored.get(flag) != value
-    ]
-    if changes:
+    if changes := errors.changed_flags(stored, wanted):
       raise errors.UserError(
         f"{self.folder} holds episodes{scope} that were run otherwise: "
-        f"{'; '.join(changes)}. Restore that, or choose another --output_dir."
+        f"{changes}. Restore that, or choose another --output_dir."
       )
 
 
@@ -142,25 +135,14 @@ def read(folder: pathlib.Path) -> Record:
 
 @contextlib.contextmanager
 def writing(folder: pathlib.Path) -> Iterator[Writer]:
-  """Locks a folder for this process. A killed process loses its lock."""
-  files.make_folder("--output_dir", folder)
-  lock = filelock.FileLock(folder / ".lock", timeout=0)
-  try:
-    lock.acquire()
-  except filelock.Timeout:
-    raise errors.UserError(
-      f"Another process is writing to {folder}. Wait for it, or choose "
-      "another --output_dir."
-    ) from None
-  try:
+  """Opens a folder for this process alone."""
+  with files.locked("--output_dir", folder):
     record = read(folder)
     if (folder / JOURNAL).exists():  # Drop a line that a kill cut short.
       os.truncate(
         folder / JOURNAL, (folder / JOURNAL).read_bytes().rfind(b"\n") + 1
       )
     yield Writer(folder, record.manifest, record.entries)
-  finally:
-    lock.release()
 
 
 def _read_manifest(file: pathlib.Path) -> Manifest:
@@ -205,8 +187,3 @@ def _read_journal(file: pathlib.Path) -> dict[Key, Entry]:
 def _count_rows(table: pathlib.Path) -> int:
   lines = table.read_bytes().splitlines() if table.exists() else []
   return sum(bool(line.strip(b",; \t")) for line in lines[1:])
-
-
-def _short(value: Any) -> str:
-  is_digest = isinstance(value, str) and len(value) == 64
-  return f"content {value[:12]}" if is_digest else str(value)

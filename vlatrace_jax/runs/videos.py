@@ -4,7 +4,6 @@ import pathlib
 import re
 import subprocess
 
-import imageio_ffmpeg
 import numpy as np
 
 from vlatrace_jax import errors
@@ -84,6 +83,8 @@ class Film:
 
 def encoder() -> str:
   """Returns the path of ffmpeg."""
+  import imageio_ffmpeg  # Only those who film pay for it.
+
   try:
     return imageio_ffmpeg.get_ffmpeg_exe()
   except RuntimeError:

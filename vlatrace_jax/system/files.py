@@ -5,6 +5,8 @@ import contextlib
 import os
 import pathlib
 
+import filelock
+
 from vlatrace_jax import errors
 
 PathLike = str | os.PathLike[str]
@@ -70,3 +72,21 @@ def make_folder(flag: str, folder: pathlib.Path) -> None:
   """Makes a folder to write in, or says why that is impossible."""
   check_folder(flag, folder)
   folder.mkdir(parents=True, exist_ok=True)
+
+
+@contextlib.contextmanager
+def locked(flag: str, folder: pathlib.Path) -> Iterator[None]:
+  """Makes and locks a folder. A killed process loses its lock."""
+  make_folder(flag, folder)
+  lock = filelock.FileLock(folder / ".lock", timeout=0)
+  try:
+    lock.acquire()
+  except filelock.Timeout:
+    raise errors.UserError(
+      f"Another process is writing to {folder}. Wait for it, or choose "
+      f"another {flag}."
+    ) from None
+  try:
+    yield
+  finally:
+    lock.release()

@@ -1,4 +1,4 @@
-"""Gemma's layers, for both the language model and the action expert."""
+"""The layers of Gemma and Llama, and of π0.5's action expert."""
 
 import dataclasses
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from vlatrace_jax.models import layers
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-  """Sizes of one stack."""
+  """Sizes of one stack. The defaults are Gemma's; Llama gates with `silu`."""
 
   depth: int
   width: int
@@ -22,6 +22,8 @@ class Config:
   key_heads: int
   head_width: int
   mlp_width: int
+  activation: str = "gelu"
+  epsilon: float = 1e-6
 
 
 class Cache(NamedTuple):
@@ -34,14 +36,17 @@ class Cache(NamedTuple):
 class Norm(nnx.Module):
   """RMSNorm whose weight is stored as its distance from one."""
 
-  def __init__(self, width: int, *, stack: layers.Shape = ()):
+  def __init__(
+    self, width: int, *, stack: layers.Shape = (), epsilon: float = 1e-6
+  ):
     self.scale = nnx.Param(jnp.zeros((*stack, width)))
+    self.epsilon = epsilon
 
   def __call__(
     self, x: jax.Array, time: jax.Array | None = None
   ) -> tuple[jax.Array, float]:
     """Returns the normalized input, and a gate that is always open."""
-    return layers.rms_normalize(x) * (1 + self.scale[...]), 1.0
+    return layers.rms_normalize(x, self.epsilon) * (1 + self.scale[...]), 1.0
 
 
 class AdaptiveNorm(nnx.Module):
@@ -65,12 +70,13 @@ class Blocks(nnx.Module):
   """All layers' weights, stacked. Call one layer of it, inside a scan."""
 
   def __init__(self, config: Config, *, adaptive: bool, rngs: nnx.Rngs):
-    depth, width, heads, key_heads, head, mlp = dataclasses.astuple(config)
+    depth, width, heads, key_heads, head, mlp, *_ = dataclasses.astuple(config)
+    self.activation = config.activation
 
     def norm() -> Norm | AdaptiveNorm:
       if adaptive:
         return AdaptiveNorm(width, stack=(depth,), rngs=rngs)
-      return Norm(width, stack=(depth,))
+      return Norm(width, stack=(depth,), epsilon=config.epsilon)
 
     self.attention_norm = norm()
     self.query = layers.normal(rngs, (depth, heads, width, head), width)
@@ -122,5 +128,6 @@ class Blocks(nnx.Module):
     switch, up = (
       precision.einsum("td,df->tf", normed, self.gate_up[i]) for i in range(2)
     )
-    down = precision.einsum("tf,fd->td", jax.nn.gelu(switch) * up, self.down)
+    gated = layers.ACTIVATIONS[self.activation](switch) * up
+    down = precision.einsum("tf,fd->td", gated, self.down)
     return x + gate * down, cache, weights

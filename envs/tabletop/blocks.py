@@ -1,0 +1,40 @@
+"""Maps a function over slots, a block at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_CPU_BLOCK = 8
+
+
+def map_wanted(function: Callable[..., Any], wanted: Any, *slots: Any) -> Any:
+  """Applies `function` to each slot. Results of unwanted slots mean nothing.
+
+  An accelerator takes all slots at once. A CPU takes a few at a time, which
+  stay in its cache, and skips the rest once no wanted slot is left. A slot's
+  arithmetic there does not depend on how many slots there are.
+
+  Args:
+    function: Takes one slot of each of `slots`.
+    wanted: Booleans, `[slots]`.
+    *slots: Trees of arrays with a leading slot axis.
+
+  Returns:
+    The results, with a leading slot axis.
+  """
+  batched = jax.vmap(function)
+  if jax.default_backend() != "cpu":
+    return batched(*slots)
+  count = wanted.sum()
+  order = jnp.argsort(~wanted)
+
+  def run_block(number: jax.Array, results: Any) -> Any:
+    places = number * _CPU_BLOCK + jnp.arange(_CPU_BLOCK)
+    rows = order[jnp.minimum(places, count - 1)]
+    block = batched(*jax.tree.map(lambda leaf: leaf[rows], slots))
+    return jax.tree.map(lambda it, new: it.at[rows].set(new), results, block)
+
+  empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(batched, *slots))
+  return jax.lax.fori_loop(0, -(-count // _CPU_BLOCK), run_block, empty)

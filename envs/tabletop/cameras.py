@@ -1,0 +1,60 @@
+"""What the tabletop's cameras see, drawn by the ray caster."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from mujoco import mjx
+import numpy as np
+
+from vlatrace_jax.envs.rendering import raycast
+from vlatrace_jax.envs.tabletop import mjx_engine
+from vlatrace_jax.envs.tabletop import scene
+
+IMAGE_SIZE = 80
+
+_PALETTE = np.array(list(scene.COLORS.values()), np.float32)
+
+
+def draw(
+  frame: scene.Frame, cameras: Sequence[str], size: int = IMAGE_SIZE
+) -> tuple[jax.Array, jax.Array]:
+  """Draws one frame. `jit` and `vmap` it.
+
+  Args:
+    frame: The scene.
+    cameras: Some of `scene.CAMERAS`.
+    size: The side of a picture, in pixels.
+
+  Returns:
+    Upright RGB bytes, `[cameras, size, size, 3]`, and each pixel's index into
+    `scene.INSTANCES`, `[cameras, size, size]`.
+  """
+  model = scene.model()
+  on_device, data = mjx_engine.blank()
+  data = data.replace(
+    qpos=frame.qpos, mocap_pos=jnp.pad(frame.places, [(0, 0), (0, 1)])
+  )
+  with jax.default_matmul_precision("highest"):
+    data = mjx.camlight(on_device, mjx.kinematics(on_device, data))
+  painted = np.array([model.body(name).geomadr[0] for name in scene.OBJECTS])
+  colors = jnp.asarray(model.geom_rgba[:, :3])
+  geoms = raycast.Geoms(
+    kinds=model.geom_type,
+    sizes=model.geom_size,
+    positions=data.geom_xpos,
+    rotations=data.geom_xmat,
+    colors=colors.at[painted].set(jnp.asarray(_PALETTE)[frame.colors]),
+  )
+  ids = np.array([model.camera(name).id for name in cameras])
+  lenses = raycast.Camera(
+    data.cam_xpos[ids],
+    data.cam_xmat[ids],
+    jnp.asarray(model.cam_fovy[ids], jnp.float32),
+  )
+  pictures, seen = jax.vmap(
+    lambda lens: raycast.render(geoms, lens, model.light_dir[0], size)
+  )(lenses)
+  # The sky's index, -1, finds the background at the end.
+  instances = np.append(scene.instance_of_geom(), 0).astype(np.uint8)
+  return pictures, jnp.asarray(instances)[seen]

@@ -1,0 +1,165 @@
+"""The tabletop's tasks: its suites, and the broad mix for pretraining."""
+
+from collections.abc import Mapping, Sequence
+import dataclasses
+import random
+from typing import NamedTuple
+
+import numpy as np
+
+from vlatrace_jax import env
+from vlatrace_jax.envs.tabletop import scene
+
+# How cube_1 is told from cube_2 when they have the same colour.
+RELATIONS = {
+  "left": "left cube",
+  "right": "right cube",
+  "front": "front cube",
+  "back": "back cube",
+  "ball": "cube next to the ball",
+  "capsule": "cube next to the capsule",
+  "mat": "cube on the mat",
+}
+
+
+class Layout(NamedTuple):
+  """What the starts of a task have in common.
+
+  Attributes:
+    colors: Each object's colour, or None where every start draws its own.
+    relation: One of `RELATIONS` if the cubes are twins, else None.
+  """
+
+  colors: tuple[str | None, ...]
+  relation: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Task(env.Task):
+  """A tabletop task.
+
+  Attributes:
+    layout: Its starts.
+    subgoals: One or two pairs of an object and the item to put it on.
+  """
+
+  layout: Layout
+  subgoals: tuple[tuple[str, str], ...]
+
+  @property
+  def goal(self) -> np.ndarray:
+    """The subgoals as `goals` takes them."""
+    pairs = (self.subgoals[0], self.subgoals[-1])
+    return np.array(
+      [[scene.ITEMS.index(item) for item in pair] for pair in pairs], np.int32
+    )
+
+
+_PICK = "pick up the {} and place it on the {}"
+_PUT = "put the {} on the {}"
+_BOTH = "put the {} on the {} and the {} on the {}"
+
+
+def _task(template: str, layout: Layout, *subgoals: tuple[str, str]) -> Task:
+  def called(item: str) -> str:
+    if item in scene.PLACES:
+      return item
+    if layout.relation and item == "cube_1":
+      return RELATIONS[layout.relation]
+    index = scene.OBJECTS.index(item)
+    return " ".join(filter(None, [layout.colors[index], scene.SHAPES[index]]))
+
+  text = template.format(*(called(item) for pair in subgoals for item in pair))
+  return Task(text.replace(" ", "_"), text, layout, subgoals)
+
+
+def _colored(**colors: str) -> Layout:
+  return Layout(tuple(map(colors.get, scene.OBJECTS)))
+
+
+def _twins(relation: str) -> Layout:
+  return Layout(("red", "red", None, None), relation)
+
+
+def _long(first: tuple[str, str], second: tuple[str, str], **c: str) -> Task:
+  return _task(_BOTH, _colored(**c), first, second)
+
+
+_GOAL_SCENE = Layout(("red", "blue", "green", "yellow"))
+
+SUITES: Mapping[str, Sequence[Task]] = {
+  "tabletop_spatial": tuple(
+    _task(_PICK, _twins(relation), ("cube_1", "plate"))
+    for relation in ("left", "right", "ball", "capsule", "mat")
+  ),
+  "tabletop_object": tuple(
+    _task(_PICK, _colored(**{name: color}), (name, "plate"))
+    for name, color in [
+      ("cube_1", "green"),
+      ("cube_1", "purple"),
+      ("cube_1", "yellow"),
+      ("ball", "blue"),
+      ("capsule", "cyan"),
+    ]
+  ),
+  "tabletop_goal": tuple(
+    _task(_PUT, _GOAL_SCENE, subgoal)
+    for subgoal in [
+      ("cube_1", "plate"),
+      ("cube_2", "mat"),
+      ("ball", "mat"),
+      ("capsule", "plate"),
+      ("cube_1", "cube_2"),
+    ]
+  ),
+  "tabletop_long": (
+    _long(("cube_1", "plate"), ("ball", "mat"), cube_1="cyan", ball="red"),
+    _long(
+      ("cube_1", "mat"), ("cube_2", "plate"), cube_1="green", cube_2="yellow"
+    ),
+    _long(
+      ("ball", "plate"), ("capsule", "mat"), ball="purple", capsule="green"
+    ),
+    _long(
+      ("capsule", "plate"), ("cube_1", "mat"), capsule="blue", cube_1="purple"
+    ),
+    _long(
+      ("cube_1", "plate"), ("cube_2", "cube_1"), cube_1="blue", cube_2="yellow"
+    ),
+  ),
+  # Scenes of the suites above, with instructions that fine-tuning never has.
+  "tabletop_unseen": (
+    _task(_PUT, _GOAL_SCENE, ("cube_2", "plate")),
+    _task(_PUT, _GOAL_SCENE, ("ball", "plate")),
+    _task(_PUT, _GOAL_SCENE, ("capsule", "mat")),
+    _task(_PICK, _twins("left"), ("ball", "plate")),
+    _task(_PICK, _twins("ball"), ("capsule", "plate")),
+    _task(_PICK, _colored(cube_1="green"), ("ball", "plate")),
+  ),
+}
+FINE_TUNING = tuple(SUITES)[:4]
+MAX_STEPS = dict.fromkeys(SUITES, 50) | {"tabletop_long": 100}
+
+
+def random_task(rng: random.Random) -> Task:
+  """Draws from the broad mix: any colours, objects, relations and places."""
+  colors: list[str | None] = [*rng.sample(list(scene.COLORS), 2)]
+  # There is one ball and one capsule, so their colours may go unsaid.
+  colors += rng.choices([*scene.COLORS, None], k=2)
+  layout = Layout(tuple(colors))
+  first, second = rng.sample(scene.OBJECTS, 2)
+  place, other_place = rng.sample(scene.PLACES, 2)
+  template, kind = rng.choice([_PICK, _PUT]), rng.random()
+  if kind < 0.3:
+    relation = rng.choice(list(RELATIONS))
+    layout = Layout((colors[0], colors[0], *colors[2:]), relation)
+    place = "plate" if relation == "mat" else place
+    first = "cube_1" if kind < 0.27 else rng.choice(["ball", "capsule"])
+    return _task(template, layout, (first, place))
+  if kind < 0.62:
+    return _task(template, layout, (first, place))
+  if kind < 0.72:
+    return _task(template, layout, ("cube_1", "cube_2"))
+  if kind < 0.92:
+    return _task(_BOTH, layout, (first, place), (second, other_place))
+  return _task(_BOTH, layout, ("cube_1", place), ("cube_2", "cube_1"))

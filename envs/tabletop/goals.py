@@ -1,0 +1,70 @@
+"""When an object is held and when it is put down, in NumPy or JAX.
+
+A goal is `[..., 2, 2]`: for each of two subgoals, an object and the item that
+it must rest on, as indices into `scene.ITEMS`. A task with one subgoal repeats
+it.
+"""
+
+from typing import Any, NamedTuple
+
+from vlatrace_jax.envs.tabletop import arm
+from vlatrace_jax.envs.tabletop import scene
+
+_WIDTH = 2 * scene.RADIUS
+_HEIGHT_TOLERANCE = 0.006
+_AT_REST = 0.05  # Metres a second.
+
+
+class Subgoals(NamedTuple):
+  """How each subgoal stands, `[..., 2]` or `[..., 2, 3]`.
+
+  Attributes:
+    position: Where its object is.
+    destination: Where the object would be, if it were put down perfectly.
+    held: Whether the fingers are closed on it.
+    placed: Whether it lies on its item, and the fingers have let go.
+  """
+
+  position: Any
+  destination: Any
+  held: Any
+  placed: Any
+
+
+def survey(frame: scene.Frame, goal: Any) -> Subgoals:
+  """Measures a goal's two subgoals."""
+  xp = frame.qpos.__array_namespace__()
+  objects = scene.object_positions(frame.qpos)
+  on_places = xp.concat(
+    [frame.places, xp.full_like(frame.places[..., :1], scene.RADIUS)], axis=-1
+  )
+  on_objects = xp.concat([objects[..., :2], objects[..., 2:] + _WIDTH], axis=-1)
+  spots = xp.concat([on_objects, on_places], axis=-2)
+  position = xp.take_along_axis(objects, goal[..., :1], axis=-2)
+  destination = xp.take_along_axis(spots, goal[..., 1:], axis=-2)
+
+  from_hand = position - arm.pose(frame.qpos)[..., None, :3]
+  opening = arm.opening(frame.qpos)[..., None]
+  held = (
+    (xp.linalg.norm(from_hand, axis=-1) < 1.5 * scene.RADIUS)
+    & (opening > 0.6 * _WIDTH)
+    & (opening < 1.45 * _WIDTH)
+  )
+  miss = position - destination
+  on_a_place = goal[..., 1] >= len(scene.OBJECTS)
+  reach = xp.where(on_a_place, scene.PLACE_RADIUS - 0.005, scene.RADIUS)
+  placed = (
+    (xp.linalg.norm(miss[..., :2], axis=-1) < reach)
+    & (xp.abs(miss[..., 2]) < _HEIGHT_TOLERANCE)
+    & ~held
+  )
+  return Subgoals(position, destination, held, placed)
+
+
+def reached(frame: scene.Frame, qvel: Any, goal: Any) -> Any:
+  """Returns whether every subgoal's object is placed and at rest."""
+  xp = qvel.__array_namespace__()
+  free = qvel[..., scene.ROBOT_JOINTS :].reshape(*qvel.shape[:-1], -1, 6)
+  speeds = xp.linalg.norm(free[..., :3], axis=-1)
+  still = xp.take_along_axis(speeds, goal[..., 0], axis=-1) < _AT_REST
+  return xp.all(survey(frame, goal).placed & still, axis=-1)

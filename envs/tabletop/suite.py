@@ -1,0 +1,90 @@
+"""One of the tabletop's suites: its tasks, their starts and their world."""
+
+from collections.abc import Sequence
+import hashlib
+import random
+
+import jax
+
+from vlatrace_jax import errors
+from vlatrace_jax.envs.tabletop import catalog
+from vlatrace_jax.envs.tabletop import scene
+from vlatrace_jax.envs.tabletop import starts
+from vlatrace_jax.envs.tabletop import world
+
+_MOST_SEED = 2**32 - 1
+_SLOTS_ON_CPUS, _SLOTS_ON_ACCELERATORS = 128, 4096
+
+
+class Suite:
+  """Implements `env.SeededSuite`. See `envs.load` for the arguments."""
+
+  def __init__(self, name: str, env_seed: int, seed: int = 0):
+    self.name = name
+    self.tasks = catalog.SUITES[name]
+    self.max_steps = catalog.MAX_STEPS[name]
+    self.env_seed = errors.check_count(
+      "env_seed", env_seed, least=0, most=_MOST_SEED
+    )
+    self.seed = errors.check_count("seed", seed, least=0, most=_MOST_SEED)
+
+  def with_seed(self, seed: int) -> "Suite":
+    """Returns the same tasks with the starts of another seed."""
+    return Suite(self.name, self.env_seed, seed)
+
+  def choose_physics(self, physics: str) -> str:
+    """Resolves `auto`, and refuses an engine that cannot run the tabletop."""
+    if physics == "auto":
+      return "mujoco" if jax.default_backend() == "cpu" else "mjx"
+    if physics not in world.ENGINES:
+      raise errors.UserError(
+        f"--physics={physics} cannot run {self.name}. Choose from: auto, "
+        f"{', '.join(world.ENGINES)}."
+      )
+    return physics
+
+  def check_ready(self, tasks: Sequence[int], cameras: Sequence[str]) -> None:
+    """Does nothing: the tabletop needs no files and no OpenGL."""
+
+  def trials(self, task: int) -> int:
+    """Returns how many starts a task has: as many as noise can tell apart."""
+    return _MOST_SEED
+
+  def start(self, task: int, trial: int) -> scene.Frame:
+    """Returns the state in which the policy takes its first step."""
+    task = errors.check_count("task", task, least=0, most=len(self.tasks) - 1)
+    trial = errors.check_count("trial", trial, least=0)
+    # Training seeds its starts with other words, so it never sees these.
+    name = f"trial {self.name} {self.env_seed} {self.seed} {task} {trial}"
+    return starts.draw(self.tasks[task].layout, random.Random(name))
+
+  def fingerprint(self, task: int, trial: int) -> str:
+    """Returns a digest that changes whenever the scene or the start does."""
+    digest = hashlib.sha256(
+      f"{scene.REVISION} {self.tasks[task].name}".encode()
+    )
+    for array in self.start(task, trial):
+      digest.update(array.tobytes())
+    return digest.hexdigest()[:12]
+
+  def caveats(self, task: int) -> list[str]:
+    """Returns no reasons: nothing stands in for any part of the tabletop."""
+    return []
+
+  def group_by_scene(self, tasks: Sequence[int]) -> list[list[int]]:
+    """Returns one group, since all tasks share the scene."""
+    return [list(tasks)]
+
+  def open(
+    self, tasks: Sequence[int], *, physics: str, slots: int | None = None
+  ) -> world.World:
+    """Builds the world."""
+    if slots is None:
+      on_cpu = jax.default_backend() == "cpu"
+      slots = _SLOTS_ON_CPUS if on_cpu else _SLOTS_ON_ACCELERATORS
+    return world.World(
+      self.tasks,
+      self.start,
+      physics=self.choose_physics(physics),
+      slots=errors.check_count("batch_size", slots),
+    )

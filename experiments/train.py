@@ -1,0 +1,83 @@
+"""Trains a small π0.5 or OpenVLA on the tabletop, in the paper's three stages.
+
+C0 learns captions, C1 actions on a broad mix of tasks, and C2 the four suites.
+The defaults made the built-in models, and are a job for a GPU. Run the same
+command again to resume it.
+"""
+
+import sys
+
+from absl import flags
+
+from vlatrace_jax import errors
+from vlatrace_jax.experiments import command
+from vlatrace_jax.experiments.training import settings as settings_lib
+
+
+def _define(values: flags.FlagValues) -> None:
+  usual = settings_lib.Settings()
+  steps = ", ".join(f"{n} for {s}" for s, n in settings_lib.STEPS.items())
+  for define, name, default, text in [
+    (flags.DEFINE_string, "family", usual.family, "pi05 or openvla."),
+    (flags.DEFINE_list, "stages", ",".join(usual.stages), "Those to train."),
+    (flags.DEFINE_list, "steps", None, f"For each stage. By default {steps}."),
+    (
+      flags.DEFINE_string,
+      "checkpoint",
+      None,
+      "A small model to start from, such as pi05-tiny/c1.",
+    ),
+    (flags.DEFINE_integer, "batch_size", usual.batch_size, "Examples a step."),
+    (
+      flags.DEFINE_integer,
+      "episodes",
+      usual.episodes,
+      "Demonstrations for each stage of actions.",
+    ),
+    (
+      flags.DEFINE_integer,
+      "seed",
+      usual.seed,
+      "Decides the first weights, the demonstrations and their order.",
+    ),
+    (
+      flags.DEFINE_integer,
+      "planted_layer",
+      None,
+      "Lets C2's actions read the image and the text at this layer only, so "
+      "that a probe has a known answer to find.",
+    ),
+    (
+      flags.DEFINE_string,
+      "output_dir",
+      None,
+      "Gets a checkpoint for each stage. By default runs/train-FAMILY.",
+    ),
+  ]:
+    define(name, default, text, flag_values=values)  # type: ignore[operator]
+
+
+def _main(values: flags.FlagValues) -> int:
+  given = values.flag_values_dict()
+  output_dir = given.pop("output_dir") or f"runs/train-{values.family}"
+  given["stages"] = tuple(values.stages)
+  if values.steps is not None:
+    if not all(text.isascii() and text.isdigit() for text in values.steps):
+      raise errors.UserError(
+        f"--steps={','.join(values.steps)} must be whole numbers, one a stage."
+      )
+    given["steps"] = tuple(map(int, values.steps))
+  settings = settings_lib.Settings(**given)
+
+  from vlatrace_jax.experiments.training import course
+  from vlatrace_jax.system import compilation
+
+  compilation.keep_programs()
+  print(f"Done. Use it as --checkpoint={course.train(settings, output_dir)}")
+  return 0
+
+
+COMMAND = command.Command("train", __doc__, _define, _main)
+
+if __name__ == "__main__":
+  sys.exit(COMMAND.run(sys.argv[1:]))

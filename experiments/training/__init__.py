@@ -1,0 +1,1 @@
+"""Trains the small models on the tabletop."""

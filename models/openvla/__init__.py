@@ -1,0 +1,1 @@
+"""OpenVLA (Kim et al., 2024)."""

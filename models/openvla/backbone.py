@@ -1,0 +1,167 @@
+"""Prismatic, the VLM inside OpenVLA: DINOv2 and SigLIP, a projector and Llama.
+
+The sequence is BOS, each camera's patches, the rest of the padded prompt, then
+the actions.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import chex
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import attention
+from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import policy
+from vlatrace_jax import precision
+from vlatrace_jax import tokens
+from vlatrace_jax.models import decoder
+from vlatrace_jax.models import layers
+from vlatrace_jax.models import vit
+
+Role = tokens.Role
+
+CAMERAS = ("main", "wrist")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+  """Sizes.
+
+  Attributes:
+    dino: DINOv2, up to the block whose output is used.
+    siglip: SigLIP, likewise.
+    language: Llama.
+    vocabulary: Rows of the embedding.
+    pixel_means: What each tower subtracts from RGB in [0, 1].
+    pixel_deviations: What it then divides by.
+  """
+
+  dino: vit.Config
+  siglip: vit.Config
+  language: decoder.Config
+  vocabulary: int
+  # DINOv2's are ImageNet's, rounded to bfloat16 as in the released models.
+  pixel_means: tuple[tuple[float, ...], ...] = (
+    (0.484375, 0.455078125, 0.40625),
+    (0.5, 0.5, 0.5),
+  )
+  pixel_deviations: tuple[tuple[float, ...], ...] = (
+    (0.228515625, 0.2236328125, 0.224609375),
+    (0.5, 0.5, 0.5),
+  )
+
+
+class Pass(NamedTuple):
+  """What one pass of some tokens through Llama gives.
+
+  Attributes:
+    final: Their states after the last norm, `[tokens, width]`.
+    cache: Each layer's keys and values.
+    record: The taps.
+  """
+
+  final: jax.Array
+  cache: decoder.Cache
+  record: policy.Record
+
+
+class Backbone(nnx.Module):
+  """The weights, and the parts of a forward pass for one example."""
+
+  def __init__(self, config: Config, *, rngs: nnx.Rngs):
+    self.config = config
+    seen, width = config.dino.width + config.siglip.width, config.language.width
+    self.dino = vit.Vit(config.dino, rngs=rngs)
+    self.siglip = vit.Vit(config.siglip, rngs=rngs)
+    self.projector_in = layers.Dense((seen,), (4 * seen,), rngs=rngs)
+    self.projector_middle = layers.Dense((4 * seen,), (width,), rngs=rngs)
+    self.projector_out = layers.Dense((width,), (width,), rngs=rngs)
+    self.embedding = layers.normal(rngs, (config.vocabulary, width), width)
+    self.language = decoder.Blocks(config.language, adaptive=False, rngs=rngs)
+    self.language_norm = decoder.Norm(width, epsilon=config.language.epsilon)
+
+  def features(self, image: jax.Array) -> jax.Array:
+    """Maps RGB bytes to both towers' features, `[patches, widths]`."""
+    chex.assert_type(image, jnp.uint8)
+    means, deviations = map(
+      np.float32, (self.config.pixel_means, self.config.pixel_deviations)
+    )
+    dino, siglip = (image / 255 - means[:, None, None]) / deviations[
+      :, None, None
+    ]
+    return jnp.concat([self.dino(dino), self.siglip(siglip)], axis=-1)
+
+  def embed_words(self, ids: jax.Array) -> jax.Array:
+    """Looks tokens up."""
+    return precision.read(self.embedding[...][ids]).astype(jnp.float32)
+
+  def embed(self, inputs: policy.Inputs) -> jax.Array:
+    """Returns the prefix's first states, in the order of `prefix_roles`."""
+    gelu = layers.ACTIVATIONS["exact_gelu"]
+    x = gelu(self.projector_in(jax.vmap(self.features)(inputs.images)))
+    patches = self.projector_out(gelu(self.projector_middle(x)))
+    words = self.embed_words(inputs.token_ids)
+    return jnp.concat([words[:1], *patches, words[1:]])
+
+  def run(
+    self,
+    first: jax.Array,
+    roles: jax.Array,
+    knockout: knockout_lib.Knockout,
+    blocked_tokens: jax.Array | None,
+    taps: policy.Taps,
+    *,
+    watched: jax.Array,
+    earlier: decoder.Cache | None = None,
+    causal: bool = True,
+  ) -> Pass:
+    """Runs the last tokens of a sequence through Llama.
+
+    Args:
+      first: Their states before the first layer, `[queries, width]`.
+      roles: Of the whole sequence so far, `[keys]`.
+      knockout: Edges to remove, by role.
+      blocked_tokens: Edges to remove, by token. It may cover later tokens too.
+      taps: What to record.
+      watched: The queries whose attention is recorded.
+      earlier: The cache of the tokens before them.
+      causal: Whether a token is blind to later ones.
+
+    Returns:
+      The pass. Its record may hold `hidden`, `final` and `attention`.
+    """
+    queries, keys = len(first), len(roles)
+    real = roles != Role.PADDING
+    positions = (jnp.cumsum(real) - 1)[-queries:]
+    base = real[-queries:, None] & real
+    if causal:
+      base &= np.tri(queries, keys, keys - queries, dtype=bool)
+    if blocked_tokens is not None:
+      blocked_tokens = blocked_tokens[:, keys - queries : keys, :keys]
+
+    def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
+      block, cache, *blocked = parts
+      allowed = attention.mask(base, roles, *blocked)
+      x, cache, weights = block(x, positions, allowed, earlier=cache)
+      seen = weights[:, watched].mean(axis=0) if taps.attention else None
+      return x, (cache, x if taps.hidden else None, seen)
+
+    last, (cache, hidden, seen) = jax.lax.scan(
+      layer, first, (self.language, earlier, knockout.blocked, blocked_tokens)
+    )
+    final, _ = self.language_norm(last)
+    record = {"attention": seen} if taps.attention else {}
+    if taps.hidden:
+      record |= {"hidden": jnp.concat([first[None], hidden]), "final": final}
+    return Pass(final, cache, record)
+
+
+def prefix_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
+  """Returns the role of every token before the actions."""
+  cameras = [tokens.OF_CAMERA[name] for name in CAMERAS[: len(inputs.images)]]
+  patches = np.repeat(cameras, config.dino.grid**2)
+  return jnp.concat([inputs.text_roles[:1], patches, inputs.text_roles[1:]])

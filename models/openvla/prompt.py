@@ -1,0 +1,61 @@
+"""OpenVLA's prompt, with the role of every token."""
+
+from collections.abc import Iterable
+import pathlib
+
+import numpy as np
+
+from vlatrace_jax import errors
+from vlatrace_jax import tokens
+from vlatrace_jax.models import pieces
+
+Role = tokens.Role
+
+_BEFORE, _AFTER = "In: What action should the robot take to ", "?\nOut:"
+_BLANK = "▁"
+
+
+class Tokenizer:
+  """Llama 2's SentencePiece model.
+
+  Attributes:
+    size: Its number of pieces.
+    digest: A digest of its file.
+  """
+
+  def __init__(self, file: pathlib.Path):
+    self._pieces, self.digest = pieces.read(file, "Llama 2's tokenizer.model")
+    self._blank = self._pieces.piece_to_id(_BLANK)
+    if self._pieces.bos_id() < 0 or self._pieces.is_unknown(self._blank):
+      raise errors.UserError(
+        f"{file} has no start or blank token, so it is not Llama 2's. Pass the "
+        "checkpoint's tokenizer.model as --tokenizer."
+      )
+    self.size = self._pieces.get_piece_size()
+
+  def encode(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a prompt's ids and roles, padded on the right."""
+    ids, roles = pieces.encode_parts(
+      self._pieces,
+      (_BEFORE, Role.TEMPLATE),
+      (instruction.lower(), Role.INSTRUCTION),
+      (_AFTER, Role.TEMPLATE),
+    )
+    # Training saw a blank between the colon and the first action token.
+    return pieces.pad(
+      [self._pieces.bos_id(), *ids, self._blank],
+      [Role.BOS, *roles, Role.NEWLINE],
+    )
+
+  def encode_plain(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids and roles of a text without the template."""
+    ids = self._pieces.encode(text)
+    return pieces.pad(
+      [self._pieces.bos_id(), *ids], [Role.BOS, *[Role.INSTRUCTION] * len(ids)]
+    )
+
+
+def fit_tokenizer(sentences: Iterable[str], size: int) -> bytes:
+  """Returns a small SentencePiece model with Llama 2's conventions."""
+  template = [_BEFORE + _AFTER.partition("\n")[0], "a.Out:"] * 100
+  return pieces.fit([*sentences, *template], size)

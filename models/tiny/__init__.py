@@ -1,0 +1,1 @@
+"""Small members of the families, which `vlatrace train` makes."""

@@ -1,0 +1,146 @@
+"""A trained stage on disk. `docs/tiny-models.md` describes the format."""
+
+from collections.abc import Mapping
+import hashlib
+import json
+import pathlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from safetensors import numpy as safetensors_numpy
+
+from vlatrace_jax import errors
+from vlatrace_jax import policy
+from vlatrace_jax import precision
+from vlatrace_jax.models import named_weights
+from vlatrace_jax.models.tiny import family as family_lib
+from vlatrace_jax.models.tiny import openvla
+from vlatrace_jax.models.tiny import pi05
+from vlatrace_jax.system import files
+
+FORMAT_VERSION = 1
+CARD = "vlatrace_model.json"
+WEIGHTS = "weights.safetensors"
+TOKENIZER = "tokenizer.model"
+STAGES = ("c0", "c1", "c2")
+FAMILIES: Mapping[str, type[family_lib.Family]] = {
+  "pi05": pi05.Family,
+  "openvla": openvla.Family,
+}
+SHIPPED = pathlib.Path(__file__).parent / "data"
+BUILT_IN = tuple(f"{name}-tiny" for name in FAMILIES)
+
+
+def find(checkpoint: files.PathLike) -> pathlib.Path | None:
+  """Returns the stage that a built-in name or a path stands for, if any."""
+  text = str(checkpoint)
+  name, _, stage = text.partition("/")
+  if isinstance(checkpoint, str) and name in BUILT_IN:
+    if pathlib.Path(text).exists():
+      raise errors.UserError(
+        f"--checkpoint={text} is both a built-in model and a path here. Write "
+        f"./{text} for the path, or rename it to use the built-in one."
+      )
+    if stage and stage not in STAGES:
+      raise errors.unknown(f"stage of {name}", stage, STAGES)
+    return SHIPPED / name / (stage or STAGES[-1])
+  if "://" in text:
+    return None
+  path = files.user_path("--checkpoint", checkpoint)
+  # A training run stands for its last stage.
+  choices = [path, *(path / stage for stage in reversed(STAGES))]
+  return next((it for it in choices if (it / CARD).is_file()), None)
+
+
+def write(
+  folder: pathlib.Path,
+  card: Mapping[str, Any],
+  weights: family_lib.Weights,
+  tokenizer: bytes,
+) -> None:
+  """Publishes a stage. It counts as there once its card is."""
+  halved = {name: np.asarray(it, np.float16) for name, it in weights.items()}
+  for name, content in [
+    (WEIGHTS, safetensors_numpy.save(halved)),
+    (TOKENIZER, tokenizer),
+  ]:
+    with files.replacing(folder / name) as scratch:
+      scratch.write_bytes(content)
+  text = json.dumps({"format_version": FORMAT_VERSION, **card}, indent=1)
+  files.write_text(folder / CARD, text + "\n")
+
+
+class Stage:
+  """A stage, read and checked.
+
+  Attributes:
+    card: Its JSON file.
+    family: Its network's sizes and its tokenizer.
+    weights: As stored, by name.
+    digest: Of its weights' file.
+  """
+
+  def __init__(self, folder: pathlib.Path):
+    try:
+      self.card = json.loads((folder / CARD).read_bytes())
+      version = self.card["format_version"]
+      if version > FORMAT_VERSION:
+        raise errors.UserError(
+          f"{folder} has format version {version}, and this release reads up "
+          f"to {FORMAT_VERSION}. Upgrade vlatrace-jax."
+        )
+      self.family = FAMILIES[self.card["family"]](
+        self.card["sizes"], folder / TOKENIZER
+      )
+      self.suites = tuple(self.card["suites"])
+      self._skeleton = self.family.skeleton()
+      content = (folder / WEIGHTS).read_bytes()
+      self.weights = safetensors_numpy.load(content)
+      _check(self.weights, named_weights.of(self._skeleton))
+    except errors.UserError:
+      raise
+    except (
+      *(ValueError, KeyError, TypeError),
+      *(FileNotFoundError, safetensors.SafetensorError),
+    ) as error:
+      raise errors.UserError(
+        f"The checkpoint {folder} is damaged ({error!r}). Copy it again."
+      ) from None
+    self.digest = hashlib.sha256(content).hexdigest()
+
+  def open_policy(self, name: str, dtype: str, **options: Any) -> policy.Policy:
+    """Returns its policy, which results will call `name`."""
+
+    def read_weights() -> tuple[Any, str]:
+      held = {
+        key: precision.hold(
+          weight.astype(jnp.dtype(named_weights.dtype_of(key, dtype)))
+        )
+        for key, weight in self.weights.items()
+      }
+      return named_weights.fill(self._skeleton, held), self.digest
+
+    return self.family.open_policy(
+      read_weights,
+      dtype=dtype,
+      origins={
+        "checkpoint": name,
+        "tokenizer": "its own",
+        "norm_stats": "its own",
+      },
+      suites=self.suites,
+      light=True,
+      **options,
+    )
+
+
+def _check(stored: family_lib.Weights, expected: family_lib.Weights) -> None:
+  if odd := stored.keys() ^ expected.keys():
+    raise ValueError(f"{min(odd)} is missing or surplus")
+  for name, weight in stored.items():
+    if weight.shape != expected[name].shape:
+      raise ValueError(f"{name} is {weight.shape}, not {expected[name].shape}")
+    if not np.isfinite(weight).all():
+      raise ValueError(f"{name} holds NaN or infinity")

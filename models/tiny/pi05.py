@@ -1,0 +1,159 @@
+"""A small π0.5: PaliGemma learns captions, then its expert to act."""
+
+from collections.abc import Callable, Iterable, Mapping
+import dataclasses
+import pathlib
+from typing import Any
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import errors
+from vlatrace_jax import policy
+from vlatrace_jax import precision
+from vlatrace_jax.models import decoder
+from vlatrace_jax.models import named_weights
+from vlatrace_jax.models import vit
+from vlatrace_jax.models.pi05 import network as network_lib
+from vlatrace_jax.models.pi05 import policy as pi05_policy
+from vlatrace_jax.models.pi05 import prompt
+from vlatrace_jax.models.pi05 import recipe
+from vlatrace_jax.models.pi05 import statistics
+from vlatrace_jax.models.tiny import family
+
+_CONFIG = network_lib.Config(
+  vit.Config(depth=2, width=96, heads=3, mlp_width=192, patch=10, grid=8),
+  decoder.Config(
+    depth=6, width=96, heads=4, key_heads=1, head_width=24, mlp_width=256
+  ),
+  expert_width=64,
+  expert_mlp_width=192,
+  vocabulary=512,
+  action_width=7,
+)
+_HORIZON = 4
+# The prefix costs far more than the expert, so it serves several draws.
+_DRAWS = 4
+_ACTIONS = statistics.Quantiles(family.ACTION_LOW, family.ACTION_HIGH)
+# Like `pi05_libero`, it does not read the state.
+_STATE = statistics.Quantiles(-np.ones(8), np.ones(8))
+
+
+class Family:
+  """Implements `family.Family`."""
+
+  cameras: tuple[str, ...] = network_lib.CAMERAS
+  options: tuple[str, ...] = ("replan_steps",)
+
+  def __init__(self, sizes: Mapping[str, Any], tokenizer: pathlib.Path):
+    given = dict(sizes)
+    self.horizon = given.pop("action_horizon")
+    given["vision"] = vit.Config(**given["vision"])
+    given["language"] = decoder.Config(**given["language"])
+    self._config = network_lib.Config(**given)
+    self._tokenizer = prompt.Tokenizer(tokenizer)
+    self._baseline = family.no_knockout(self._config.language.depth)
+
+  @staticmethod
+  def sizes(*, acts: bool) -> dict[str, Any]:
+    """Returns the sizes to train, for JSON."""
+    sizes = dataclasses.asdict(_CONFIG) | {"action_horizon": _HORIZON}
+    return sizes if acts else sizes | {"expert_width": 0}
+
+  @staticmethod
+  def fit_tokenizer(sentences: Iterable[str]) -> bytes:
+    """Returns a SentencePiece model."""
+    return prompt.fit_tokenizer(sentences, _CONFIG.vocabulary)
+
+  def skeleton(self) -> network_lib.Network:
+    """Returns the network, with shapes for weights."""
+    return nnx.eval_shape(lambda: self._build(0))
+
+  def initial_weights(self, seed: Any) -> family.Weights:
+    """Returns the weights that training starts from."""
+    weights = family.with_grid_positions(named_weights.of(self._build(seed)))
+    # Adaptive norms start as plain ones, with their gates open.
+    for name, weight in weights.items():
+      if name.endswith("modulation/kernel"):
+        weights[name] = jnp.zeros_like(weight)
+      elif name.endswith("modulation/bias"):
+        weights[name] = weight.at[..., -self._config.expert_width :].set(1)
+    return weights
+
+  def instruct(self, instruction: str) -> family.Prompt:
+    """Tokenizes an instruction as the policy will."""
+    return self._tokenizer.encode(instruction)
+
+  def caption(self, text: str) -> family.Prompt:
+    """Tokenizes a caption."""
+    return self._tokenizer.encode(text)
+
+  def caption_loss(
+    self, network: network_lib.Network, inputs: policy.Inputs
+  ) -> jax.Array:
+    """Scores a caption as PaliGemma's suffix: causal, and unseen by patches."""
+    words = len(inputs.token_ids)
+    count = len(network_lib.prefix_roles(self._config, inputs.text_roles))
+    later = ~np.tri(count, dtype=bool) & (np.arange(count) >= count - words)
+    blocked = jnp.broadcast_to(
+      later, (self._config.language.depth, count, count)
+    )
+    _, record = network.encode(
+      inputs, self._baseline, blocked, policy.Taps(hidden=True)
+    )
+    final = record["final"][-words:-1]
+    logits = precision.einsum("td,vd->tv", final, network.embedding)
+    return family.next_token_loss(logits, inputs)
+
+  def action_loss(
+    self,
+    network: network_lib.Network,
+    inputs: policy.Inputs,
+    actions: Any,
+    key: jax.Array,
+  ) -> jax.Array:
+    """Scores the flow towards a chunk of actions, as openpi does."""
+    given = (self._baseline, None, policy.Taps())
+    context, _ = network.encode(inputs, *given)
+    actions = _ACTIONS.normalize(actions)
+
+    def loss(key: jax.Array) -> jax.Array:
+      noise_key, time_key = jax.random.split(key)
+      noise = jax.random.normal(noise_key, actions.shape)
+      # Beta(1.5, 1), which favours noisy times.
+      time = jax.random.uniform(time_key) ** (1 / 1.5) * 0.999 + 0.001
+      noisy = time * noise + (1 - time) * actions
+      velocity, _ = network.velocity(context, noisy, time, *given)
+      return jnp.mean((velocity - (noise - actions)) ** 2)
+
+    return jax.vmap(loss)(jax.random.split(key, _DRAWS)).mean()
+
+  @staticmethod
+  def check_plant(layer: int) -> None:
+    """Refuses a layer that the model lacks."""
+    last = _CONFIG.language.depth - 1
+    errors.check_count("planted_layer", layer, least=0, most=last)
+
+  def plant(self, weights: family.Weights, layer: int) -> family.Weights:
+    """Zeroes what the expert's attention writes, at all layers but one."""
+    depth = self._config.language.depth
+    kept = (np.arange(depth) == layer)[:, None, None, None]
+    return weights | {"expert/out": weights["expert/out"] * kept}
+
+  def open_policy(
+    self, read_weights: Callable[[], tuple[Any, str]], **options: Any
+  ) -> pi05_policy.Policy:
+    """Returns the policy, which by default executes whole chunks."""
+    return pi05_policy.Policy(
+      self._config,
+      read_weights,
+      recipe=recipe.Recipe(self.horizon, state_in_prompt=False),
+      tokenizer=self._tokenizer,
+      statistics=statistics.Statistics(_STATE, _ACTIONS),
+      **{"replan_steps": self.horizon, **options},
+    )
+
+  def _build(self, seed: Any) -> network_lib.Network:
+    return network_lib.Network(self._config, rngs=nnx.Rngs(seed))
