@@ -1,4 +1,4 @@
-"""Measures LIBERO's and CKA's speed, and π0.5's cost at full size.
+"""Measures the worlds' and CKA's speed, and π0.5's cost at full size.
 
 Without --checkpoint, the LIBERO part runs a small π0.5 with random weights.
 """
@@ -9,7 +9,6 @@ import tempfile
 
 from absl import flags
 
-from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
@@ -19,9 +18,9 @@ def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_list(
     "parts",
     "libero",
-    "Any of libero, cka and full_size. The last writes random weights, needs "
-    "14 GB of disk and 16 GB of memory, and runs in bfloat16 unless --dtype is "
-    "given.",
+    "Any of libero, tabletop, tabletop_memory, cka and full_size. The last "
+    "writes random weights, needs 14 GB of disk and 16 GB of memory, and "
+    "runs in bfloat16 unless --dtype is given.",
     flag_values=values,
   )
   common_flags.define_policy(values)
@@ -31,12 +30,14 @@ def _define(values: flags.FlagValues) -> None:
 
 def _libero(values: flags.FlagValues) -> None:
   from vlatrace_jax.envs.libero import catalog
+  from vlatrace_jax.envs.libero import suite as suite_lib
   from vlatrace_jax.envs.libero.original import launcher
   from vlatrace_jax.experiments.benchmarks import libero_speed
   from vlatrace_jax.models.pi05 import synthetic
 
-  suite = envs.load(
+  suite = suite_lib.Suite(
     "libero_spatial",
+    7,
     libero_root=values.libero_root,
     robosuite_root=values.robosuite_root,
   )
@@ -71,6 +72,40 @@ def _libero(values: flags.FlagValues) -> None:
     )
 
 
+def _tabletop(_: flags.FlagValues) -> None:
+  from vlatrace_jax.experiments.benchmarks import process
+  from vlatrace_jax.experiments.benchmarks import tabletop
+
+  print("A sweep of pi05-tiny, in a fresh process with no cache.", flush=True)
+  cost = process.run_fresh(tabletop.time_sweep)
+  print(
+    f"{cost.episodes} episodes ({cost.steps} steps) on {cost.physics}: "
+    f"{cost.seconds:.0f} s, {cost.peak_bytes / 1e9:.2f} GB of host memory."
+  )
+
+
+def _tabletop_memory(_: flags.FlagValues) -> None:
+  from vlatrace_jax.experiments.benchmarks import process
+  from vlatrace_jax.experiments.benchmarks import tabletop
+
+  total = tabletop.SOAK_EPISODES
+  print(
+    f"{total} episodes of pi05-tiny on mjx, {tabletop.SLOTS} at once.",
+    flush=True,
+  )
+  soak = process.run_fresh(tabletop.soak)
+  print(f"Up to {soak.max_steps} steps each, in {soak.seconds:.0f} s.")
+  print(f"{'episodes ended':<16}{'host':>10}{'accelerator':>14}")
+  rows = [
+    next(it for it in soak.samples if it.episodes >= fifths * total // 5)
+    for fifths in range(1, 6)
+  ]
+  peak = ("peak", soak.peak_host_bytes, soak.peak_device_bytes)
+  for label, host, device in [*rows, peak]:
+    print(f"{label:<16}{host / 1e9:>7.2f} GB{device / 1e9:>11.2f} GB")
+  print(f"The host's last to first: {rows[-1][1] / rows[0][1]:.2f}x")
+
+
 def _full_size(values: flags.FlagValues) -> None:
   from vlatrace_jax import precision
   from vlatrace_jax.experiments.benchmarks import full_size
@@ -99,7 +134,13 @@ def _cka(_: flags.FlagValues) -> None:
 
 
 def _main(values: flags.FlagValues) -> int:
-  parts = {"libero": _libero, "cka": _cka, "full_size": _full_size}
+  parts = {
+    "libero": _libero,
+    "tabletop": _tabletop,
+    "tabletop_memory": _tabletop_memory,
+    "cka": _cka,
+    "full_size": _full_size,
+  }
   for name in values.parts:
     if name not in parts:
       raise errors.unknown("benchmark part", name, parts)

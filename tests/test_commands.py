@@ -103,16 +103,41 @@ def test_bad_input_is_named_and_nothing_is_written(
   ("line", "message"),
   [
     ("knokout", "Did you mean 'knockout'"),
-    ("knockout --suite=libero_10", "--checkpoint is required"),
+    ("knockout --checkpoint=gs://bucket/step", "--suite is required"),
+    ("knockout --checkpoint=pi05-tiny/c3", "stage of pi05-tiny 'c3'"),
+    ("knockout --checkpoint=pi05_tiny --suite=tabletop_goal", "pi05-tiny"),
+    ("knockout --checkpoint=pi05-tiny/c0", "has not learned to act"),
+    ("knockout --checkpoint=openvla-tiny/c0", "has not learned to act"),
+    ("knockout --openpi_config=pi05_libero", "--openpi_config does not apply"),
+    ("knockout --readout=action", "--readout does not apply"),
+    ("knockout --checkpoint=openvla-tiny --readout=x", "--readout 'x'"),
+    ("knockout --suite=tabletop_gaol", "Did you mean 'tabletop_goal'"),
+    ("knockout --physics=warp", "warp cannot run tabletop_spatial"),
+    ("knockout --tasks=5", "task=5"),
+    ("settle --suite=tabletop_goal", "suite 'tabletop_goal'"),
+    ("train --family=pi0", "Did you mean 'pi05'"),
+    ("train --stages=c0,c2", "follow one another"),
+    ("train --stages=c3", "stage 'c3'"),
+    ("train --stages=c2", "Name one as --checkpoint"),
+    ("train --steps=5", "one for each of c0,c1,c2"),
+    ("train --steps=5,0,5", "steps=0"),
+    ("train --steps=1e3,5,5", "must be whole numbers"),
+    ("train --episodes=1", "episodes=1"),
+    ("train --planted_layer=6", "from 0 to 5"),
+    ("train --family=openvla --planted_layer=1", "needs an action expert"),
+    ("train --stages=c2 --checkpoint=openvla-tiny/c1", "--family=openvla"),
+    ("train --stages=c2 --checkpoint=nowhere", "is no small model"),
     ("download calvin", "download 'calvin'"),
     ("settle --suite=libero_10 --tasks=12", "task=12"),
     ("benchmark --parts=speed", "part 'speed'"),
     ("benchmark --parts=full_size --checkpoint=x", "--checkpoint applies to"),
   ],
 )
-def test_other_bad_lines(capsys, line, message):
+def test_other_bad_lines(capsys, tmp_path, monkeypatch, line, message):
+  monkeypatch.chdir(tmp_path)
   assert cli.main(line.split()) == 2
   assert message in capsys.readouterr().err
+  assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

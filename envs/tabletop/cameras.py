@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from mujoco import mjx
 import numpy as np
 
 from vlatrace_jax.envs.rendering import raycast
@@ -30,13 +29,7 @@ def draw(
     Upright RGB bytes, `[cameras, size, size, 3]`, and each pixel's index into
     `scene.INSTANCES`, `[cameras, size, size]`.
   """
-  model = scene.model()
-  on_device, data = mjx_engine.blank()
-  data = data.replace(
-    qpos=frame.qpos, mocap_pos=jnp.pad(frame.places, [(0, 0), (0, 1)])
-  )
-  with jax.default_matmul_precision("highest"):
-    data = mjx.camlight(on_device, mjx.kinematics(on_device, data))
+  model, data = scene.model(), mjx_engine.posed(frame)
   painted = np.array([model.body(name).geomadr[0] for name in scene.OBJECTS])
   colors = jnp.asarray(model.geom_rgba[:, :3])
   geoms = raycast.Geoms(

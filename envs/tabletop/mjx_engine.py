@@ -1,21 +1,37 @@
 """The tabletop on MJX's JAX backend, which runs on any device."""
 
+import contextlib
 import functools
+import io
 
 import jax
-from mujoco import mjx
+import jax.numpy as jnp
 
 from vlatrace_jax.envs.tabletop import blocks
 from vlatrace_jax.envs.tabletop import physics
 from vlatrace_jax.envs.tabletop import scene
 
+# MJX prints a complaint when Warp is missing, though nothing here needs it.
+with contextlib.redirect_stdout(io.StringIO()):
+  from mujoco import mjx
+
 
 @functools.cache
-def blank() -> tuple[mjx.Model, mjx.Data]:
+def _blank() -> tuple[mjx.Model, mjx.Data]:
   """Returns the scene, and data whose every field is yet to be computed."""
   with jax.ensure_compile_time_eval():
     model = scene.model()
     return mjx.put_model(model, impl="jax"), mjx.make_data(model, impl="jax")
+
+
+def posed(frame: scene.Frame) -> mjx.Data:
+  """Returns data in which the geoms and cameras are where a frame has them."""
+  model, data = _blank()
+  data = data.replace(
+    qpos=frame.qpos, mocap_pos=jnp.pad(frame.places, [(0, 0), (0, 1)])
+  )
+  with jax.default_matmul_precision("highest"):
+    return mjx.camlight(model, mjx.kinematics(model, data))
 
 
 def simulate(
@@ -33,11 +49,13 @@ advance = jax.jit(functools.partial(physics.advance, simulate))
 def _simulate_one(
   motion: physics.Motion, controls: jax.Array
 ) -> physics.Motion:
-  model, data = blank()
+  model, data = _blank()
 
   # Carrying only the motion keeps a batch's contacts out of memory.
   def substep(motion: physics.Motion, _: None) -> tuple[physics.Motion, None]:
     new = mjx.step(model, data.replace(ctrl=controls, **motion._asdict()))
-    return physics.Motion(new.qpos, new.qvel, new.qacc_warmstart), None
+    moved = physics.Motion(new.qpos, new.qvel, new.qacc_warmstart)
+    # A user's `jax_enable_x64` would widen them.
+    return jax.tree.map(jnp.float32, moved), None
 
   return jax.lax.scan(substep, motion, length=scene.SUBSTEPS)[0]

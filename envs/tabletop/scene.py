@@ -39,8 +39,8 @@ FINGER_TRAVEL = 0.042
 ROBOT_JOINTS = 6
 
 # Armature outweighs the links, so each servo is about critically damped at 35
-# radians a second in any pose.
-_XML = f"""
+# radians a second in any pose. Faster fingers would chatter on what they hold.
+XML = f"""
 <mujoco model="tabletop">
   <compiler angle="radian"/>
   <option timestep="{1 / STEPS_PER_SECOND / SUBSTEPS}"
@@ -49,12 +49,12 @@ _XML = f"""
   <statistic extent="1" center="0 0 0"/>
   <visual><map znear="0.002"/></visual>
   <default>
-    <geom contype="0" conaffinity="0" solimp="0.95 0.99 0.001"/>
+    <geom contype="0" conaffinity="0" friction="1.5" solimp="0.95 0.99 0.001"/>
     <default class="arm"><geom rgba="0.62 0.64 0.70 1" mass="0.03"/></default>
     <default class="gripper">
       <geom rgba="0.13 0.13 0.16 1" mass="0.02" contype="1"/>
-      <joint type="slide" armature="0.03"/>
-      <position kp="200" kv="6.5"/>
+      <joint type="slide" armature="0.3"/>
+      <position kp="300" kv="19"/>
     </default>
     <default class="object">
       <geom contype="3" conaffinity="1" mass="0.05"/>
@@ -149,7 +149,7 @@ class Frame(NamedTuple):
 @functools.cache
 def model() -> mujoco.MjModel:
   """Returns the compiled scene, which is shared: copy it before changing it."""
-  compiled = mujoco.MjModel.from_xml_string(_XML)
+  compiled = mujoco.MjModel.from_xml_string(XML)
   # Cheaper than rolling friction, which would double the rows of each contact.
   for name in ("ball", "capsule"):
     first = compiled.body(name).dofadr[0]

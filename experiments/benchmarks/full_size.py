@@ -1,13 +1,11 @@
 """Memory and arithmetic of π0.5 at its real size, with random weights."""
 
-from concurrent import futures
 import logging
-import multiprocessing
 import pathlib
 import shutil
 import tempfile
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +16,7 @@ from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.experiments.benchmarks import flops
+from vlatrace_jax.experiments.benchmarks import process
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
 from vlatrace_jax.system import files
@@ -43,10 +42,6 @@ class Cost(NamedTuple):
 
 def measure(dtype: str, config: network.Config = network.FULL_SIZE) -> Cost:
   """Writes a float32 checkpoint, and loads it in a fresh process."""
-  if not pathlib.Path("/proc/self/status").exists():
-    raise errors.UserError(
-      "The full_size benchmark reads memory from Linux's /proc."
-    )
   files.make_folder("VLATRACE_CACHE", files.cache_dir())
   # Not in /tmp, which is often memory itself.
   with tempfile.TemporaryDirectory(dir=files.cache_dir()) as name:
@@ -58,8 +53,8 @@ def measure(dtype: str, config: network.Config = network.FULL_SIZE) -> Cost:
         f"The full_size benchmark needs 14 GB free in {files.cache_dir()}. "
         "VLATRACE_CACHE moves that folder."
       )
-    _in_fresh_process(synthetic.write, step, config, catalog.all_instructions())
-    return _in_fresh_process(load_and_act, step, dtype)
+    process.run_fresh(synthetic.write, step, config, catalog.all_instructions())
+    return process.run_fresh(load_and_act, step, dtype)
 
 
 def load_and_act(step: pathlib.Path, dtype: str) -> Cost:
@@ -89,22 +84,4 @@ def load_and_act(step: pathlib.Path, dtype: str) -> Cost:
     lambda x: x[None], (inputs, query.knockout, query.moment)
   )
   arithmetic = flops.count(actor.program, weights, *batch)
-  return Cost(_peak_bytes(), arithmetic, load_seconds, call_seconds)
-
-
-def _in_fresh_process(function: Any, *arguments: Any) -> Any:
-  with futures.ProcessPoolExecutor(
-    1, multiprocessing.get_context("spawn")
-  ) as pool:
-    try:
-      return pool.submit(function, *arguments).result()
-    except futures.BrokenExecutor:
-      raise errors.UserError(
-        "The full_size benchmark was killed. It needs 16 GB of memory."
-      ) from None
-
-
-def _peak_bytes() -> int:
-  # Not `ru_maxrss`, which a child inherits from its parent.
-  status = pathlib.Path("/proc/self/status").read_text()
-  return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+  return Cost(process.peak_bytes(), arithmetic, load_seconds, call_seconds)

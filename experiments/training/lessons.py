@@ -62,10 +62,9 @@ def prepare(
   frames, texts, actions = demonstrations.record(
     draw_task, episodes, family.horizon, name
   )
-  tokenize = family.instruct
+  tokenize = family.caption if stage == "c0" else family.instruct
   if stage == "c0":
     texts = np.array(captions.describe(frames, name), object)
-    tokenize = family.caption
   rows, distinct = pandas.factorize(texts)
   prompts = [np.stack(tokenize(text)) for text in distinct]
   longest = max((roles != tokens.Role.PADDING).sum() for _, roles in prompts)

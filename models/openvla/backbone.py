@@ -87,9 +87,8 @@ class Backbone(nnx.Module):
   def features(self, image: jax.Array) -> jax.Array:
     """Maps RGB bytes to both towers' features, `[patches, widths]`."""
     chex.assert_type(image, jnp.uint8)
-    means, deviations = map(
-      np.float32, (self.config.pixel_means, self.config.pixel_deviations)
-    )
+    means = np.array(self.config.pixel_means, np.float32)
+    deviations = np.array(self.config.pixel_deviations, np.float32)
     dino, siglip = (image / 255 - means[:, None, None]) / deviations[
       :, None, None
     ]

@@ -133,7 +133,7 @@ class Network(nnx.Module):
 
     ids = jnp.full(ACTION_WIDTH, _best(self.logits(context.readout)))
     ids = jax.lax.fori_loop(1, ACTION_WIDTH, choose, ids)
-    record = {}
+    record: policy.Record = {}
     if taps.hidden or taps.attention:
       states, record = self.follow(context, ids, *given, taps)
       if taps.hidden:

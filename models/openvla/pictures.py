@@ -27,7 +27,8 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
     Image.fromarray(channel).resize((size, size), Image.Resampling.LANCZOS)
     for channel in np.moveaxis(image.astype(np.float32), -1, 0)
   ]
-  return np.stack(channels, axis=-1).round().clip(0, 255).astype(np.uint8)
+  stacked = np.stack([np.asarray(it) for it in channels], axis=-1)
+  return stacked.round().clip(0, 255).astype(np.uint8)
 
 
 def crop(image: np.ndarray) -> np.ndarray:

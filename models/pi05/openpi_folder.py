@@ -82,7 +82,8 @@ def find(checkpoint: files.PathLike) -> Folder:
     problem = "does not exist or is empty"
   raise errors.UserError(
     f"--checkpoint={checkpoint} {problem}. Name a step of an openpi training "
-    "run, its `params` folder, or the run's folder of numbered steps."
+    "run, its `params` folder, the run's folder of numbered steps, pi05-tiny "
+    "or openvla-tiny."
   )
 
 
