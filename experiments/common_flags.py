@@ -21,8 +21,9 @@ _POLICY_FLAGS = {
   "checkpoint": (
     flags.DEFINE_string,
     "pi05-tiny (the default) or openvla-tiny, perhaps with a stage as in "
-    "pi05-tiny/c1; a folder of `vlatrace train`; or an openpi step, its params "
-    "folder or a training run, as a path or a gs:// address.",
+    "pi05-tiny/c1; a released model such as pi05-libero or openvla-libero; a "
+    "folder, a Hugging Face id or a gs:// address. {suite} in it stands for "
+    "each suite.",
   ),
   "openpi_config": (
     flags.DEFINE_string,
@@ -31,7 +32,7 @@ _POLICY_FLAGS = {
   ),
   "action_horizon": (
     flags.DEFINE_integer,
-    "Actions in a chunk. Overrides the config.",
+    "Actions in a chunk. Overrides openpi's config, or OFT's 8.",
   ),
   "state_in_prompt": (
     flags.DEFINE_boolean,
@@ -44,20 +45,48 @@ _POLICY_FLAGS = {
   ),
   "replan_steps": (
     flags.DEFINE_integer,
-    "Actions executed of each chunk. By default 5, or all of a small model's.",
+    "Actions executed of each chunk. By default as in the family's own "
+    "evaluation.",
   ),
   "tokenizer": (
     flags.DEFINE_string,
-    "A SentencePiece model. By default the checkpoint's, else PaliGemma's.",
+    "A tokenizer's file. By default the checkpoint's, else the family's.",
   ),
   "norm_stats": (
     flags.DEFINE_string,
-    "A norm_stats.json or an asset id, if the checkpoint has none or several.",
+    "Statistics, if the checkpoint has none or several: a file, an openpi "
+    "asset id or a lerobot folder.",
   ),
   "readout": (
     flags.DEFINE_string,
-    "text or action: whether OpenVLA's last prompt token, which gives the "
-    "first action value, is an action query too. By default text.",
+    "text or action: whether the last prompt token of OpenVLA or OFT, which "
+    "gives the first action value, is an action query too. By default text.",
+  ),
+  "unnorm_key": (
+    flags.DEFINE_string,
+    "Which statistics of OpenVLA or OFT. By default the suite's.",
+  ),
+  "center_crop": (
+    flags.DEFINE_boolean,
+    "true (the default) or false: whether OpenVLA's and OFT's pictures are "
+    "cropped.",
+  ),
+  "camera_count": (flags.DEFINE_integer, "OFT's cameras; by default 2."),
+  "base_checkpoint": (
+    flags.DEFINE_string,
+    "What OFT's unmerged adapter is applied to. By default what it names.",
+  ),
+  "pad_state": (
+    flags.DEFINE_boolean,
+    "true or false: whether an older lerobot padded π0.5's spelled state.",
+  ),
+  "domain_id": (
+    flags.DEFINE_integer,
+    "X-VLA's domain. By default the one in its processor file.",
+  ),
+  "view_count": (
+    flags.DEFINE_integer,
+    "X-VLA's cameras and empty views. By default as lerobot counts them.",
   ),
   "dtype": (
     flags.DEFINE_string,
@@ -111,24 +140,25 @@ def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
   )
   flags.DEFINE_integer(
     "env_seed",
-    7,
-    "Which set of starts. In LIBERO, the seed that they were recorded with.",
+    None if tabletop else 7,
+    "Which set of starts. In LIBERO, the seed that they were recorded with."
+    + (" By default 0 for OpenVLA and OFT, else 7." if tabletop else ""),
     flag_values=values,
   )
   define_roots(values)
 
 
 def load_suites(
-  values: flags.FlagValues, names: Sequence[str], starts_dir: str | None = None
+  values: flags.FlagValues, names: Sequence[str], usual_env_seed: int = 7
 ) -> list[env.Suite]:
   """Opens each named suite once."""
   return [
     envs.load(
       name,
-      values.env_seed,
+      usual_env_seed if values.env_seed is None else values.env_seed,
       libero_root=values.libero_root,
       robosuite_root=values.robosuite_root,
-      starts_dir=starts_dir,
+      starts_dir=values.starts_dir,
     )
     for name in dict.fromkeys(names)
   ]

@@ -91,6 +91,7 @@ def _main(values: flags.FlagValues) -> int:
   tasks = common_flags.tasks(values)
 
   from vlatrace_jax import conditions
+  from vlatrace_jax import policy as policy_lib
   from vlatrace_jax import sweep
   from vlatrace_jax.models import opening
   from vlatrace_jax.runs import plan
@@ -109,12 +110,15 @@ def _main(values: flags.FlagValues) -> int:
   names = values.suite or opening.default_suites(values.checkpoint)
   if not names:
     command.require(values, "suite")
-  suites = common_flags.load_suites(values, names, values.starts_dir)
-  for suite in suites:
+  for suite in common_flags.load_suites(values, names):
     suite.choose_physics(values.physics)
-    plan.Part.of(suite, tasks, values.trials, values.max_steps)
+    # Which recording is wanted may depend on the checkpoint.
+    if values.starts_dir is None or values.env_seed is not None:
+      plan.Part.of(suite, tasks, values.trials, values.max_steps)
   stored = sweep.stored_settings(values.output_dir)
   policy = common_flags.load_policy(values, dtype=stored.get("dtype"))
+  described = policy_lib.for_suite(policy, names[0]).description
+  suites = common_flags.load_suites(values, names, described.env_seed)
 
   compilation.keep_programs()
   results = sweep.run(

@@ -25,34 +25,47 @@ def load(
   norm_stats: files.PathLike | None = None,
   dtype: str | None = None,
   readout: str | None = None,
+  unnorm_key: str | None = None,
+  center_crop: bool | None = None,
+  camera_count: int | None = None,
+  base_checkpoint: files.PathLike | None = None,
+  pad_state: bool | None = None,
+  domain_id: int | None = None,
+  view_count: int | None = None,
 ) -> policy.Policy:
   """Opens a checkpoint. Its weights are read when `.weights` is first used.
 
+  The family is detected, and an argument that it has no use for is refused.
+  `docs/checkpoints.md` has the formats and each family's defaults.
+
   Args:
-    checkpoint: `pi05-tiny` or `openvla-tiny`, perhaps with a stage as in
-      `pi05-tiny/c1`, or a folder that `vlatrace train` wrote. Or a step of an
-      openpi training run, its `params` folder, or the run's folder for its last
-      step; on this machine or at a `gs://` address.
-    openpi_config: The config that it was trained with, such as `pi05_libero`.
-      By default a config's name in the path.
-    action_horizon: Actions in a chunk. Overrides the config.
+    checkpoint: A built-in or released model's name, a folder, a Hugging Face id
+      or a `gs://` address. With `{suite}` in it, the result stands for one
+      checkpoint for each suite, and is only for `sweep.run` and `.for_suite`.
+    openpi_config: The config that an openpi checkpoint was trained with, such
+      as `pi05_libero`. By default a config's name in the path.
+    action_horizon: Actions in a chunk, for openpi and OFT.
     state_in_prompt: openpi's `discrete_state_input`. Overrides the config.
-    extra_delta_transform: Whether the state is added to the predicted poses.
+    extra_delta_transform: Whether openpi adds the state to the predicted poses.
       Overrides the config.
-    replan_steps: How many actions of a chunk are executed. By default 5, or
-      a small model's whole chunk.
-    tokenizer: A SentencePiece model. By default the checkpoint's own, else
-      PaliGemma's, which is downloaded.
-    norm_stats: A `norm_stats.json`, its folder, or one of the checkpoint's
-      asset ids. By default the checkpoint's own.
+    replan_steps: How many actions of a chunk are executed.
+    tokenizer: Its file. By default the checkpoint's own, else the family's.
+    norm_stats: Statistics to use instead of the checkpoint's own.
     dtype: `float32` or `bfloat16`. By default bfloat16 on accelerators.
-    readout: Whether OpenVLA's last prompt token, which gives the first action
-      value, is `text` (the default) or an `action` query too.
+    readout: Whether the last prompt token of OpenVLA or OFT, which gives the
+      first action value, is `text` (the default) or an `action` query too.
+    unnorm_key: Which of their statistics. By default the suite's.
+    center_crop: Whether their pictures are cropped. By default they are.
+    camera_count: How many cameras OFT reads; 2 by default.
+    base_checkpoint: What OFT's unmerged adapter is applied to.
+    pad_state: Whether an older lerobot padded the state in π0.5's prompt.
+    domain_id: X-VLA's domain. By default the one in its processor file.
+    view_count: X-VLA's cameras and empty views. By default as lerobot counts.
 
   Returns:
     The policy.
   """
-  options = dict(locals())
+  arguments = dict(locals())
   from vlatrace_jax.models import opening
 
-  return opening.open_policy(options.pop("checkpoint"), options)
+  return opening.open_policy(arguments.pop("checkpoint"), arguments)

@@ -1,7 +1,8 @@
 """The layers of Gemma and Llama, and of π0.5's action expert."""
 
 import dataclasses
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 from flax import nnx
 import jax
@@ -24,6 +25,9 @@ class Config:
   mlp_width: int
   activation: str = "gelu"
   epsilon: float = 1e-6
+  # The ranks of openpi's LoRA adapters, or 0.
+  attention_rank: int = 0
+  mlp_rank: int = 0
 
 
 class Cache(NamedTuple):
@@ -66,6 +70,13 @@ class AdaptiveNorm(nnx.Module):
     return layers.rms_normalize(x) * (1 + scale) + shift, gate
 
 
+class _Adapter(nnx.Module):
+  def __init__(self, shape: layers.Shape, rank: int, *, rngs: nnx.Rngs):
+    *stack, rows, columns = shape
+    self.a = layers.normal(rngs, (*stack, rows, rank), rows)
+    self.b = layers.normal(rngs, (*stack, rank, columns), rank)
+
+
 class Blocks(nnx.Module):
   """All layers' weights, stacked. Call one layer of it, inside a scan."""
 
@@ -87,6 +98,16 @@ class Blocks(nnx.Module):
     self.mlp_norm = norm()
     self.gate_up = layers.normal(rngs, (depth, 2, width, mlp), width)
     self.down = layers.normal(rngs, (depth, mlp, width), mlp)
+    # Kept apart from the weights, since bfloat16 would round a merged one away.
+    ranks = dict.fromkeys(("query", "key_value", "out"), config.attention_rank)
+    ranks |= dict.fromkeys(("gate_up", "down"), config.mlp_rank)
+    self.adapters = nnx.Dict(
+      {
+        name: _Adapter(getattr(self, name).shape, rank, rngs=rngs)
+        for name, rank in ranks.items()
+        if rank
+      }
+    )
 
   def __call__(
     self,
@@ -110,8 +131,8 @@ class Blocks(nnx.Module):
       The new `x`, all keys and values, and the attention weights.
     """
     normed, gate = self.attention_norm(x, time)
-    query = precision.einsum("td,hdw->thw", normed, self.query)
-    key, value = precision.einsum("td,ckdw->ctkw", normed, self.key_value)
+    query = self._project("query", "td,hdw->thw", normed)
+    key, value = self._project("key_value", "td,ckdw->ctkw", normed)
     dtype = precision.read(self.key_value).dtype
     cache = Cache(
       layers.rope(key, positions).astype(dtype), value.astype(dtype)
@@ -121,13 +142,31 @@ class Blocks(nnx.Module):
     mixed, weights = attention.attend(
       layers.rope(query, positions), *cache, allowed
     )
-    x += gate * precision.einsum("thw,hwd->td", mixed, self.out)
+    x += gate * self._project("out", "thw,hwd->td", mixed)
 
     normed, gate = self.mlp_norm(x, time)
     # Two products: a joint one would transpose the largest weight each call.
     switch, up = (
-      precision.einsum("td,df->tf", normed, self.gate_up[i]) for i in range(2)
+      self._project("gate_up", "td,df->tf", normed, i) for i in range(2)
     )
     gated = layers.ACTIVATIONS[self.activation](switch) * up
-    down = precision.einsum("tf,fd->td", gated, self.down)
+    down = self._project("down", "tf,fd->td", gated)
     return x + gate * down, cache, weights
+
+  def _project(
+    self, name: str, subscripts: str, x: jax.Array, part: Any = ...
+  ) -> jax.Array:
+    y = precision.einsum(subscripts, x, getattr(self, name)[part])
+    if name not in self.adapters:
+      return y
+    # As in openpi, an axis that the result lacks is summed after each factor.
+    # So the output projection's second factor is summed over its heads.
+    given, weight, result = re.split(",|->", subscripts)
+    rows, columns = weight[-2], weight[-1]
+    thin, adapter = result.replace(columns, "r"), self.adapters[name]
+    x = precision.einsum(
+      f"{given},{weight.replace(columns, 'r')}->{thin}", x, adapter.a[part]
+    )
+    return y + precision.einsum(
+      f"{thin},{weight.replace(rows, 'r')}->{result}", x, adapter.b[part]
+    )

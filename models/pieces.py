@@ -77,3 +77,12 @@ def pad(
     np.array([*ids, *[0] * padding], np.int32),
     np.array([*roles, *[Role.PADDING] * padding], np.int32),
   )
+
+
+def check_size(file: pathlib.Path, size: int, vocabulary: int) -> None:
+  """Refuses a tokenizer whose ids could lie outside the embedding."""
+  if size > vocabulary:
+    raise errors.UserError(
+      f"The tokenizer {file} has {size} pieces and the checkpoint "
+      f"{vocabulary}. Pass the right one as --tokenizer."
+    )

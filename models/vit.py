@@ -46,37 +46,61 @@ class Config:
     return self.patch * self.grid
 
 
-class _Blocks(nnx.Module):
-  def __init__(self, config: Config, *, rngs: nnx.Rngs):
+@dataclasses.dataclass(frozen=True)
+class BlocksConfig:
+  """Sizes of an encoder's layers. BART normalizes after a branch, not first."""
+
+  depth: int
+  width: int
+  heads: int
+  mlp_width: int
+  activation: str = "gelu"
+  layer_scale: bool = False
+  epsilon: float = 1e-6
+  norm_first: bool = True
+
+
+class Blocks(nnx.Module):
+  """All layers' weights, stacked. Call one layer of it, inside a scan."""
+
+  def __init__(self, config: BlocksConfig, *, rngs: nnx.Rngs):
+    self.config = config
     stack, width, mlp = (config.depth,), (config.width,), (config.mlp_width,)
     heads = (config.heads, config.width // config.heads)
-    self.attention_norm = layers.LayerNorm(config.width, stack=stack)
+
+    def norm() -> layers.LayerNorm:
+      return layers.LayerNorm(config.width, stack=stack, epsilon=config.epsilon)
+
+    self.attention_norm = norm()
     self.query = layers.Dense(width, heads, stack=stack, rngs=rngs)
     self.key = layers.Dense(width, heads, stack=stack, rngs=rngs)
     self.value = layers.Dense(width, heads, stack=stack, rngs=rngs)
     self.out = layers.Dense(heads, width, stack=stack, rngs=rngs)
-    self.mlp_norm = layers.LayerNorm(config.width, stack=stack)
+    self.mlp_norm = norm()
     self.up = layers.Dense(width, mlp, stack=stack, rngs=rngs)
     self.down = layers.Dense(mlp, width, stack=stack, rngs=rngs)
-    self.activation = config.activation
     self.gain = nnx.data(None)
     if config.layer_scale:
       self.gain = nnx.Param(jnp.ones((*stack, 2, *width)))
 
-  def __call__(self, x: jax.Array) -> jax.Array:
-    normed, dtype = (
-      self.attention_norm(x),
-      precision.read(self.key.kernel).dtype,
-    )
-    mixed, _ = attention.attend(
-      self.query(normed),
-      self.key(normed).astype(dtype),
-      self.value(normed).astype(dtype),
-    )
+  def __call__(
+    self, x: jax.Array, allowed: jax.Array | None = None
+  ) -> tuple[jax.Array, jax.Array]:
+    """Runs one layer, and returns the new `x` and the attention weights."""
+    first, dtype = self.config.norm_first, precision.read(self.key.kernel).dtype
     gain = (1.0, 1.0) if self.gain is None else self.gain[...]
+    given = self.attention_norm(x) if first else x
+    mixed, weights = attention.attend(
+      self.query(given),
+      self.key(given).astype(dtype),
+      self.value(given).astype(dtype),
+      allowed,
+    )
     x += gain[0] * self.out(mixed)
-    hidden = layers.ACTIVATIONS[self.activation](self.up(self.mlp_norm(x)))
-    return x + gain[1] * self.down(hidden)
+    x = x if first else self.attention_norm(x)
+    hidden = self.up(self.mlp_norm(x) if first else x)
+    x += gain[1] * self.down(layers.ACTIVATIONS[self.config.activation](hidden))
+    return (x if first else self.mlp_norm(x)), weights
 
 
 class Vit(nnx.Module):
@@ -89,7 +113,13 @@ class Vit(nnx.Module):
     self.positions = layers.normal(
       rngs, (1, config.grid**2, config.width), config.width
     )
-    self.blocks = _Blocks(config, rngs=rngs)
+    self.blocks = Blocks(
+      BlocksConfig(
+        *(config.depth, config.width, config.heads, config.mlp_width),
+        *(config.activation, config.layer_scale),
+      ),
+      rngs=rngs,
+    )
     self.norm = self.extra_tokens = nnx.data(None)
     if config.final_norm:
       self.norm = layers.LayerNorm(config.width)
@@ -106,6 +136,6 @@ class Vit(nnx.Module):
     x = self.patches(tiles.reshape(-1, patch, patch, 3)) + self.positions[0]
     if self.extra_tokens is not None:
       x = jnp.concat([self.extra_tokens[...], x])
-    x, _ = jax.lax.scan(lambda x, block: (block(x), None), x, self.blocks)
+    x, _ = jax.lax.scan(lambda x, block: (block(x)[0], None), x, self.blocks)
     x = x[self.config.extra_tokens :]
     return x if self.norm is None else self.norm(x)

@@ -14,6 +14,7 @@ from tests import servers
 from tests import toy
 from vlatrace_jax import errors
 from vlatrace_jax import models
+from vlatrace_jax.models.checkpoints import orbax_store
 from vlatrace_jax.models.pi05 import openpi_weights
 from vlatrace_jax.models.pi05 import recipe
 
@@ -59,7 +60,8 @@ def test_every_orbax_layout_gives_the_same_weights(
 ):
   resave(copy, arrays, **options)
   assert same_weights(toy.load_policy(copy), policy)
-  assert openpi_weights.Checkpoint(copy / "params").config == toy.CONFIG
+  store = orbax_store.Store(copy / "params")
+  assert openpi_weights.Checkpoint(store).config == toy.CONFIG
 
 
 def test_weights_stored_in_bfloat16(copy, arrays):
@@ -86,7 +88,7 @@ def test_one_changed_value_changes_the_digest(copy, arrays, policy):
     ({"time_mlp_in/bias": None}, "lacks time_mlp_in/bias"),
     ({"extra/head": np.ones(2)}, "also holds extra/head"),
     ({"state_proj/kernel": np.ones(2)}, "is a π0"),
-    ({"PaliGemma/llm/layers/mlp/linear_lora_a": np.ones(2)}, "LoRA"),
+    ({"PaliGemma/llm/layers/mlp/linear_lora_a": np.ones(2)}, "lacks .*lora"),
     ({"time_mlp_in/bias": np.ones(5)}, r"time_mlp_in/bias is \(5,\)"),
     ({EMBEDDING: np.ones(5)}, "should have 2 axes"),
     ({"time_mlp_in/bias": np.full(12, np.nan)}, "NaN"),

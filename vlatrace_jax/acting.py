@@ -169,3 +169,12 @@ class Actor:
     context, _ = self._policy.encode(weights, inputs, knockout)
     drawn = noise(moment, self.description.noise_shape)
     return self._policy.decode(weights, context, drawn, knockout)[0]
+
+
+def one_for_each(
+  policies: Mapping[str, policy_lib.Policy], batch_size: int | None
+) -> dict[str, Actor]:
+  """Returns an actor for each suite. Those of one policy share its programs."""
+  distinct = {id(policy): policy for policy in policies.values()}
+  actors = {key: Actor(policy, batch_size) for key, policy in distinct.items()}
+  return {suite: actors[id(policy)] for suite, policy in policies.items()}

@@ -8,6 +8,7 @@ or `@allh0h5`. A place also holds for the unplaced terms before it.
 from collections.abc import Sequence
 import dataclasses
 import functools
+import itertools
 import logging
 import operator
 import re
@@ -63,7 +64,7 @@ def parse(label: str, stack: knockout_lib.Stack) -> Condition:
     try:
       layers = None
       if center is not None:
-        layers = knockout_lib.window(center, width, stack.depth)
+        layers = knockout_lib.window(center, width, stack.of(name).depth)
       parts.append(
         knockout_lib.named(name, stack, layers=layers, heads=heads or None)
       )
@@ -115,21 +116,22 @@ def expand(
   """
   check(labels, windows, heads)
   widths, chosen_heads = _numbers("window", windows), _numbers("head", heads)
-  places = []
-  for width in sorted(widths, key=lambda width: width or 0):
-    spans = [f"{c}w{width}" for c in range(stack.depth)] if width else ["all"]
-    for head in chosen_heads:
-      places += [span if head is None else f"{span}h{head}" for span in spans]
-  swept = [label for label in labels if _is_open(label)]
-  if not swept and places != ["all"]:
+  swept = [label for label in labels if _open_names(label)]
+  if not swept and (widths, chosen_heads) != ([None], [None]):
     logging.getLogger(__name__).warning(
       "--windows and --heads change nothing here: every condition is the "
       "baseline or names its own layers."
     )
-  chosen = [label for label in labels if label not in swept or "all" in places]
-  chosen += [
-    f"{a}@{place}" for a in swept for place in places if place != "all"
-  ]
+  whole = None in widths and None in chosen_heads
+  chosen = [label for label in labels if label not in swept or whole]
+  for label in swept:
+    # Terms in two transformers share the layers that both have.
+    depth = min(stack.of(name).depth for name in _open_names(label))
+    for width in sorted(widths, key=lambda width: width or 0):
+      spans = [f"{c}w{width}" for c in range(depth)] if width else ["all"]
+      for head, span in itertools.product(chosen_heads, spans):
+        if width or head is not None:
+          chosen.append(f"{label}@{span}{'' if head is None else f'h{head}'}")
   parsed = [parse(label, stack) for label in chosen]
   return list({condition.label: condition for condition in parsed}.values())
 
@@ -145,10 +147,10 @@ def curve_point(label: str) -> CurvePoint | None:
   return CurvePoint(series, place.center, place.width)
 
 
-def _is_open(label: str) -> bool:
-  return any(
-    place is None and name != "baseline" for name, place in _terms(label)
-  )
+def _open_names(label: str) -> list[str]:
+  """Returns the terms that a sweep moves."""
+  terms = _terms(label)
+  return [name for name, place in terms if not place and name != "baseline"]
 
 
 def _terms(label: str) -> list[tuple[str, _Place | None]]:

@@ -163,6 +163,14 @@ class SeededSuite(Suite, Protocol):
     """Returns the same tasks with the starts of another seed."""
 
 
+@runtime_checkable
+class AbsoluteSuite(Suite, Protocol):
+  """A suite whose controller can take absolute poses."""
+
+  def with_absolute_actions(self) -> "AbsoluteSuite":
+    """Returns the same suite, in which an action is a pose to reach."""
+
+
 def choose_tasks(suite: Suite, tasks: Sequence[int] | None) -> tuple[int, ...]:
   """Returns valid task numbers, each once and in order; all for None."""
   if tasks is None:

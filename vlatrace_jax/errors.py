@@ -45,3 +45,9 @@ def check_count(
       return count
   span = f"of {least} or more" if most is None else f"from {least} to {most}"
   raise UserError(f"{name}={value} is not valid; use a whole number {span}.")
+
+
+def check_switch(name: str, value: object) -> None:
+  """Raises unless `value` is a boolean: the text "false" would be true."""
+  if not isinstance(value, bool):
+    raise UserError(f"{name}={value!r} must be True or False.")

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 import dataclasses
 import hashlib
 import json
+import operator
 from typing import Any
 
 import jax
@@ -47,6 +48,7 @@ class Stack:
     text: The roles that "text" means.
     prefill: The name that the paper's `prefill` stands for.
     action_queries: The roles that "action" means as a query.
+    encoder: A transformer of its own for the prefill, if the model has one.
   """
 
   depth: int
@@ -55,6 +57,13 @@ class Stack:
   text: frozenset[Role] = tokens.TEXT
   prefill: str = "prefill_no_vl"
   action_queries: frozenset[Role] = frozenset({Role.ACTION})
+  encoder: "Stack | None" = None
+
+  def of(self, name: str) -> "Stack":
+    """Returns the transformer that a name acts in: the first that has it."""
+    if self.encoder is not None and _edges(name, self.encoder):
+      return self.encoder
+    return self
 
 
 @jax.tree_util.register_dataclass
@@ -64,12 +73,14 @@ class Knockout:
 
   Attributes:
     blocked: Booleans, `[layers, heads, query_roles, key_roles]`.
+    encoder: The same for `Stack.encoder`, if there is one.
   """
 
   blocked: Any
+  encoder: Any = None
 
   def __or__(self, other: "Knockout") -> "Knockout":
-    return Knockout(self.blocked | other.blocked)
+    return jax.tree.map(operator.or_, self, other)
 
   def expand(self, roles: np.ndarray) -> np.ndarray:
     """Returns a sequence's removed edges, `[layers, heads, queries, keys]`."""
@@ -79,8 +90,10 @@ class Knockout:
   def digest(self) -> str:
     """Returns a name that equal knockouts share, even if roles are added."""
     edges = [
-      (int(layer), int(head), Role(query).name, Role(key).name)
-      for layer, head, query, key in np.argwhere(self.blocked)
+      (int(layer), int(head), Role(query).name, Role(key).name, *stack)
+      for stack, blocked in [((), self.blocked), (("encoder",), self.encoder)]
+      if blocked is not None
+      for layer, head, query, key in np.argwhere(blocked)
     ]
     return hashlib.sha256(json.dumps(sorted(edges)).encode()).hexdigest()[:16]
 
@@ -88,7 +101,8 @@ class Knockout:
 def none(stack: Stack) -> Knockout:
   """Returns the baseline."""
   shape = (stack.depth, stack.heads, len(Role), len(Role))
-  return Knockout(np.zeros(shape, bool))
+  encoder = None if stack.encoder is None else none(stack.encoder).blocked
+  return Knockout(np.zeros(shape, bool), encoder)
 
 
 def window(center: int, width: int, depth: int) -> range:
@@ -136,20 +150,9 @@ def named(
     same effect give the same array.
   """
   check_name(name)
-  if ":" in name:
-    query_name, key_name = name.split(":")
-    pairs: tuple[tuple[str, str], ...] = ((query_name, key_name),)
-  else:
-    pairs = _NAMED[stack.prefill if name == "prefill" else name]
-  edges = stack.edges & {
-    (query, key)
-    for queries, keys in pairs
-    for query in (
-      stack.action_queries if queries == "action" else _roles(queries, stack)
-    )
-    for key in _roles(keys, stack)
-  }
-  if pairs and not edges:
+  home = stack.of(name)
+  edges = _edges(name, home)
+  if name != "baseline" and not edges:
     present = sorted({role.name.lower() for _, role in stack.edges})
     raise errors.UserError(
       f"{name} would block nothing, and pass the baseline off as a knockout: "
@@ -157,12 +160,29 @@ def named(
       f"read actions, and its roles are: {', '.join(present)}."
     )
   where = np.ix_(
-    _indices("layer", layers, stack.depth), _indices("head", heads, stack.heads)
+    _indices("layer", layers, home.depth), _indices("head", heads, home.heads)
   )
   knockout = none(stack)
+  blocked = knockout.blocked if home is stack else knockout.encoder
   for query, key in edges:
-    knockout.blocked[(*where, query, key)] = True
+    blocked[(*where, query, key)] = True
   return knockout
+
+
+def _edges(name: str, stack: Stack) -> frozenset[tuple[Role, Role]]:
+  if ":" in name:
+    query_name, key_name = name.split(":")
+    pairs: tuple[tuple[str, str], ...] = ((query_name, key_name),)
+  else:
+    pairs = _NAMED[stack.prefill if name == "prefill" else name]
+  return stack.edges & {
+    (query, key)
+    for queries, keys in pairs
+    for query in (
+      stack.action_queries if queries == "action" else _roles(queries, stack)
+    )
+    for key in _roles(keys, stack)
+  }
 
 
 def _indices(kind: str, chosen: Collection[int] | None, size: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -30,6 +30,9 @@ class Description:
     light: Whether it is so small that a call for one episode is all overhead.
     direct_image_size: The size of pictures that it takes as they are, if it is
       a `DirectPolicy`.
+    suite_settings: Like `settings`, for what `for_suite` chose.
+    absolute_actions: Whether an action is a pose to reach, not a move.
+    env_seed: That of its family's published LIBERO evaluation.
   """
 
   family: str
@@ -44,6 +47,9 @@ class Description:
   acts: bool = True
   light: bool = False
   direct_image_size: int | None = None
+  suite_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  absolute_actions: bool = False
+  env_seed: int = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +69,16 @@ class Inputs(NamedTuple):
   """One observation, ready for the device.
 
   Attributes:
-    images: RGB bytes at the model's size, `[cameras, height, width, 3]`.
+    images: RGB at the model's size, `[cameras, height, width, 3]`.
     token_ids: The prompt, padded to one of a few lengths, `[text]`.
     text_roles: The role of each of those tokens, `[text]`.
+    state: The robot's, for a model that reads it apart from the prompt.
   """
 
   images: Any
   token_ids: Any
   text_roles: Any
+  state: Any = None
 
 
 Record = dict[str, jax.Array]
@@ -90,6 +98,9 @@ class Policy(Protocol):
   @property
   def digest(self) -> str:
     """A digest of the stored weights."""
+
+  def release(self) -> None:
+    """Frees the weights. Only a `Pattern`'s policies are asked to."""
 
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray
@@ -122,6 +133,38 @@ class DirectPolicy(Policy, Protocol):
 
   def to_env_on_device(self, actions: jax.Array) -> jax.Array:
     """Does what `to_env` does, inside `jit`."""
+
+
+@runtime_checkable
+class PerSuite(Protocol):
+  """A policy whose statistics depend on the suite."""
+
+  def for_suite(self, suite: str) -> Policy:
+    """Returns the policy to play a suite with. It reads no weights."""
+
+
+@runtime_checkable
+class Pattern(PerSuite, Protocol):
+  """A model with a checkpoint for each suite, which is no policy itself."""
+
+  @property
+  def pattern(self) -> str:
+    """The checkpoints' name, with `{suite}` in it."""
+
+
+def for_suite(policy: Any, suite: str) -> Policy:
+  """Returns the policy that plays a suite, for whatever `models.load` gave."""
+  return policy.for_suite(suite) if isinstance(policy, PerSuite) else policy
+
+
+def check_state(state: Any, width: int) -> np.ndarray:
+  """Returns one slot's state, or says how it must look."""
+  state = np.asarray(state, float)
+  if state.shape != (width,):
+    raise errors.UserError(
+      f"The state has shape {state.shape}, not ({width},)."
+    )
+  return state
 
 
 def check_images(images: Any, description: Description) -> np.ndarray:

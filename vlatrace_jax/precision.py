@@ -10,6 +10,8 @@ from vlatrace_jax import errors
 
 DTYPES = ("float32", "bfloat16")
 
+_ALIGNMENT = 64
+
 
 def choose(dtype: str | None) -> str:
   """Returns a valid precision; by default bfloat16 on accelerators."""
@@ -18,6 +20,14 @@ def choose(dtype: str | None) -> str:
   if dtype not in DTYPES:
     raise errors.unknown("dtype", dtype, DTYPES)
   return dtype
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+  """Returns a host array that `hold` can adopt on a CPU without a copy."""
+  size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+  raw = np.empty(size + _ALIGNMENT, np.uint8)
+  start = -raw.ctypes.data % _ALIGNMENT
+  return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def hold(weight: np.ndarray) -> jax.Array:

@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 import jax
+import numpy as np
 
 from vlatrace_jax import acting
 from vlatrace_jax import conditions as conditions_lib
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 def run(
-  policy: policy_lib.Policy,
+  policy: policy_lib.Policy | policy_lib.Pattern,
   suites: env.Suite | Sequence[env.Suite],
   *,
   conditions: Sequence[str],
@@ -79,12 +80,10 @@ def run(
     policy_batch_size=policy_batch_size,
     videos=videos,
   )
-  suites = [
-    suite.with_seed(seed) if isinstance(suite, env.SeededSuite) else suite
-    for suite in suites
-  ]
-  actor = acting.Actor(policy, policy_batch_size)
-  described = policy.description
+  policies = {name: policy_lib.for_suite(policy, name) for name in names}
+  actors = acting.one_for_each(policies, policy_batch_size)
+  described = policies[names[0]].description
+  suites = [_fit(suite, described, seed) for suite in suites]
   expanded = conditions_lib.expand(conditions, described.stack, windows, heads)
   parts = [plan_lib.Part.of(s, tasks, trials, max_steps) for s in suites]
   folder = files.user_path("--output_dir", output_dir)
@@ -93,9 +92,12 @@ def run(
   engines = {suite.choose_physics(physics) for suite in suites}
   # Only MuJoCo's own engine runs every world.
   physics = engines.pop() if len(engines) == 1 else "mujoco"
-  settings = {"family": described.family, **described.settings}
   plan = plan_lib.Plan(
-    parts, expanded, settings | {"seed": int(seed), "physics": physics}
+    parts,
+    expanded,
+    policies,
+    policy.pattern if isinstance(policy, policy_lib.Pattern) else None,
+    {"seed": int(seed), "physics": physics},
   )
   for part in parts:
     part.suite.check_ready(part.tasks, described.cameras)
@@ -108,16 +110,16 @@ def run(
     run = {
       "started": now.isoformat(timespec="seconds"),
       "flags": dict(flags or {}),
-      "origins": dict(described.origins),
+      "origins": plan.origins,
       "versions": host.versions(),
       "device": jax.devices()[0].device_kind,
-      "policy_batch_size": actor.batch_size,
+      "policy_batch_size": actors[names[0]].batch_size,
       "batch_size": None,  # Known, like the renderer, once a world is open.
       "renderer": {},
     }
-    plan.enter(writer, policy, run)
+    plan.enter(writer, run)
     writer.save_manifest()
-    return job.run(actor, batch_size)
+    return job.run(actors, batch_size)
 
 
 def read(output_dir: files.PathLike) -> Results:
@@ -155,10 +157,26 @@ def stored_settings(output_dir: files.PathLike) -> Mapping[str, Any]:
   return record.manifest.settings if record.entries else {}
 
 
+def _fit(
+  suite: env.Suite, described: policy_lib.Description, seed: int
+) -> env.Suite:
+  """Returns a suite with the sweep's starts and the policy's kind of action."""
+  if isinstance(suite, env.SeededSuite):
+    suite = suite.with_seed(seed)
+  if not described.absolute_actions:
+    return suite
+  if not isinstance(suite, env.AbsoluteSuite):
+    raise errors.UserError(
+      f"This policy's actions are absolute poses, which {suite.name} does not "
+      "take. Choose a LIBERO suite."
+    )
+  return suite.with_absolute_actions()
+
+
 def _announce(
   plan: plan_lib.Plan, job: job_lib.Job, described: policy_lib.Description
 ) -> None:
-  origins, settings = described.origins, plan.settings
+  origins, settings = plan.origins, plan.settings
   _log.info("Checkpoint: %s", origins.get("checkpoint", described.family))
   for what, origin in origins.items():
     if what != "checkpoint":
@@ -166,6 +184,15 @@ def _announce(
   shown = [f"{k}={v}" for k, v in settings.items() if k not in origins]
   _log.info("  %s", " ".join(shown))
   _log.info("  device: %s", jax.devices()[0].device_kind)
+  if (
+    not np.prod(described.noise_shape)
+    and settings["seed"]
+    and not any(isinstance(part.suite, env.SeededSuite) for part in plan.parts)
+  ):
+    _log.warning(
+      "--seed changes nothing here: this policy draws no noise, and these "
+      "starts are fixed. Use --env_seed or more --trials for other episodes."
+    )
   tasks = sum(len(part.tasks) for part in plan.parts)
   trials, knockouts = plan.parts[0].trials, len(plan.distinct)
   total = knockouts * tasks * trials
@@ -184,6 +211,8 @@ def _announce(
         "Did you forget --checkpoint?",
         *(origins["checkpoint"], ", ".join(sorted(worlds)), part.suite.name),
       )
+    if chosen := plan.suite_settings(part).get("unnorm_key"):
+      _log.info("  %s: unnorm_key=%s", part.suite.name, chosen)
     caveats = [text for task in part.tasks for text in part.caveats(task)]
     for caveat in dict.fromkeys(caveats):
       _log.warning(

@@ -17,9 +17,10 @@ class Role(enum.IntEnum):
   SOFT_PROMPT = 8
   READOUT = 9
   ACTION = 10
+  EMPTY_IMAGE = 11  # A missing camera that is attended to all the same.
 
 
-IMAGE = frozenset({Role.MAIN_IMAGE, Role.WRIST_IMAGE})
+IMAGE = frozenset({Role.MAIN_IMAGE, Role.WRIST_IMAGE, Role.EMPTY_IMAGE})
 STRUCTURE = frozenset({Role.BOS, Role.TEMPLATE, Role.NEWLINE})
 TEXT = STRUCTURE | {Role.INSTRUCTION}
 OF_CAMERA = {"main": Role.MAIN_IMAGE, "wrist": Role.WRIST_IMAGE}

@@ -1,6 +1,7 @@
 """One of LIBERO's suites: its tasks, their starts and their worlds."""
 
 from collections.abc import Sequence
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -26,7 +27,7 @@ _PUBLISHED_VERSIONS = {"mujoco": "3.2.3", "robosuite": "1.4.1"}
 
 
 class Suite:
-  """Implements `env.Suite`. See `envs.load` for the arguments."""
+  """Implements `env.AbsoluteSuite`. See `envs.load` for the arguments."""
 
   def __init__(
     self,
@@ -44,6 +45,7 @@ class Suite:
       "env_seed", env_seed, least=0, most=2**32 - 1
     )
     self._roots = (libero_root, robosuite_root)
+    self._absolute = False
     self._starts_dir = None
     if starts_dir is not None:
       self._starts_dir = files.user_path("--starts_dir", starts_dir)
@@ -72,6 +74,12 @@ class Suite:
   def altered_files(self, task: int) -> dict[str, str]:
     """Returns the checksums of a task's files that are not as released."""
     return self.sources.altered([self.init_file(task)]) | self._altered(task)
+
+  def with_absolute_actions(self) -> "Suite":
+    """Returns the same suite with a controller that takes poses to reach."""
+    twin = copy.copy(self)
+    twin._absolute = True
+    return twin
 
   def choose_physics(self, physics: str) -> str:
     """Resolves `auto`, and refuses an engine that cannot run LIBERO."""
@@ -153,6 +161,7 @@ class Suite:
       self.start,
       physics=physics,
       slots=errors.check_count("batch_size", slots),
+      absolute=self._absolute,
     )
 
   def _stem(self, task: int) -> str:

@@ -1,6 +1,7 @@
 """A batch of episodes in one LIBERO scene."""
 
 from collections.abc import Callable, Mapping, Sequence
+import dataclasses
 import functools
 from typing import Any
 
@@ -31,6 +32,7 @@ class World:
     *,
     physics: str,
     slots: int,
+    absolute: bool = False,
   ):
     """Builds the scene.
 
@@ -40,6 +42,7 @@ class World:
       find_start: Returns the start of a task's trial.
       physics: One of `engine.ENGINES`.
       slots: How many episodes run at once.
+      absolute: Whether actions are poses to reach, not moves.
     """
     self.slots = slots
     self._assembly = assembly
@@ -53,7 +56,9 @@ class World:
       for task, problem in problems.items()
     }
     self._find_start = find_start
-    self._engine = engine_lib.build(physics, rig, slots)
+    self._engine = engine_lib.build(
+      physics, dataclasses.replace(rig, absolute=absolute), slots
+    )
     self._arm, self._arm_data = rig.arm, mujoco.MjData(rig.arm)
     self._knobs = [
       self.model.joint(knob).qposadr[0]

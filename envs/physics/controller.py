@@ -57,8 +57,22 @@ class Goal(NamedTuple):
   rotation: Array
 
 
-def set_goal(arm: Arm, action: Array, previous_rotation: Array) -> Goal:
-  """Turns a relative action, `[..., 7]`, into a goal."""
+def set_goal(
+  arm: Arm, action: Array, previous_rotation: Array, *, absolute: bool = False
+) -> Goal:
+  """Turns an action, `[..., 7]`, into a goal.
+
+  Args:
+    arm: The arm now.
+    action: A move or, if `absolute`, the grip site's position and axis-angle.
+    previous_rotation: That of the last goal.
+    absolute: Whether it is robosuite's `use_delta=False`.
+
+  Returns:
+    The goal.
+  """
+  if absolute:
+    return Goal(action[..., :3], _rotation_matrix(action[..., 3:6]))
   xp = action.__array_namespace__()
   action = xp.clip(action, -1.0, 1.0)
   turn = action[..., 3:6] * _RADIANS_PER_UNIT

@@ -53,12 +53,14 @@ class Rig:
     arm: The robot alone, without geoms.
     grip_site: The site that the controller moves.
     fixtures: The bodies that `Start.fixture_pos` places.
+    absolute: Whether actions are poses to reach, not moves.
   """
 
   model: mujoco.MjModel
   arm: mujoco.MjModel
   grip_site: str
   fixtures: tuple[int, ...]
+  absolute: bool = False
 
 
 class Reading(NamedTuple):

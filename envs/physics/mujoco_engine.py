@@ -19,7 +19,7 @@ class MujocoEngine:
   """Implements `engine.Engine` in double precision."""
 
   def __init__(self, rig: engine.Rig, slots: int):
-    self._fixtures = list(rig.fixtures)
+    self._fixtures, self._absolute = list(rig.fixtures), rig.absolute
     self._site = rig.model.site(rig.grip_site).id
     self._mass_entries = _mass_entries(rig.model)
     # Persistent, so that a step continues from the stages run for the
@@ -62,7 +62,9 @@ class MujocoEngine:
     actions = np.asarray(actions, np.float64)
     gripper = self._gripper[slots]
     arm = self._arm(slots)
-    goal = controller.set_goal(arm, actions, self._goal_rotation[slots])
+    goal = controller.set_goal(
+      arm, actions, self._goal_rotation[slots], absolute=self._absolute
+    )
     for done in range(engine.SUBSTEPS):
       if done == engine.POSES_SEEN_AFTER:
         seen_qpos = field["qpos"][slots]

@@ -93,7 +93,7 @@ class WarpEngine:
     )
     robot = arm_dynamics.tree(rig.arm, rig.grip_site)
     self._models = _Models(model, blank, jax.device_put(robot, self._device))
-    self._slots = slots
+    self._slots, self._absolute = slots, rig.absolute
     self._states: dict[int, _State] = {}
     self._placements: dict[int, _Placement] = {}
 
@@ -135,6 +135,7 @@ class WarpEngine:
       _act(
         self._models,
         *jax.device_put(inputs, self._device),
+        absolute=self._absolute,
       )
     )
     for row, slot in enumerate(slots):
@@ -149,14 +150,15 @@ def _quaternions(matrices: np.ndarray) -> np.ndarray:
   return quaternions
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="absolute")
 def _act(
   models: _Models,
   placements: _Placement,
   states: _State,
   actions: jax.Array,
+  absolute: bool,
 ) -> tuple[_State, engine.Reading]:
-  act = functools.partial(_act_in_one_slot, models)
+  act = functools.partial(_act_in_one_slot, models, absolute=absolute)
   # On a GPU the default would round the controller's products to 10 bits.
   with jax.default_matmul_precision("highest"):
     return jax.vmap(act)(placements, states, actions)
@@ -167,6 +169,7 @@ def _act_in_one_slot(
   placement: _Placement,
   state: _State,
   action: jax.Array,
+  absolute: bool,
 ) -> tuple[_State, engine.Reading]:
   model = models.scene.replace(
     body_pos=placement.body_pos, body_quat=placement.body_quat
@@ -189,7 +192,9 @@ def _act_in_one_slot(
       models.robot, data.qpos[joints], data.qvel[joints]
     )
 
-  goal = controller.set_goal(measure(data), action, state.goal_rotation)
+  goal = controller.set_goal(
+    measure(data), action, state.goal_rotation, absolute=absolute
+  )
 
   def substep(carry: tuple[Any, jax.Array], _: None) -> tuple[Any, Any]:
     data, gripper = carry

@@ -10,7 +10,7 @@ from vlatrace_jax.envs.rendering import raycast
 from vlatrace_jax.envs.tabletop import mjx_engine
 from vlatrace_jax.envs.tabletop import scene
 
-IMAGE_SIZE = 80
+IMAGE_SIZE = 64
 
 _PALETTE = np.array(list(scene.COLORS.values()), np.float32)
 

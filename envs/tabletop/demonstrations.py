@@ -31,11 +31,13 @@ class Examples(NamedTuple):
   Attributes:
     frames: What there was to see.
     texts: The instruction.
+    goals: What it means, as `goals` takes it.
     actions: What the expert does from there on, `[examples, horizon, 7]`.
   """
 
   frames: scene.Frame
   texts: np.ndarray
+  goals: np.ndarray
   actions: np.ndarray
 
 
@@ -111,5 +113,6 @@ def _play(
   return Examples(
     scene.Frame(qpos[steps, rows], state.places[rows], state.colors[rows]),
     texts[rows],
+    state.goal[rows],
     actions[steps[:, None] + np.arange(horizon), rows[:, None]],
   )

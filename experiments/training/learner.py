@@ -9,15 +9,20 @@ import optax
 from vlatrace_jax import policy
 from vlatrace_jax import precision
 from vlatrace_jax.envs.tabletop import cameras
+from vlatrace_jax.experiments.training import hints
 from vlatrace_jax.experiments.training import lessons
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.tiny import family as family_lib
 
-_PEAK_RATE = 3e-3
+_PEAK_RATE = 4e-3
 _WEIGHT_DECAY = 0.03
-# The input and output axes of the transformers' matrices, by the end of their
+# The input and output axes of the large matrices, by the end of their
 # names. Muon orthogonalizes their updates; Adam takes all other weights.
 _MATRICES = {
+  "patches/kernel": ((0, 1, 2), 3),
+  **{
+    f"projector{part}/kernel": (0, 1) for part in ("", "_in", "_middle", "_out")
+  },
   "/query": (2, (1, 3)),
   "/key_value": (3, (2, 4)),
   "/out": ((1, 2), 3),
@@ -55,15 +60,20 @@ class Learner:
     self._batch_size, self._key = batch_size, key
     self._planted_layer = planted_layer
     self._dtype = precision.choose(None)
-    self._optimizer = _optimizer(named_weights.of(self._skeleton), steps)
+    self._heads = hints.first_weights(family.width)
+    everything = named_weights.of(self._skeleton) | self._heads
+    self._optimizer = _optimizer(everything, steps)
     self.run = jax.jit(self._run, donate_argnums=0)
 
   def start(self, weights: family_lib.Weights) -> State:
     """Returns the state before the first step."""
-    return jax.jit(lambda it: State(it, self._optimizer.init(it)))(weights)
+    return jax.jit(lambda it: State(it, self._optimizer.init(it)))(
+      weights | self._heads
+    )
 
-  def planted(self, weights: family_lib.Weights) -> family_lib.Weights:
-    """Returns the weights as the network uses them."""
+  def of_network(self, weights: family_lib.Weights) -> family_lib.Weights:
+    """Returns the weights that the network uses, as it uses them."""
+    weights = {k: v for k, v in weights.items() if k not in self._heads}
     if self._planted_layer is None:
       return weights
     return self._family.plant(weights, self._planted_layer)
@@ -76,7 +86,7 @@ class Learner:
     def step(number: jax.Array, carry: Any) -> tuple[State, jax.Array]:
       (weights, optimizer), total = carry
       key = jax.random.fold_in(self._key, number)
-      loss, gradient = jax.value_and_grad(self._loss)(weights, lesson, key)
+      gradient, loss = jax.grad(self._loss, has_aux=True)(weights, lesson, key)
       updates, optimizer = self._optimizer.update(gradient, optimizer, weights)
       weights = optax.apply_updates(weights, updates)
       return State(weights, optimizer), total + loss
@@ -86,11 +96,12 @@ class Learner:
 
   def _loss(
     self, weights: family_lib.Weights, lesson: lessons.Lesson, key: jax.Array
-  ) -> jax.Array:
+  ) -> tuple[jax.Array, jax.Array]:
+    """Returns the loss with the side losses, and without."""
     family = self._family
     rounded = {
       name: weight.astype(named_weights.dtype_of(name, self._dtype))
-      for name, weight in self.planted(weights).items()
+      for name, weight in self.of_network(weights).items()
     }
     network = named_weights.fill(self._skeleton, rounded)
 
@@ -99,16 +110,19 @@ class Learner:
       row = jax.random.randint(row_key, (), 0, len(lesson.prompts))
       frame = jax.tree.map(lambda leaf: leaf[row], lesson.frames)
       prompt = lesson.prompts[row]
+      pictures, masks = cameras.draw(frame, family.cameras)
       inputs = policy.Inputs(
-        cameras.draw(frame, family.cameras)[0],
-        lesson.token_ids[prompt],
-        lesson.text_roles[prompt],
+        pictures, lesson.token_ids[prompt], lesson.text_roles[prompt]
       )
       if lesson.actions is None:
-        return family.caption_loss(network, inputs)
-      return family.action_loss(network, inputs, lesson.actions[row], noise_key)
+        goal, (loss, states) = None, family.caption_loss(network, inputs)
+      else:
+        goal, actions = lesson.goals[row], lesson.actions[row]
+        loss, states = family.action_loss(network, inputs, actions, noise_key)
+      return jnp.stack([loss, hints.loss(weights, states, frame, masks, goal)])
 
-    return jax.vmap(one)(jax.random.split(key, self._batch_size)).mean()
+    own, side = jax.vmap(one)(jax.random.split(key, self._batch_size)).mean(0)
+    return own + side, own
 
 
 def _optimizer(

@@ -31,13 +31,15 @@ class Lesson(NamedTuple):
     prompts: Each example's row of the next two.
     token_ids: `[prompts, text]`.
     text_roles: `[prompts, text]`.
-    actions: `[examples, horizon, 7]`, or None if the prompts are captions.
+    goals: `[examples, 2, 2]`, or None if the prompts are captions.
+    actions: `[examples, horizon, 7]`, or None likewise.
   """
 
   frames: scene.Frame
   prompts: Any
   token_ids: Any
   text_roles: Any
+  goals: Any
   actions: Any
 
 
@@ -59,7 +61,7 @@ def prepare(
   name, episodes = f"{stage} {settings.seed}", settings.episodes
   if stage == "c0":
     episodes //= _CAPTIONED_SHARE
-  frames, texts, actions = demonstrations.record(
+  frames, texts, goals, actions = demonstrations.record(
     draw_task, episodes, family.horizon, name
   )
   tokenize = family.caption if stage == "c0" else family.instruct
@@ -76,11 +78,14 @@ def prepare(
     rows.astype(np.int32),
     table[0],
     table[1],
+    None if stage == "c0" else goals,
     None if stage == "c0" else actions,
   )
 
 
 def sentences() -> list[str]:
   """Returns what a tokenizer should hold whole words for."""
-  frames, texts, _ = demonstrations.record(catalog.random_task, 400, 1, "words")
+  frames, texts, *_ = demonstrations.record(
+    catalog.random_task, 400, 1, "words"
+  )
   return [*texts, *captions.describe(frames, "words")]

@@ -23,7 +23,7 @@ from vlatrace_jax.models.tiny import family as family_lib
 from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.system import host
 
-_SECONDS_A_CALL, _SECONDS_A_REPORT, _SECONDS_A_SAVE = 1, 10, 60
+_SECONDS_A_CALL, _SECONDS_A_REPORT, _SECONDS_A_SAVE = 3, 10, 60
 
 _log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ class Stage:
     tiny_folder.write(
       self.folder / self.name,
       self._card(len(lesson.prompts), spent),
-      learner.planted(state.weights),
+      learner.of_network(state.weights),
       (self.folder / tiny_folder.TOKENIZER).read_bytes(),
     )
 

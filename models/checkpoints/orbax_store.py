@@ -16,10 +16,10 @@ import numpy as np
 import tensorstore
 
 from vlatrace_jax import errors
+from vlatrace_jax import precision
 
 METADATA = "_METADATA"
 
-_ALIGNMENT = 64  # JAX adopts a host array without a copy only if so aligned.
 _SLAB = 2**24
 
 
@@ -27,11 +27,12 @@ class Store:
   """A folder of named arrays.
 
   Attributes:
+    place: The folder.
     shapes: Each array's shape, by its path joined with `/`.
   """
 
   def __init__(self, folder: pathlib.Path):
-    self._folder = folder
+    self.place = folder
     try:
       metadata = json.loads((folder / METADATA).read_bytes())
       paths = [
@@ -56,10 +57,10 @@ class Store:
     stored = self._arrays[name]
     if not jnp.issubdtype(stored.dtype.numpy_dtype, jnp.floating):
       raise errors.UserError(
-        f"{name} in {self._folder} holds {stored.dtype.name} values. Use a "
+        f"{name} in {self.place} holds {stored.dtype.name} values. Use a "
         "checkpoint that is not quantized."
       )
-    array = _aligned_empty(stored.shape, dtype)
+    array = precision.aligned_empty(stored.shape, dtype)
     digest = hashlib.sha256()
     sides: Any = stored.chunk_layout.read_chunk.shape
     spans = [
@@ -76,7 +77,7 @@ class Store:
       slabs = (flat[i : i + _SLAB] for i in range(0, flat.size, _SLAB))
       if not all(np.isfinite(slab).all() for slab in slabs):
         raise errors.UserError(
-          f"{name} in {self._folder} holds NaN or infinity, as after a "
+          f"{name} in {self.place} holds NaN or infinity, as after a "
           "training run diverges. Use an earlier step."
         )
       array[region] = chunk
@@ -84,8 +85,8 @@ class Store:
     return array, digest.digest()
 
   def _spec(self, key: str, metadata: dict[str, Any]) -> dict[str, Any]:
-    place = {"driver": "file", "path": f"{self._folder}/"}
-    if not (self._folder / key).is_dir():
+    place = {"driver": "file", "path": f"{self.place}/"}
+    if not (self.place / key).is_dir():
       place = {"driver": "ocdbt", "base": place}  # type: ignore[dict-item]
     return {
       "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
@@ -100,13 +101,6 @@ class Store:
   def _damaged(self, part: str, error: Exception) -> errors.UserError:
     reason = str(error).partition(" [")[0][:400]
     return errors.UserError(
-      f"The checkpoint {self._folder} is truncated or damaged: {part} cannot "
+      f"The checkpoint {self.place} is truncated or damaged: {part} cannot "
       f"be read ({reason}). Copy or download it again."
     )
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-  size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-  raw = np.empty(size + _ALIGNMENT, np.uint8)
-  start = -raw.ctypes.data % _ALIGNMENT
-  return raw[start : start + size].view(dtype).reshape(shape)

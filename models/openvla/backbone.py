@@ -24,7 +24,8 @@ from vlatrace_jax.models import vit
 
 Role = tokens.Role
 
-CAMERAS = ("main", "wrist")
+CAMERAS = ("main", "wrist", "second_wrist")
+END_TOKEN = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,14 @@ class Config:
     (0.228515625, 0.2236328125, 0.224609375),
     (0.5, 0.5, 0.5),
   )
+
+  def with_exact_imagenet(self) -> "Config":
+    """Returns the same with the constants that Prismatic itself uses."""
+    return dataclasses.replace(
+      self,
+      pixel_means=((0.485, 0.456, 0.406), self.pixel_means[1]),
+      pixel_deviations=((0.229, 0.224, 0.225), self.pixel_deviations[1]),
+    )
 
 
 class Pass(NamedTuple):
@@ -159,8 +168,20 @@ class Backbone(nnx.Module):
     return Pass(final, cache, record)
 
 
+def recorded(attention: jax.Array | None) -> jax.Array:
+  """Returns the weights that `encode` left for `decode` to report."""
+  if attention is None:
+    raise ValueError("To record attention, give `encode` the same taps.")
+  return attention
+
+
+def role_of(camera: int) -> Role:
+  """Returns the role of a camera's patches. Both wrists share one."""
+  return Role.WRIST_IMAGE if camera else Role.MAIN_IMAGE
+
+
 def prefix_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
   """Returns the role of every token before the actions."""
-  cameras = [tokens.OF_CAMERA[name] for name in CAMERAS[: len(inputs.images)]]
+  cameras = [role_of(camera) for camera in range(len(inputs.images))]
   patches = np.repeat(cameras, config.dino.grid**2)
   return jnp.concat([inputs.text_roles[:1], patches, inputs.text_roles[1:]])

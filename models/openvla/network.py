@@ -18,7 +18,6 @@ from vlatrace_jax.models.openvla import backbone
 Role = tokens.Role
 
 ACTION_WIDTH = 7
-END_TOKEN = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +117,7 @@ class Network(nnx.Module):
   def decode(
     self,
     context: Context,
+    noise: jax.Array,
     knockout: knockout_lib.Knockout,
     blocked_tokens: jax.Array | None,
     taps: policy.Taps,
@@ -139,9 +139,8 @@ class Network(nnx.Module):
       if taps.hidden:
         record |= {"token_ids": ids, "logits": self.logits(states)}
       if taps.attention:
-        if context.attention is None:
-          raise ValueError("Record attention in `encode` too.")
-        first = jnp.pad(context.attention, [(0, 0), (0, 0), (0, len(ids) - 1)])
+        first = backbone.recorded(context.attention)
+        first = jnp.pad(first, [(0, 0), (0, 0), (0, len(ids) - 1)])
         record["attention"] = jnp.concat([first, record["attention"]], axis=1)
     values = to_values(self.config, _as_generated(context.prompt_end, ids))
     return jnp.where((ids < 0).any(), jnp.nan, values)[None], record
@@ -167,6 +166,6 @@ def _best(logits: jax.Array) -> jax.Array:
 
 def _as_generated(prompt_end: jax.Array, ids: jax.Array) -> jax.Array:
   """The original stops at an end token, and still reads its last seven ids."""
-  ended = ids == END_TOKEN
+  ended = ids == backbone.END_TOKEN
   count = jnp.where(ended.any(), ended.argmax() + 1, len(ids))
   return jnp.concat([prompt_end, ids])[count + jnp.arange(len(ids))]

@@ -8,12 +8,6 @@ from PIL import Image
 _CROPPED_AREA = 0.9
 
 
-def prepare(image: np.ndarray, size: int, *, center_crop: bool) -> np.ndarray:
-  """Returns RGB bytes, `[size, size, 3]`, that look like the training data."""
-  image = resize(through_jpeg(image), size)
-  return crop(image) if center_crop else image
-
-
 def through_jpeg(image: np.ndarray) -> np.ndarray:
   """Adds the artefacts that the training data was stored with."""
   file = io.BytesIO()

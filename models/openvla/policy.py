@@ -1,19 +1,21 @@
-"""OpenVLA as a policy: its network between its input and output pipelines."""
+"""OpenVLA and OFT as policies: networks between input and output steps."""
 
-from collections.abc import Callable
-import functools
+from collections.abc import Mapping
+import copy
+import dataclasses
+import itertools
 from typing import Any
 
-import jax
 import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
-from vlatrace_jax.models import decoder
+from vlatrace_jax.models import base
 from vlatrace_jax.models.openvla import backbone
 from vlatrace_jax.models.openvla import network
+from vlatrace_jax.models.openvla import oft
 from vlatrace_jax.models.openvla import pictures
 from vlatrace_jax.models.openvla import prompt
 from vlatrace_jax.models.openvla import statistics
@@ -21,71 +23,92 @@ from vlatrace_jax.models.openvla import statistics
 Role = tokens.Role
 
 READOUTS = ("text", "action")
-_NO_TAPS = policy.Taps()
 
 
-class Policy:
-  """Implements `policy.DirectPolicy`. Get one from `models.load`."""
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+  """How a checkpoint is run.
+
+  Attributes:
+    readout: Whether the last prompt token is `text` alone, or is an `action`
+      query too.
+    as_trained: Whether pictures pass through JPEG, as its training data did.
+    center_crop: Whether they are then cropped.
+    camera_count: How many of `backbone.CAMERAS` it reads.
+    replan_steps: How many actions of a chunk are executed.
+  """
+
+  readout: str = "text"
+  as_trained: bool = True
+  center_crop: bool = True
+  camera_count: int = 1
+  replan_steps: int = 1
+
+  def __post_init__(self) -> None:
+    if self.readout not in READOUTS:
+      raise errors.unknown("--readout", self.readout, READOUTS)
+    errors.check_switch("center_crop", self.center_crop)
+    errors.check_count(
+      "camera_count", self.camera_count, most=len(backbone.CAMERAS)
+    )
+
+
+class Policy(base.Policy):
+  """Implements `policy.DirectPolicy` and `policy.PerSuite`."""
 
   def __init__(
     self,
-    config: network.Config,
-    read_weights: Callable[[], tuple[network.Network, str]],
+    config: network.Config | oft.Config,
+    weights: base.Weights,
     *,
+    recipe: Recipe,
     tokenizer: prompt.Tokenizer,
-    bounds: statistics.Bounds,
+    choices: statistics.Choices,
     dtype: str,
-    readout: str,
-    pipeline: str,
+    origins: Mapping[str, str],
     **described: Any,
   ):
-    """Puts the parts together.
-
-    Args:
-      config: Sizes.
-      read_weights: Returns the network and the stored weights' digest.
-      tokenizer: Llama's.
-      bounds: Of the actions.
-      dtype: The weights' precision.
-      readout: Whether the last prompt token is `text` alone, or is an `action`
-        query too.
-      pipeline: What is done to a picture: `jpeg+crop`, `jpeg` or `none`.
-      **described: More fields of the description.
-    """
-    if readout not in READOUTS:
-      raise errors.unknown("--readout", readout, READOUTS)
-    self._config = config
-    self._read_weights = functools.cache(read_weights)
-    self._tokenizer = tokenizer
-    self._bounds = bounds
-    self._pipeline = pipeline
+    super().__init__(weights)
+    self._config, self._recipe = config, recipe
+    self._tokenizer, self._choices = tokenizer, choices
+    self._key = choices.key
     self._size = config.backbone.dino.image_size
+    settings: dict[str, Any] = {
+      "readout": recipe.readout,
+      "center_crop": recipe.center_crop,
+    }
+    if isinstance(config, oft.Config):
+      settings |= {
+        "camera_count": recipe.camera_count,
+        "action_horizon": config.horizon,
+        "replan_steps": recipe.replan_steps,
+      }
     self.description = policy.Description(
-      family="openvla",
-      cameras=("main",),
-      stack=_stack(config.backbone.language, readout),
+      family="openvla_oft" if isinstance(config, oft.Config) else "openvla",
+      cameras=backbone.CAMERAS[: recipe.camera_count],
+      stack=_stack(config, recipe),
       noise_shape=(0,),
-      replan_steps=1,
-      settings={
-        "readout": readout,
-        "center_crop": pipeline == "jpeg+crop",
-        "dtype": dtype,
-        "tokenizer": tokenizer.digest,
-        "norm_stats": bounds.digest(),
-      },
-      direct_image_size=self._size if pipeline == "none" else None,
+      replan_steps=recipe.replan_steps,
+      settings=settings | {"dtype": dtype, "tokenizer": tokenizer.digest},
+      origins=origins,
+      direct_image_size=None if recipe.as_trained else self._size,
       **described,
     )
 
-  @property
-  def weights(self) -> network.Network:
-    """The weights on the device, read on first use."""
-    return self._read_weights()[0]
-
-  @property
-  def digest(self) -> str:
-    """A digest of the stored weights."""
-    return self._read_weights()[1]
+  def for_suite(self, suite: str) -> "Policy":
+    """Returns the same network with the statistics that fit a suite."""
+    if not self.description.acts:
+      return self
+    chosen = copy.copy(self)
+    chosen._key = key = self._choices.resolve(suite)
+    reads_state = getattr(self._config, "state_width", 0)
+    digest = self._choices.actions(key).digest(
+      self._choices.state(key) if reads_state else None
+    )
+    chosen.description = dataclasses.replace(
+      self.description, suite_settings={"unnorm_key": key, "norm_stats": digest}
+    )
+    return chosen
 
   def tokenize(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns a prompt's ids and roles."""
@@ -98,89 +121,62 @@ class Policy:
 
     Args:
       instruction: The task's text.
-      images: The main picture as `Env.observe` turns it, RGB bytes
-        `[1, height, width, 3]`.
-      state: Unused; OpenVLA has no proprioception.
+      images: The pictures as `Env.observe` turns them, RGB bytes
+        `[cameras, height, width, 3]`.
+      state: Hand position, axis-angle and finger positions. Only OFT reads it.
 
     Returns:
       What `encode` takes.
     """
-    (image,) = policy.check_images(images, self.description)
-    if self._pipeline == "none":
+    recipe, resized = self._recipe, []
+    for image in policy.check_images(images, self.description):
+      image = pictures.through_jpeg(image) if recipe.as_trained else image
       image = pictures.resize(image, self._size)
-    else:
-      cropped = self._pipeline == "jpeg+crop"
-      image = pictures.prepare(image, self._size, center_crop=cropped)
-    return policy.Inputs(image[None], *self.tokenize(instruction))
+      resized.append(pictures.crop(image) if recipe.center_crop else image)
+    scaled = None
+    if width := getattr(self._config, "state_width", 0):
+      state = policy.check_state(state, width)
+      scaled = self._choices.state(self._key).normalize(state).astype("f4")
+    return policy.Inputs(np.stack(resized), *self.tokenize(instruction), scaled)
 
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
-    """Returns the role of every token: BOS, image, padded prompt, actions."""
+    """Returns the role of every token, the actions' included."""
+    if isinstance(self._config, oft.Config):
+      return np.asarray(oft.roles(self._config, inputs))
     prefix = backbone.prefix_roles(self._config.backbone, inputs)
     return np.append(prefix, [Role.ACTION] * (network.ACTION_WIDTH - 1))
 
-  def encode(
-    self,
-    weights: network.Network,
-    inputs: policy.Inputs,
-    knockout: knockout_lib.Knockout,
-    *,
-    blocked_tokens: Any = None,
-    taps: policy.Taps = _NO_TAPS,
-  ) -> tuple[network.Context, policy.Record]:
-    """Runs the prefill. The arguments and taps are those of π0.5's `encode`."""
-    return weights.encode(inputs, knockout, blocked_tokens, taps)
-
-  def decode(
-    self,
-    weights: network.Network,
-    context: network.Context,
-    noise: jax.Array,
-    knockout: knockout_lib.Knockout,
-    *,
-    blocked_tokens: Any = None,
-    taps: policy.Taps = _NO_TAPS,
-  ) -> tuple[jax.Array, policy.Record]:
-    """Decodes one action greedily.
-
-    Args:
-      weights: `self.weights`.
-      context: What `encode` returned.
-      noise: Unused.
-      knockout: As for `encode`.
-      blocked_tokens: As for `encode`.
-      taps: What to record.
-
-    Returns:
-      The normalized action, `[1, 7]`, and the taps. `attention` is that of the
-      seven tokens that values are read from, `[layers, 7, tokens]`. With
-      `taps.hidden` come the six fed tokens' states, `token_ids` and `logits`.
-    """
-    return weights.decode(context, knockout, blocked_tokens, taps)
-
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
-    """Turns a normalized action into the simulator's, `[1, 7]`."""
+    """Turns normalized actions into the simulator's."""
     return self.to_env_on_device(np.asarray(actions, float))
 
   def to_env_on_device(self, actions: Any) -> Any:
     """Does what `to_env` does, inside `jit`."""
-    return statistics.to_simulator(self._bounds.unnormalize(actions))
+    return statistics.to_simulator(self.unnormalize(actions))
+
+  def unnormalize(self, actions: Any) -> Any:
+    """Returns actions in the training data's units, gripper included."""
+    return self._choices.actions(self._key).unnormalize(actions)
 
 
-def _stack(language: decoder.Config, readout: str) -> knockout_lib.Stack:
-  order = [
-    *(Role.BOS, Role.MAIN_IMAGE, Role.TEMPLATE, Role.INSTRUCTION),
-    *(Role.TEMPLATE, Role.NEWLINE, Role.ACTION),
-  ]
-  edges = {
-    (role, key) for i, role in enumerate(order) for key in order[: i + 1]
-  }
-  edges -= {(Role.BOS, Role.BOS), (Role.NEWLINE, Role.NEWLINE)}
-  queries = (
-    {Role.ACTION, Role.NEWLINE} if readout == "action" else {Role.ACTION}
-  )
+def _stack(
+  config: network.Config | oft.Config, recipe: Recipe
+) -> knockout_lib.Stack:
+  cameras = [backbone.role_of(it) for it in range(recipe.camera_count)]
+  order = [Role.BOS, *cameras, Role.TEMPLATE, Role.INSTRUCTION, Role.TEMPLATE]
+  order += [Role.NEWLINE, Role.ACTION]
+  if isinstance(config, oft.Config):
+    order += [Role.PROPRIO] if config.state_width else []
+    edges = set(itertools.product(order, order))
+  else:
+    edges = {(it, key) for i, it in enumerate(order) for key in order[: i + 1]}
+  edges -= {(it, it) for it in (Role.BOS, Role.NEWLINE, Role.PROPRIO)}
+  queries = {Role.ACTION}
+  if recipe.readout == "action":
+    queries.add(Role.NEWLINE)
   return knockout_lib.Stack(
-    language.depth,
-    language.heads,
+    config.backbone.language.depth,
+    config.backbone.language.heads,
     frozenset(edges),
     prefill="prefill_no_image",
     action_queries=frozenset(queries),

@@ -19,11 +19,10 @@ class Tokenizer:
   """Llama 2's SentencePiece model.
 
   Attributes:
-    size: Its number of pieces.
     digest: A digest of its file.
   """
 
-  def __init__(self, file: pathlib.Path):
+  def __init__(self, file: pathlib.Path, vocabulary: int):
     self._pieces, self.digest = pieces.read(file, "Llama 2's tokenizer.model")
     self._blank = self._pieces.piece_to_id(_BLANK)
     if self._pieces.bos_id() < 0 or self._pieces.is_unknown(self._blank):
@@ -31,7 +30,7 @@ class Tokenizer:
         f"{file} has no start or blank token, so it is not Llama 2's. Pass the "
         "checkpoint's tokenizer.model as --tokenizer."
       )
-    self.size = self._pieces.get_piece_size()
+    pieces.check_size(file, self._pieces.get_piece_size(), vocabulary)
 
   def encode(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns a prompt's ids and roles, padded on the right."""

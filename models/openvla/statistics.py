@@ -1,10 +1,16 @@
-"""OpenVLA's action statistics, and its gripper convention."""
+"""OpenVLA's statistics, the choice among them, and its gripper convention."""
 
+from collections.abc import Mapping
 import dataclasses
 import hashlib
+import re
 from typing import Any
 
 import numpy as np
+
+from vlatrace_jax import errors
+
+FILE_NAME = "dataset_statistics.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,15 +27,92 @@ class Bounds:
   high: np.ndarray
   scaled: np.ndarray
 
+  def normalize(self, x: np.ndarray) -> np.ndarray:
+    """Maps to [-1, 1], and clips."""
+    mapped = 2 * (x - self.low) / (self.high - self.low + 1e-8) - 1
+    return np.where(self.scaled, mapped, x).clip(-1, 1)
+
   def unnormalize(self, x: Any) -> Any:
     """Maps from [-1, 1], in NumPy or JAX."""
     mapped = (x + 1) / 2 * (self.high - self.low) + self.low
     return x.__array_namespace__().where(self.scaled, mapped, x)
 
-  def digest(self) -> str:
-    """Returns a digest of the numbers, however their file was laid out."""
-    numbers = np.concatenate([self.low, self.high, self.scaled]).astype("<f8")
+  def digest(self, other: "Bounds | None" = None) -> str:
+    """Returns a digest of the numbers, and of any `other` that go with them."""
+    parts = [dataclasses.astuple(it) for it in (self, other) if it]
+    numbers = np.concatenate(parts, axis=1).astype("<f8")
     return hashlib.sha256(numbers.tobytes()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+  """A checkpoint's statistics, for each data set that it was trained on.
+
+  Attributes:
+    stored: As in its JSON, by key.
+    origin: Their file, for messages.
+    widths: How many values the network has for `action` and for `proprio`.
+    given: The `--unnorm_key`, if there was one.
+  """
+
+  stored: Mapping[str, Any]
+  origin: str
+  widths: Mapping[str, int]
+  given: str | None = None
+
+  def __post_init__(self) -> None:
+    if self.given is not None and self.given not in self.stored:
+      raise errors.unknown("--unnorm_key", self.given, self.stored)
+
+  @property
+  def key(self) -> str | None:
+    """The choice that needs no suite: the given key, or the only one."""
+    only = next(iter(self.stored)) if len(self.stored) == 1 else None
+    return self.given or only
+
+  def resolve(self, suite: str) -> str:
+    """Returns the given key, the suite's, or the only one if it may fit."""
+    own = [key for key in (suite, f"{suite}_no_noops") if key in self.stored]
+    if self.given or own:
+      return self.given or own[0]
+    # One that names another suite is a sign of the wrong checkpoint.
+    if self.key and not re.fullmatch(r"libero_[a-z\d]+(_no_noops)?", self.key):
+      return self.key
+    raise errors.UserError(
+      f"{self.origin} has no statistics for {suite}. Name the suite's own "
+      "checkpoint, put {suite} in --checkpoint, or choose an --unnorm_key "
+      f"from: {', '.join(self.stored) or 'none; pass a file as --norm_stats'}."
+    )
+
+  def actions(self, key: str | None) -> Bounds:
+    """Returns the actions' bounds."""
+    return self._bounds(key, "action")
+
+  def state(self, key: str | None) -> Bounds:
+    """Returns the state's bounds."""
+    return self._bounds(key, "proprio")
+
+  def _bounds(self, key: str | None, part: str) -> Bounds:
+    if key is None:
+      raise errors.UserError(
+        f"Choose among the statistics of {self.origin} with unnorm_key, or "
+        f"call `for_suite`. They are: {', '.join(self.stored) or 'none'}."
+      )
+    try:
+      entry, width = self.stored[key][part], self.widths[part]
+      low, high = np.array([entry["q01"], entry["q99"]], float)
+      scaled = np.array(entry.get("mask", [True] * width), bool)
+      if not low.shape == scaled.shape == (width,):
+        raise ValueError(f"they have {low.size} values and the model {width}")
+      if not (np.isfinite(high - low) & (low <= high)).all():
+        raise ValueError("the quantiles are not finite and in order")
+    except (KeyError, TypeError, ValueError) as error:
+      reason = f"there is no {error}" if isinstance(error, KeyError) else error
+      raise errors.UserError(
+        f"The {part} statistics of {key} in {self.origin} do not fit: "
+        f"{reason}. Choose another --unnorm_key or --norm_stats."
+      ) from None
+    return Bounds(low, high, scaled)
 
 
 def to_simulator(actions: Any) -> Any:

@@ -1,13 +1,17 @@
 """Puts a π0.5 policy together from an openpi checkpoint and its side files."""
 
+from collections.abc import Callable
 import functools
-import logging
 import os
 import pathlib
+from typing import Any
 
 from vlatrace_jax import errors
-from vlatrace_jax import precision
+from vlatrace_jax.models import base
+from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.checkpoints import gcs
+from vlatrace_jax.models.checkpoints import orbax_store
+from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import openpi_folder
 from vlatrace_jax.models.pi05 import openpi_weights
@@ -15,9 +19,10 @@ from vlatrace_jax.models.pi05 import policy
 from vlatrace_jax.models.pi05 import prompt
 from vlatrace_jax.models.pi05 import recipe as recipe_lib
 from vlatrace_jax.models.pi05 import statistics as statistics_lib
+from vlatrace_jax.models.pi05 import torch_weights
 from vlatrace_jax.system import files
 
-_PALIGEMMA_TOKENIZER = "gs://big_vision/paligemma_tokenizer.model"
+_RECIPE = ("action_horizon", "state_in_prompt", "extra_delta_transform")
 # The address ends alike in its bucket and in openpi's cache. The rates are from
 # openpi's LIBERO example.
 _RELEASED = "openpi-assets/checkpoints/pi05_libero/params"
@@ -28,46 +33,36 @@ _PUBLISHED = {
   "libero_10": 0.924,
 }
 
-_log = logging.getLogger(__name__)
-
 
 def open_policy(
-  checkpoint: files.PathLike,
-  *,
-  openpi_config: str | None,
-  action_horizon: int | None,
-  state_in_prompt: bool | None,
-  extra_delta_transform: bool | None,
-  replan_steps: int | None,
-  tokenizer: files.PathLike | None,
-  norm_stats: files.PathLike | None,
-  dtype: str | None,
+  checkpoint: files.PathLike, options: options_lib.Options
 ) -> policy.Policy:
   """See `models.load`. What is quick to check is checked first."""
-  dtype = precision.choose(dtype)
+  options.allow(
+    *_RECIPE, "openpi_config", "replan_steps", "tokenizer", "norm_stats"
+  )
   folder = openpi_folder.find(checkpoint)
   recipe, recipe_origin = recipe_lib.resolve(
     folder.step.split("/"),
-    openpi_config,
-    action_horizon=action_horizon,
-    state_in_prompt=state_in_prompt,
-    extra_delta_transform=extra_delta_transform,
+    options.get("openpi_config"),
+    **options.given(*_RECIPE),
   )
-  statistics_file = _find_statistics(folder, recipe, norm_stats)
+  statistics_file = _find_statistics(folder, recipe, options.get("norm_stats"))
   statistics = statistics_lib.read(statistics_file)
-  tokenizer_file = None
-  if tokenizer is not None:
-    tokenizer_file = gcs.local_file("--tokenizer", tokenizer)
-  stored = openpi_weights.Checkpoint(folder.local_params())
-  tokenizer_file = tokenizer_file or _find_tokenizer(folder, stored.config)
+  given = options.get("tokenizer")
+  if given is not None:
+    given = gcs.local_file("--tokenizer", given)
+  config, read = _open_weights(folder)
+  step = None if folder.bucket else pathlib.Path(folder.step)
+  tokenizer_file = prompt.find(given, step, config.vocabulary)
   return policy.Policy(
-    stored.config,
-    functools.partial(stored.read, dtype),
+    config,
+    base.Weights(functools.partial(read, options.dtype)),
     recipe=recipe,
-    tokenizer=_read_tokenizer(tokenizer_file, stored.config),
+    tokenizer=prompt.Tokenizer(tokenizer_file, config.vocabulary),
     statistics=statistics,
-    dtype=dtype,
-    replan_steps=policy.REPLAN_STEPS if replan_steps is None else replan_steps,
+    dtype=options.dtype,
+    replan_steps=options.get("replan_steps", policy.REPLAN_STEPS),
     origins={
       "checkpoint": folder.address,
       "openpi_config": recipe_origin,
@@ -76,6 +71,22 @@ def open_policy(
     },
     published_rates=_PUBLISHED if folder.address.endswith(_RELEASED) else {},
   )
+
+
+def _open_weights(
+  folder: openpi_folder.Folder,
+) -> tuple[network.Config, Callable[[str], tuple[Any, str]]]:
+  """Returns the sizes, and what reads the weights in a precision."""
+  if not folder.params.endswith(tensors.SINGLE):
+    found = openpi_weights.Checkpoint(orbax_store.Store(folder.local_params()))
+    return found.config, found.read
+  stored = torch_weights.canonical(
+    tensors.in_file(gcs.local_file("--checkpoint", folder.address))
+  )
+  config = torch_weights.config_of(stored, acts=True)
+  layout = torch_weights.layout_of(config)
+  layout.check(stored, folder.address)
+  return config, functools.partial(layout.read, stored)
 
 
 def _find_statistics(
@@ -100,50 +111,3 @@ def _find_statistics(
     f"--norm_stats={chosen} is neither a file, a folder nor one of the "
     f"checkpoint's asset ids ({', '.join(own) or 'it has none'})."
   )
-
-
-def _find_tokenizer(
-  folder: openpi_folder.Folder, config: network.Config
-) -> pathlib.Path:
-  own = []
-  if folder.bucket is None:
-    step = pathlib.Path(folder.step)
-    own = [
-      *step.glob("*tokenizer.model"),
-      *step.glob("assets/**/*tokenizer.model"),
-    ]
-  if len(own) == 1:
-    return own[0]
-  if own:
-    raise errors.UserError(
-      f"The checkpoint has several tokenizers: {', '.join(map(str, own))}. "
-      "Choose one with --tokenizer."
-    )
-  if config.vocabulary != network.FULL_SIZE.vocabulary:
-    raise errors.UserError(
-      f"{folder.address} has a vocabulary of {config.vocabulary}, which is not "
-      "PaliGemma's. Pass its SentencePiece model as --tokenizer."
-    )
-  try:
-    return gcs.local_file("--tokenizer", _PALIGEMMA_TOKENIZER)
-  except errors.UserError as error:
-    raise errors.UserError(f"{error} The flag is --tokenizer.") from None
-
-
-def _read_tokenizer(
-  file: pathlib.Path, config: network.Config
-) -> prompt.Tokenizer:
-  tokenizer = prompt.Tokenizer(file)
-  sizes = (
-    f"The tokenizer {file} has {tokenizer.size} pieces and the checkpoint "
-    f"{config.vocabulary}"
-  )
-  if tokenizer.size > config.vocabulary:
-    raise errors.UserError(f"{sizes}. Pass the right one as --tokenizer.")
-  # Tables are often padded to a round size.
-  if config.vocabulary - tokenizer.size >= 128:
-    _log.warning(
-      "%s. Unless it was trained with this one, it cannot read its prompts.",
-      sizes,
-    )
-  return tokenizer

@@ -42,6 +42,10 @@ class Config:
   expert_mlp_width: int
   vocabulary: int
   action_width: int
+  # The ranks of the expert's LoRA adapters, in attention and the MLP.
+  expert_ranks: tuple[int, int] = (0, 0)
+  # Whether time is embedded in double precision, as lerobot does it.
+  exact_time: bool = False
 
 
 FULL_SIZE = Config(
@@ -82,7 +86,11 @@ class Network(nnx.Module):
     if not expert:
       return
     expert_config = dataclasses.replace(
-      config.language, width=expert, mlp_width=config.expert_mlp_width
+      config.language,
+      width=expert,
+      mlp_width=config.expert_mlp_width,
+      attention_rank=config.expert_ranks[0],
+      mlp_rank=config.expert_ranks[1],
     )
     self.expert = decoder.Blocks(expert_config, adaptive=True, rngs=rngs)
     self.expert_norm = decoder.AdaptiveNorm(expert, rngs=rngs)
@@ -99,7 +107,6 @@ class Network(nnx.Module):
     taps: policy.Taps,
   ) -> tuple[Context, policy.Record]:
     """Runs the prefix. See `Policy.encode`."""
-    chex.assert_type(inputs.images, jnp.uint8)
     patches = self.projector(jax.vmap(self.vision)(pixels(inputs.images)))
     width = self.config.language.width
     words = precision.read(self.embedding[...][inputs.token_ids])
@@ -204,11 +211,22 @@ class Network(nnx.Module):
     )
     angles = time * jax.lax.optimization_barrier(1.0 / periods * 2 * jnp.pi)
     waves = jnp.concat([jnp.sin(angles), jnp.cos(angles)])
+    if self.config.exact_time:
+      step = jnp.round((1 - time) * FLOW_STEPS).astype(int)
+      waves = jnp.asarray(_exact_waves(len(angles)))[step]
     return jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(waves))))
 
 
+def _exact_waves(count: int) -> np.ndarray:
+  """Returns each flow step's sines and cosines, computed on the host."""
+  times = (1 - np.arange(FLOW_STEPS) / FLOW_STEPS).astype(np.float32)
+  periods = np.geomspace(_SHORTEST_PERIOD, _LONGEST_PERIOD, count)
+  angles = 2 * np.pi / periods * times[:, None]
+  return np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
+
+
 def pixels(images: jax.Array) -> jax.Array:
-  """Scales bytes to [-1, 1]."""
+  """Scales RGB from [0, 255] to [-1, 1]."""
   return images.astype(jnp.float32) / 255 * 2 - 1
 
 

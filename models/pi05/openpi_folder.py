@@ -9,6 +9,7 @@ import posixpath
 from vlatrace_jax import errors
 from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import orbax_store
+from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.pi05 import statistics
 from vlatrace_jax.system import files
 
@@ -70,10 +71,12 @@ def find(checkpoint: files.PathLike) -> Folder:
     names = children(path)
   if orbax_store.METADATA in names:
     return Folder(path, bucket)
+  if tensors.SINGLE in names:  # From openpi's PyTorch trainer.
+    return Folder(posixpath.join(path, tensors.SINGLE), bucket)
   if path.endswith("/params") and names:
     problem = f"is truncated: {path}/{orbax_store.METADATA} is missing"
   elif any(name.endswith((".safetensors", ".bin", ".pt")) for name in names):
-    problem = "is a PyTorch checkpoint, which cannot be read yet"
+    problem = "holds PyTorch files, but no config.json that names their model"
   elif names:
     problem = f"holds no checkpoint ({path} has {', '.join(sorted(names)[:6])})"
   elif not bucket and os.path.isfile(path):
@@ -81,9 +84,9 @@ def find(checkpoint: files.PathLike) -> Folder:
   else:
     problem = "does not exist or is empty"
   raise errors.UserError(
-    f"--checkpoint={checkpoint} {problem}. Name a step of an openpi training "
-    "run, its `params` folder, the run's folder of numbered steps, pi05-tiny "
-    "or openvla-tiny."
+    f"--checkpoint={checkpoint} {problem}. Name a Hugging Face or lerobot "
+    "folder or hub id; a step of an openpi training run, its `params` folder "
+    "or the run's folder of numbered steps; or pi05-tiny or openvla-tiny."
   )
 
 

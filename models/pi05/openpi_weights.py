@@ -1,10 +1,9 @@
 """Maps openpi's arrays onto our network, with sizes taken from their shapes."""
 
 from collections.abc import Iterable, Mapping
-import functools
+import dataclasses
 import hashlib
 import math
-import pathlib
 from typing import Any
 
 from flax import nnx
@@ -14,7 +13,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import precision
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import vit
-from vlatrace_jax.models.checkpoints import orbax_store
+from vlatrace_jax.models.checkpoints import layout
 from vlatrace_jax.models.pi05 import network
 
 _IMG, _LLM = "PaliGemma/img", "PaliGemma/llm"
@@ -34,6 +33,9 @@ def _gemma_names(
     f"attention_norm{norm[0]}": f"pre_attention_norm{suffix}{norm[1]}",
     f"mlp_norm{norm[0]}": f"pre_ffw_norm{suffix}{norm[1]}",
   }
+  for weight, theirs in list(names.items())[:5]:
+    stem = theirs.removesuffix("w") if theirs.endswith("/w") else f"{theirs}_"
+    names |= {f"adapters/{weight}/{it}": f"{stem}lora_{it}" for it in "ab"}
   return {f"{ours}/{a}": f"{_LLM}/layers/{b}" for a, b in names.items()}
 
 
@@ -83,28 +85,30 @@ def stored_shapes(config: network.Config) -> Shapes:
 
 
 class Checkpoint:
-  """A `params` folder, checked but not yet read.
+  """A `params` folder or PaliGemma's file, checked but not yet read.
 
   Attributes:
     config: The sizes that its shapes imply.
   """
 
-  def __init__(self, folder: pathlib.Path):
-    self._store = orbax_store.Store(folder)
+  def __init__(self, store: Any, *, acts: bool = True):
+    """Takes an `orbax_store.Store`, or for PaliGemma an `npz_store.Store`."""
+    self._store, root = store, "" if acts else "PaliGemma/"
     self._keys = {
-      key.removeprefix("params/").removesuffix("/value"): key
-      for key in self._store.shapes
+      root + key.removeprefix("params/").removesuffix("/value"): key
+      for key in store.shapes
     }
     shapes = {name: self._store.shapes[key] for name, key in self._keys.items()}
     try:
-      _check_names(shapes)
-      self.config = _infer_config(shapes)
+      _check_names(shapes, acts)
+      self.config = _infer_config(shapes, acts)
       for name, shape in stored_shapes(self.config).items():
         if shapes[name] != shape:
           raise ValueError(f"{name} is {shapes[name]}; the rest imply {shape}")
     except (ValueError, ZeroDivisionError) as error:
       raise errors.UserError(
-        f"{folder} is not a π0.5 checkpoint that can be run: {error}."
+        f"{store.place} is not a {'π0.5' if acts else 'PaliGemma'} checkpoint "
+        f"that can be run: {error}."
       ) from None
 
   def read(self, dtype: str) -> tuple[network.Network, str]:
@@ -130,30 +134,39 @@ def _skeleton(config: network.Config) -> network.Network:
   return nnx.eval_shape(lambda: network.Network(config, rngs=nnx.Rngs(0)))
 
 
-@functools.cache
-def _expected_names() -> frozenset[str]:
-  return frozenset(stored_shapes(network.FULL_SIZE))
+def _rank(shapes: Shapes, stack: str, weight: str) -> int:
+  """Returns the rank of one weight's LoRA adapter, or 0."""
+  return (0, *shapes.get(_NAMES[f"{stack}/adapters/{weight}/a"], ()))[-1]
 
 
-def _check_names(shapes: Shapes) -> None:
-  def some(names: Iterable[str]) -> str:
-    first, *rest = sorted(names)
-    return f"{first} and {len(rest)} more" if rest else first
-
-  if adapters := [name for name in shapes if "lora_" in name]:
-    raise ValueError(
-      f"it holds LoRA adapters ({some(adapters)}), which cannot be applied "
-      "yet. Merge them into the weights in float32"
-    )
+def _check_names(shapes: Shapes, acts: bool) -> None:
   if "state_proj/kernel" in shapes:
     raise ValueError("it has a state projection, so it is a π0")
-  if missing := _expected_names() - shapes.keys():
-    raise ValueError(f"it lacks {some(missing)}")
-  if surplus := shapes.keys() - _expected_names():
-    raise ValueError(f"it also holds {some(surplus)}, which we would ignore")
+  if acts and all(name.startswith((_IMG, _LLM)) for name in shapes):
+    raise ValueError("it has no action expert, so it is π0-FAST or PaliGemma")
+  full = network.FULL_SIZE
+  language, expert = (
+    (_rank(shapes, stack, "query"), _rank(shapes, stack, "down"))
+    for stack in ("language", "expert")
+  )
+  like_it = dataclasses.replace(
+    full,
+    language=dataclasses.replace(
+      full.language, attention_rank=language[0], mlp_rank=language[1]
+    ),
+    expert_width=full.expert_width * acts,
+    expert_ranks=expert,
+  )
+  expected = stored_shapes(like_it).keys()
+  if missing := expected - shapes.keys():
+    raise ValueError(f"it lacks {layout.some(missing)}")
+  if surplus := shapes.keys() - expected:
+    raise ValueError(
+      f"it also holds {layout.some(surplus)}, which we would ignore"
+    )
 
 
-def _infer_config(shapes: Shapes) -> network.Config:
+def _infer_config(shapes: Shapes, acts: bool) -> network.Config:
   def shape(ours: str, rank: int) -> tuple[int, ...]:
     name = stored_name([ours])
     if len(shapes[name]) != rank:
@@ -165,7 +178,9 @@ def _infer_config(shapes: Shapes) -> network.Config:
   if heads % key_heads:
     raise ValueError(f"{heads} heads cannot share {key_heads} key heads")
   vision = shape("vision/blocks/query/kernel", 4)
-  _, expert_mlp_width, expert_width = shape("expert/down", 3)
+  _, expert_mlp_width, expert_width = (
+    shape("expert/down", 3) if acts else [0] * 3
+  )
   return network.Config(
     vision=vit.Config(
       depth=vision[0],
@@ -176,10 +191,17 @@ def _infer_config(shapes: Shapes) -> network.Config:
       grid=math.isqrt(shape("vision/positions", 3)[1]),
     ),
     language=decoder.Config(
-      depth, width, heads, key_heads, head_width, shape("language/down", 3)[1]
+      *(depth, width, heads, key_heads, head_width),
+      mlp_width=shape("language/down", 3)[1],
+      attention_rank=_rank(shapes, "language", "query"),
+      mlp_rank=_rank(shapes, "language", "down"),
     ),
     expert_width=expert_width,
     expert_mlp_width=expert_mlp_width,
     vocabulary=shape("embedding", 2)[0],
-    action_width=shape("action_in/kernel", 2)[0],
+    action_width=shape("action_in/kernel", 2)[0] if acts else 0,
+    expert_ranks=(
+      _rank(shapes, "expert", "query"),
+      _rank(shapes, "expert", "down"),
+    ),
   )

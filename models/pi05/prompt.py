@@ -1,6 +1,7 @@
 """openpi's two prompt styles, with the role of every token."""
 
 from collections.abc import Iterable
+import logging
 import pathlib
 
 import numpy as np
@@ -8,10 +9,15 @@ import numpy as np
 from vlatrace_jax import errors
 from vlatrace_jax import tokens
 from vlatrace_jax.models import pieces
+from vlatrace_jax.models.checkpoints import gcs
+from vlatrace_jax.system import files
 
 Role = tokens.Role
 
 MOST_TOKENS = 200
+
+_PALIGEMMAS = "gs://big_vision/paligemma_tokenizer.model"
+_PALIGEMMA_SIZES = (257_152, 257_216)  # `transformers` pads the table.
 
 _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 
@@ -20,18 +26,24 @@ class Tokenizer:
   """PaliGemma's SentencePiece model.
 
   Attributes:
-    size: Its number of pieces.
     digest: A digest of its file.
   """
 
-  def __init__(self, file: pathlib.Path):
+  def __init__(self, file: pathlib.Path, vocabulary: int):
     self._pieces, self.digest = pieces.read(file, "paligemma_tokenizer.model")
     if self._pieces.bos_id() < 0 or len(self._pieces.encode("\n")) != 1:
       raise errors.UserError(
         f"{file} has no start or newline token, so it is not PaliGemma's. Pass "
         "paligemma_tokenizer.model as --tokenizer."
       )
-    self.size = self._pieces.get_piece_size()
+    size = self._pieces.get_piece_size()
+    pieces.check_size(file, size, vocabulary)
+    if vocabulary - size >= 128:  # Tables are often padded to a round size.
+      logging.getLogger(__name__).warning(
+        "The tokenizer %s has %d pieces and the checkpoint %d. Unless it was "
+        "trained with this one, it cannot read its prompts.",
+        *(file, size, vocabulary),
+      )
 
   def encode(
     self, instruction: str, state: np.ndarray | None = None
@@ -65,6 +77,35 @@ class Tokenizer:
         f"{MOST_TOKENS}. Shorten it."
       )
     return pieces.pad(ids, roles)
+
+
+def find(
+  given: files.PathLike | None, folder: pathlib.Path | None, vocabulary: int
+) -> pathlib.Path:
+  """Returns `--tokenizer`, else a folder's own, else PaliGemma's."""
+  if given is not None:
+    return gcs.local_file("--tokenizer", given)
+  own = [
+    file
+    for place in ("", "assets/**/", "tokenizer/")
+    for file in (folder.glob(f"{place}*tokenizer.model") if folder else ())
+  ]
+  if len(own) == 1:
+    return own[0]
+  if own:
+    raise errors.UserError(
+      f"The checkpoint has several tokenizers: {', '.join(map(str, own))}. "
+      "Choose one with --tokenizer."
+    )
+  if vocabulary not in _PALIGEMMA_SIZES:
+    raise errors.UserError(
+      f"The checkpoint has a vocabulary of {vocabulary}, which is not "
+      "PaliGemma's. Pass its SentencePiece model as --tokenizer."
+    )
+  try:
+    return gcs.local_file("--tokenizer", _PALIGEMMAS)
+  except errors.UserError as error:
+    raise errors.UserError(f"{error} The flag is --tokenizer.") from None
 
 
 def fit_tokenizer(sentences: Iterable[str], size: int) -> bytes:

@@ -19,17 +19,22 @@ class Recipe:
     state_in_prompt: openpi's `discrete_state_input`.
     extra_delta_transform: Whether the state is added to predicted poses.
     asset_id: Which of several sets of statistics it uses, if known.
+    resize_in_float: Whether pictures are resized as lerobot does it.
+    spelled_values: How many values the state is padded to in the prompt.
   """
 
   action_horizon: int
   state_in_prompt: bool
   extra_delta_transform: bool = False
   asset_id: str | None = None
+  resize_in_float: bool = False
+  spelled_values: int = 0
 
 
 PRESETS = {
   "pi05_libero": Recipe(10, False, False, "physical-intelligence/libero"),
 }
+_OTHER_MODELS = ("pi0_", "paligemma_")
 _OTHER_ROBOTS = ("pi05_aloha", "pi05_droid", "pi05_full_droid")
 _BY_HAND = (
   "For a config of your own, give both --action_horizon=N and "
@@ -54,8 +59,8 @@ def resolve(
     "extra_delta_transform": extra_delta_transform,
   }
   for flag in ("state_in_prompt", "extra_delta_transform"):
-    if not isinstance(given[flag], bool | None):
-      raise errors.UserError(f"{flag}={given[flag]!r} must be True or False.")
+    if given[flag] is not None:
+      errors.check_switch(flag, given[flag])
   overrides: dict = {k: v for k, v in given.items() if v is not None}
   origins = [f"--{flag}" for flag in overrides]
   if openpi_config is not None:
@@ -74,6 +79,10 @@ def resolve(
     raise errors.UserError(
       f"{name} is a config for another robot, whose actions mean nothing in "
       f"LIBERO. Choose from: {', '.join(PRESETS)}. {_BY_HAND}"
+    )
+  if name.startswith(_OTHER_MODELS):
+    raise errors.UserError(
+      f"{name} is a config for π0 or π0-FAST, and only π0.5 can be run."
     )
   if name not in PRESETS:
     raise errors.UserError(

@@ -20,15 +20,16 @@ class Quantiles:
 
   low: np.ndarray
   high: np.ndarray
+  epsilon: float = 1e-6
 
   def normalize(self, x: np.ndarray) -> np.ndarray:
     """Scales to about [-1, 1], without clipping."""
-    return (x - self.low) / (self.high - self.low + 1e-6) * 2 - 1
+    return (x - self.low) / (self.high - self.low + self.epsilon) * 2 - 1
 
   def unnormalize(self, x: Any) -> Any:
     """Undoes `normalize`, and drops the model's padding."""
     x = x[..., : len(self.low)]
-    return (x + 1) / 2 * (self.high - self.low + 1e-6) + self.low
+    return (x + 1) / 2 * (self.high - self.low + self.epsilon) + self.low
 
 
 @dataclasses.dataclass(frozen=True)

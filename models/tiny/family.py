@@ -1,8 +1,8 @@
 """What training and loading need from a family, and what families share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 import pathlib
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flax import nnx
 import jax
@@ -13,6 +13,7 @@ import optax
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
+from vlatrace_jax.models import base
 
 Weights = dict[str, Any]
 Prompt = tuple[np.ndarray, np.ndarray]
@@ -22,11 +23,29 @@ ACTION_HIGH = np.array([1.0, 1, 1, 0, 0, 0, 1])
 ACTION_LOW = -ACTION_HIGH
 
 
+class States(NamedTuple):
+  """Hidden states before the first layer and after each, for side losses.
+
+  Attributes:
+    patches: `[layers + 1, patches, width]`.
+    readout: The last prompt token's, `[layers + 1, width]`.
+    patches_read_text: Whether a patch can know the instruction.
+  """
+
+  patches: jax.Array
+  readout: jax.Array
+  patches_read_text: bool
+
+
+Scored = tuple[jax.Array, States]
+
+
 class Family(Protocol):
   """A network of given sizes with its tokenizer. Losses take one example."""
 
   cameras: tuple[str, ...]
   horizon: int
+  width: int
   options: tuple[str, ...]
 
   def __init__(self, sizes: Mapping[str, Any], tokenizer: pathlib.Path):
@@ -52,12 +71,12 @@ class Family(Protocol):
   def caption(self, text: str) -> Prompt:
     """Tokenizes a caption."""
 
-  def caption_loss(self, network: Any, inputs: policy.Inputs) -> jax.Array:
+  def caption_loss(self, network: Any, inputs: policy.Inputs) -> Scored:
     """Scores a caption, each token given the pictures and the earlier ones."""
 
   def action_loss(
     self, network: Any, inputs: policy.Inputs, actions: Any, key: jax.Array
-  ) -> jax.Array:
+  ) -> Scored:
     """Scores a chunk of the simulator's actions, `[horizon, 7]`."""
 
   @staticmethod
@@ -67,15 +86,21 @@ class Family(Protocol):
   def plant(self, weights: Weights, layer: int) -> Weights:
     """Leaves the actions one layer at which they can read anything."""
 
-  def open_policy(
-    self, read_weights: Callable[[], tuple[Any, str]], **options: Any
-  ) -> policy.Policy:
+  def open_policy(self, weights: base.Weights, **options: Any) -> policy.Policy:
     """Returns the policy, given `dtype`, any of `options` and a description."""
 
 
 def no_knockout(depth: int) -> knockout_lib.Knockout:
   """Returns the baseline, with one mask for all heads."""
   return knockout_lib.none(knockout_lib.Stack(depth, 1, frozenset()))
+
+
+def states(hidden: jax.Array, inputs: policy.Inputs, *, causal: bool) -> States:
+  """Picks states out of a prefix. In a causal one, BOS is before the patches."""
+  words = len(inputs.token_ids)
+  last = jnp.sum(inputs.text_roles != tokens.Role.PADDING) - 1
+  patches = hidden[:, int(causal) : int(causal) - words]
+  return States(patches, hidden[:, -words:][:, last], not causal)
 
 
 def next_token_loss(logits: jax.Array, inputs: policy.Inputs) -> jax.Array:

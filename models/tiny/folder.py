@@ -14,7 +14,9 @@ from safetensors import numpy as safetensors_numpy
 from vlatrace_jax import errors
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax.models import base
 from vlatrace_jax.models import named_weights
+from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.tiny import family as family_lib
 from vlatrace_jax.models.tiny import openvla
 from vlatrace_jax.models.tiny import pi05
@@ -83,6 +85,7 @@ class Stage:
   """
 
   def __init__(self, folder: pathlib.Path):
+    self._folder = folder
     try:
       self.card = json.loads((folder / CARD).read_bytes())
       version = self.card["format_version"]
@@ -110,8 +113,13 @@ class Stage:
       ) from None
     self.digest = hashlib.sha256(content).hexdigest()
 
-  def open_policy(self, name: str, dtype: str, **options: Any) -> policy.Policy:
-    """Returns its policy, which results will call `name`."""
+  def open_policy(self, options: options_lib.Options) -> policy.Policy:
+    """Returns its policy."""
+    options.allow(*self.family.options)
+    dtype, folder = options.dtype, self._folder
+    name = str(folder)
+    if folder.is_relative_to(SHIPPED):
+      name = folder.relative_to(SHIPPED).as_posix()
 
     def read_weights() -> tuple[Any, str]:
       held = {
@@ -123,7 +131,7 @@ class Stage:
       return named_weights.fill(self._skeleton, held), self.digest
 
     return self.family.open_policy(
-      read_weights,
+      base.Weights(read_weights),
       dtype=dtype,
       origins={
         "checkpoint": name,
@@ -132,7 +140,7 @@ class Stage:
       },
       suites=self.suites,
       light=True,
-      **options,
+      **options.chosen,
     )
 
 

@@ -1,6 +1,6 @@
 """A small OpenVLA: Prismatic learns captions, then to spell actions."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 import dataclasses
 import pathlib
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ import optax
 
 from vlatrace_jax import errors
 from vlatrace_jax import policy
+from vlatrace_jax.models import base
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models import vit
@@ -25,21 +26,26 @@ from vlatrace_jax.models.tiny import family
 
 _WORDS, _BIN_EDGES = 512, 256
 _TOWER = vit.Config(
-  *(2, 48, 2, 128, 10, 8), activation="exact_gelu", final_norm=False
+  *(1, 24, 1, 64, 8, 8), activation="exact_gelu", final_norm=False
 )
 _BACKBONE = backbone.Config(
   dino=dataclasses.replace(_TOWER, extra_tokens=5, layer_scale=True),
   siglip=_TOWER,
-  language=decoder.Config(6, 96, 4, 4, 24, 256, activation="silu"),
+  language=decoder.Config(6, 48, 2, 2, 24, 128, activation="silu"),
   vocabulary=_WORDS + _BIN_EDGES,
 )
 _CONFIG = network_lib.Config(_BACKBONE, _BACKBONE.vocabulary, _BIN_EDGES)
-_BOUNDS = statistics.Bounds(
-  family.ACTION_LOW, family.ACTION_HIGH, np.arange(7) < 6
+_BOUNDS = {
+  "q01": family.ACTION_LOW,
+  "q99": family.ACTION_HIGH,
+  "mask": np.arange(7) < 6,
+}
+_CHOICES = statistics.Choices(
+  {"tabletop": {"action": _BOUNDS}}, "openvla-tiny", {"action": 7}
 )
 # A target is spread over about this many bins on each side. A model without
 # pretraining would otherwise have to find out that bins have an order.
-_BLUR = 5.0
+_BLUR = 10.0
 
 
 class Family:
@@ -60,7 +66,8 @@ class Family:
       backbone.Config(**given), sizes["pieces"], sizes["bin_edges"]
     )
     self._acts = sizes["acts"]
-    self._tokenizer = prompt.Tokenizer(tokenizer)
+    self._tokenizer = prompt.Tokenizer(tokenizer, given["vocabulary"])
+    self.width = given["language"].width
     self._baseline = family.no_knockout(given["language"].depth)
 
   @staticmethod
@@ -91,13 +98,14 @@ class Family:
 
   def caption_loss(
     self, network: network_lib.Network, inputs: policy.Inputs
-  ) -> jax.Array:
+  ) -> family.Scored:
     """Scores a caption. The last patch predicts its first word."""
     _, record = network.encode(
       inputs, self._baseline, None, policy.Taps(hidden=True)
     )
     final = record["final"][-len(inputs.token_ids) : -1]
-    return family.next_token_loss(network.logits(final), inputs)
+    states = family.states(record["hidden"], inputs, causal=True)
+    return family.next_token_loss(network.logits(final), inputs), states
 
   def action_loss(
     self,
@@ -105,12 +113,14 @@ class Family:
     inputs: policy.Inputs,
     actions: Any,
     key: jax.Array,
-  ) -> jax.Array:
+  ) -> family.Scored:
     """Scores an action's tokens, each given the true earlier ones."""
     values = actions[0].at[-1].set(actions[0, -1] < 0)  # 1 is open.
     ids = network_lib.to_ids(self._config, values)
     given = (self._baseline, None, policy.Taps())
-    context, _ = network.encode(inputs, *given)
+    context, record = network.encode(
+      inputs, self._baseline, None, policy.Taps(hidden=True)
+    )
     # It is fed slightly wrong tokens, as its own will be.
     slips = _BLUR * jax.random.normal(key, ids.shape)
     first, last = network_lib.to_ids(self._config, jnp.array([1, -1]))
@@ -119,7 +129,8 @@ class Family:
     tokens = jnp.arange(self._config.backbone.vocabulary)
     targets = jax.nn.softmax(-0.5 * ((tokens - ids[:, None]) / _BLUR) ** 2)
     logits = network.logits(states)
-    return optax.kl_divergence(jax.nn.log_softmax(logits), targets).mean()
+    loss = optax.kl_divergence(jax.nn.log_softmax(logits), targets).mean()
+    return loss, family.states(record["hidden"], inputs, causal=True)
 
   @staticmethod
   def check_plant(layer: int) -> NoReturn:
@@ -133,17 +144,20 @@ class Family:
     self.check_plant(layer)
 
   def open_policy(
-    self, read_weights: Callable[[], tuple[Any, str]], **options: Any
+    self, weights: base.Weights, **options: Any
   ) -> openvla_policy.Policy:
     """Returns the policy, which takes pictures as the tabletop draws them."""
+    readout = options.pop("readout", "text")
     return openvla_policy.Policy(
       self._config,
-      read_weights,
+      weights,
+      recipe=openvla_policy.Recipe(
+        readout, as_trained=False, center_crop=False
+      ),
       tokenizer=self._tokenizer,
-      bounds=_BOUNDS,
-      pipeline="none",
+      choices=_CHOICES,
       acts=self._acts,
-      **{"readout": "text", **options},
+      **options,
     )
 
   def _build(self, seed: Any) -> network_lib.Network:

@@ -1,6 +1,6 @@
 """A small π0.5: PaliGemma learns captions, then its expert to act."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 import dataclasses
 import pathlib
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from vlatrace_jax import errors
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax.models import base
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models import vit
@@ -24,12 +25,12 @@ from vlatrace_jax.models.pi05 import statistics
 from vlatrace_jax.models.tiny import family
 
 _CONFIG = network_lib.Config(
-  vit.Config(depth=2, width=96, heads=3, mlp_width=192, patch=10, grid=8),
+  vit.Config(depth=1, width=48, heads=1, mlp_width=192, patch=8, grid=8),
   decoder.Config(
-    depth=6, width=96, heads=4, key_heads=1, head_width=24, mlp_width=256
+    depth=6, width=48, heads=2, key_heads=1, head_width=24, mlp_width=96
   ),
-  expert_width=64,
-  expert_mlp_width=192,
+  expert_width=48,
+  expert_mlp_width=128,
   vocabulary=512,
   action_width=7,
 )
@@ -52,8 +53,10 @@ class Family:
     self.horizon = given.pop("action_horizon")
     given["vision"] = vit.Config(**given["vision"])
     given["language"] = decoder.Config(**given["language"])
+    given["expert_ranks"] = tuple(given.get("expert_ranks", (0, 0)))
     self._config = network_lib.Config(**given)
-    self._tokenizer = prompt.Tokenizer(tokenizer)
+    self._tokenizer = prompt.Tokenizer(tokenizer, self._config.vocabulary)
+    self.width = self._config.language.width
     self._baseline = family.no_knockout(self._config.language.depth)
 
   @staticmethod
@@ -92,7 +95,7 @@ class Family:
 
   def caption_loss(
     self, network: network_lib.Network, inputs: policy.Inputs
-  ) -> jax.Array:
+  ) -> family.Scored:
     """Scores a caption as PaliGemma's suffix: causal, and unseen by patches."""
     words = len(inputs.token_ids)
     count = len(network_lib.prefix_roles(self._config, inputs.text_roles))
@@ -105,7 +108,8 @@ class Family:
     )
     final = record["final"][-words:-1]
     logits = precision.einsum("td,vd->tv", final, network.embedding)
-    return family.next_token_loss(logits, inputs)
+    states = family.states(record["hidden"], inputs, causal=False)
+    return family.next_token_loss(logits, inputs), states
 
   def action_loss(
     self,
@@ -113,10 +117,12 @@ class Family:
     inputs: policy.Inputs,
     actions: Any,
     key: jax.Array,
-  ) -> jax.Array:
+  ) -> family.Scored:
     """Scores the flow towards a chunk of actions, as openpi does."""
     given = (self._baseline, None, policy.Taps())
-    context, _ = network.encode(inputs, *given)
+    context, record = network.encode(
+      inputs, self._baseline, None, policy.Taps(hidden=True)
+    )
     actions = _ACTIONS.normalize(actions)
 
     def loss(key: jax.Array) -> jax.Array:
@@ -128,7 +134,8 @@ class Family:
       velocity, _ = network.velocity(context, noisy, time, *given)
       return jnp.mean((velocity - (noise - actions)) ** 2)
 
-    return jax.vmap(loss)(jax.random.split(key, _DRAWS)).mean()
+    total = jax.vmap(loss)(jax.random.split(key, _DRAWS)).sum()
+    return total, family.states(record["hidden"], inputs, causal=False)
 
   @staticmethod
   def check_plant(layer: int) -> None:
@@ -143,12 +150,12 @@ class Family:
     return weights | {"expert/out": weights["expert/out"] * kept}
 
   def open_policy(
-    self, read_weights: Callable[[], tuple[Any, str]], **options: Any
+    self, weights: base.Weights, **options: Any
   ) -> pi05_policy.Policy:
     """Returns the policy, which by default executes whole chunks."""
     return pi05_policy.Policy(
       self._config,
-      read_weights,
+      weights,
       recipe=recipe.Recipe(self.horizon, state_in_prompt=False),
       tokenizer=self._tokenizer,
       statistics=statistics.Statistics(_STATE, _ACTIONS),

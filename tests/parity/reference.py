@@ -1,9 +1,14 @@
 """Finds the recordings in the folder that VLATRACE_REFERENCE names."""
 
+import json
 import os
 import pathlib
 
+import numpy as np
 import pytest
+
+from vlatrace_jax import errors
+from vlatrace_jax.models.checkpoints import tensors
 
 _NAMED = os.environ.get("VLATRACE_REFERENCE")
 ROOT = pathlib.Path(_NAMED).expanduser().absolute() if _NAMED else None
@@ -20,3 +25,37 @@ def cases(pattern):
     reason = f"{ABSENT} {pattern}" if ROOT else "VLATRACE_REFERENCE is not set"
     return [pytest.param(None, marks=pytest.mark.skip(reason=reason))]
   return [pytest.param(f, id=f"{f.parent.name}-{f.stem}") for f in found]
+
+
+def assert_close(ours, theirs, atol):
+  assert np.shape(ours) == np.shape(theirs)
+  np.testing.assert_allclose(ours, theirs, rtol=0, atol=atol, equal_nan=False)
+  if os.environ.get("VLATRACE_SHOW_ERRORS"):
+    print(f"within {np.abs(np.subtract(ours, theirs)).max():.1e} of {atol}")
+
+
+def listed(manifest):
+  """Returns a full-size manifest's groups as tensors that cannot be read."""
+  return {
+    group: {
+      name: tensors.Tensor(name, tuple(shape), None)
+      for name, shape in it.items()
+    }
+    for group, it in json.loads(manifest.read_text())["tensors"].items()
+  }
+
+
+def check_accepts_exactly(layout, stored):
+  """The layout takes these tensors, and no fewer, more or other ones."""
+  layout.check(stored, "the manifest")
+  assert not layout.unfilled()
+  for name in sorted(layout.shapes)[::37]:
+    tensor = stored[name]
+    without = {key: it for key, it in stored.items() if key != name}
+    for broken in (
+      without,
+      without | {name: tensor._replace(shape=(3, *tensor.shape))},
+      stored | {f"x{name}": tensor},
+    ):
+      with pytest.raises(errors.UserError, match=f"{tensor.name}|{name}"):
+        layout.check(broken, "the manifest")

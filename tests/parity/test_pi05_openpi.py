@@ -22,9 +22,7 @@ ACTIONS = 1e-3
 FOLDER = "models/pi05_openpi*"
 
 
-def assert_close(ours, theirs, atol):
-  assert np.shape(ours) == np.shape(theirs)
-  np.testing.assert_allclose(ours, theirs, rtol=0, atol=atol, equal_nan=False)
+assert_close = reference.assert_close
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Plays what a run folder lacks, and publishes results as they come."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 import contextlib
 import logging
 import time
@@ -50,20 +50,17 @@ class Job:
     self._tables_due = self._report_due = 0.0
     self._cells_reported = 0
 
-  def run(self, actor: acting.Actor, slots: int | None) -> tables.Results:
+  def run(
+    self, actors: Mapping[str, acting.Actor], slots: int | None
+  ) -> tables.Results:
     """Does the work, one scene at a time, and returns all the folder holds."""
     keys = self.replays + self.missing
     meter = progress.Meter(len(keys))
     try:
       for part in self._plan.parts:
         mine = [key for key in keys if key.suite == part.suite.name]
-        # Worlds are built for all requested tasks, to be the same on a resume.
-        for tasks in part.suite.group_by_scene(part.tasks):
-          if in_scene := [key for key in mine if key.task in tasks]:
-            physics = self._plan.settings["physics"]
-            world = part.suite.open(tasks, physics=physics, slots=slots)
-            with contextlib.closing(world):
-              self._play(actor, part, world, in_scene, meter)
+        with self._plan.holding_weights(self._writer, part):
+          self._play_suite(actors[part.suite.name], part, mine, slots, meter)
     finally:
       meter.close()
       results = tables.results(self._writer)
@@ -71,6 +68,22 @@ class Job:
       tables.publish(results)
       report.publish(self._writer, results)
     return results
+
+  def _play_suite(
+    self,
+    actor: acting.Actor,
+    part: plan_lib.Part,
+    keys: Sequence[store.Key],
+    slots: int | None,
+    meter: progress.Meter,
+  ) -> None:
+    physics = self._plan.settings["physics"]
+    # Worlds are built for all requested tasks, to be the same on a resume.
+    for tasks in part.suite.group_by_scene(part.tasks):
+      if in_scene := [key for key in keys if key.task in tasks]:
+        world = part.suite.open(tasks, physics=physics, slots=slots)
+        with contextlib.closing(world):
+          self._play(actor, part, world, in_scene, meter)
 
   def _play(
     self,

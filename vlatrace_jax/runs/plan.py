@@ -1,6 +1,7 @@
 """The episodes that a sweep asks for, and whether a folder can take them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -10,6 +11,8 @@ from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy
 from vlatrace_jax.runs import store
+
+_ONE_FOR_EACH_SUITE = "one for each suite"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +71,63 @@ class Plan:
   Attributes:
     parts: Its suites.
     conditions: Its conditions.
-    settings: All else that alters an episode, by the flag that sets it.
+    policies: The one that plays each suite.
+    pattern: Their checkpoints' name, if each suite has its own.
+    own_settings: What else alters an episode, by the flag that sets it.
   """
 
   parts: Sequence[Part]
   conditions: Sequence[conditions_lib.Condition]
-  settings: Mapping[str, Any]
+  policies: Mapping[str, policy.Policy]
+  pattern: str | None
+  own_settings: Mapping[str, Any]
+
+  def __post_init__(self) -> None:
+    first = self._described
+    for name, other in self.policies.items():
+      changes = errors.changed_flags(
+        self._shared(first), self._shared(other.description)
+      )
+      if changes or other.description.stack != first.stack:
+        raise errors.UserError(
+          f"The checkpoint for {name} is not like the first of {self.pattern} "
+          f"({changes or 'its layers differ'}). Give it a run of its own."
+        )
+
+  @property
+  def settings(self) -> dict[str, Any]:
+    """All that alters an episode in every suite, by the flag that sets it."""
+    return self._shared(self._described) | dict(self.own_settings)
+
+  @property
+  def origins(self) -> dict[str, str]:
+    """Where the model's files came from."""
+    if self.pattern is None:
+      return dict(self._described.origins)
+    return {"checkpoint": self.pattern} | {
+      f"checkpoint for {name}": it.description.origins["checkpoint"]
+      for name, it in self.policies.items()
+    }
+
+  def suite_settings(self, part: Part) -> dict[str, Any]:
+    """Returns all else that alters the episodes of one suite."""
+    described = self.policies[part.suite.name].description
+    shared = self._shared(described)
+    return {
+      "max_steps": part.max_steps,
+      "env_seed": part.suite.env_seed,
+      **{k: v for k, v in described.settings.items() if k not in shared},
+      **described.suite_settings,
+    }
+
+  @property
+  def _described(self) -> policy.Description:
+    return self.policies[self.parts[0].suite.name].description
+
+  def _shared(self, described: policy.Description) -> dict[str, Any]:
+    own = () if self.pattern is None else ("tokenizer", "norm_stats")
+    settings = {"family": described.family, **described.settings}
+    return {name: it for name, it in settings.items() if name not in own}
 
   @functools.cached_property
   def digests(self) -> dict[str, str]:
@@ -118,7 +172,7 @@ class Plan:
       if starts:
         record.refuse_changes(
           manifest.suites[suite.name],
-          _suite_settings(part),
+          self.suite_settings(part),
           f" of {suite.name}",
         )
       for (task, trial), start in starts.items():
@@ -130,17 +184,18 @@ class Plan:
             "(--starts_dir) have changed. Choose another --output_dir."
           )
 
-  def enter(
-    self, record: store.Record, model: policy.Policy, run: Mapping[str, Any]
-  ) -> None:
+  def enter(self, record: store.Record, run: Mapping[str, Any]) -> None:
     """Adds the plan to the manifest of a folder that it fits."""
+    digest = _ONE_FOR_EACH_SUITE
+    if self.pattern is None:
+      digest = self.policies[self.parts[0].suite.name].digest
     if record.entries:
       record.refuse_changes(
         {"checkpoint": record.manifest.checkpoint_digest},
-        {"checkpoint": model.digest},
+        {"checkpoint": digest},
       )
     else:  # Nothing came of earlier plans.
-      record.manifest = store.Manifest(checkpoint_digest=model.digest)
+      record.manifest = store.Manifest(checkpoint_digest=digest)
     manifest = record.manifest
     manifest.settings = dict(self.settings)
     manifest.conditions |= self.digests
@@ -157,9 +212,12 @@ class Plan:
         for caveat in part.caveats(task):
           caveats.setdefault(caveat, set()).add(task)
       manifest.suites[name] = {
-        **_suite_settings(part),
+        **manifest.suites.get(name, {}),
+        **self.suite_settings(part),
         "task_count": len(part.suite.tasks),
-        "published_rate": model.description.published_rates.get(name),
+        "published_rate": self.policies[name].description.published_rates.get(
+          name
+        ),
         "caveats": {
           text: sorted(tasks) for text, tasks in caveats.items() if tasks
         },
@@ -173,6 +231,21 @@ class Plan:
       }
     )
 
-
-def _suite_settings(part: Part) -> dict[str, int]:
-  return {"max_steps": part.max_steps, "env_seed": part.suite.env_seed}
+  @contextlib.contextmanager
+  def holding_weights(self, writer: store.Writer, part: Part) -> Iterator[None]:
+    """Reads and checks a suite's own checkpoint, and frees it afterwards."""
+    if self.pattern is None:
+      yield
+      return
+    name = part.suite.name
+    model, stored = self.policies[name], writer.manifest.suites[name]
+    try:
+      if any(key.suite == name for key in writer.entries):
+        writer.refuse_changes(
+          stored, {"checkpoint": model.digest}, f" of {name}"
+        )
+      stored["checkpoint"] = model.digest
+      writer.save_manifest()
+      yield
+    finally:
+      model.release()

@@ -1,0 +1,120 @@
+"""What the policies of all families have in common."""
+
+from collections.abc import Callable
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import policy
+
+_NO_TAPS = policy.Taps()
+
+
+class Weights:
+  """A network that is read on first use. Policies may share one."""
+
+  def __init__(self, read: Callable[[], tuple[Any, str]]):
+    self.get = functools.cache(read)
+
+
+class Policy:
+  """Hands `encode` and `decode` to its network's methods of those names."""
+
+  description: policy.Description
+
+  def __init__(self, weights: Weights):
+    self._weights = weights
+
+  @property
+  def weights(self) -> Any:
+    """The weights on the device, read on first use."""
+    return self._weights.get()[0]
+
+  @property
+  def digest(self) -> str:
+    """A digest of the stored weights."""
+    return self._weights.get()[1]
+
+  def release(self) -> None:
+    """Frees the weights. They are read again if they are needed again."""
+    self._weights.get.cache_clear()
+
+  def encode(
+    self,
+    weights: Any,
+    inputs: policy.Inputs,
+    knockout: knockout_lib.Knockout,
+    *,
+    blocked_tokens: Any = None,
+    taps: policy.Taps = _NO_TAPS,
+  ) -> tuple[Any, policy.Record]:
+    """Runs the prefix, once for each replan.
+
+    Args:
+      weights: `self.weights`.
+      inputs: What `prepare` returned.
+      knockout: Edges to remove, by role.
+      blocked_tokens: Edges to remove, by token in the order of `roles`,
+        `[layers, queries, keys]`.
+      taps: What to record.
+
+    Returns:
+      The context, and with `taps.hidden` the states `hidden`,
+      `[layers + 1, prefix, width]`, and `final`, after the last norm.
+    """
+    return weights.encode(inputs, knockout, blocked_tokens, taps)
+
+  def decode(
+    self,
+    weights: Any,
+    context: Any,
+    noise: jax.Array,
+    knockout: knockout_lib.Knockout,
+    *,
+    blocked_tokens: Any = None,
+    taps: policy.Taps = _NO_TAPS,
+  ) -> tuple[jax.Array, policy.Record]:
+    """Predicts a chunk of actions.
+
+    Args:
+      weights: `self.weights`.
+      context: What `encode` returned.
+      noise: Standard normal, of `description.noise_shape`.
+      knockout: As for `encode`.
+      blocked_tokens: As for `encode`.
+      taps: What to record, which `encode` must have recorded too.
+
+    Returns:
+      Normalized actions, and the taps. `attention` is `[layers, queries,
+      tokens]`. A family that denoises gives each tap a leading axis of steps.
+    """
+    return weights.decode(context, noise, knockout, blocked_tokens, taps)
+
+
+def resize_as_torch(images: np.ndarray, size: int, *, centred: bool) -> Any:
+  """Resizes bilinearly in float, without antialiasing, and pads with zeros.
+
+  Args:
+    images: `[cameras, height, width, 3]`.
+    size: The new side.
+    centred: Whether padding is split, or all goes on the top and left.
+
+  Returns:
+    `[cameras, size, size, 3]` in float32.
+  """
+  x, ratio = images.astype(np.float32), max(images.shape[1:3]) / size
+  padding = [(0, 0)] * 4
+  for axis in (1, 2):
+    old = x.shape[axis]
+    new = int(old / ratio)
+    places = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+    before = places.astype(int)
+    low, high = (x.take(it, axis, mode="clip") for it in (before, before + 1))
+    share = (places - before).astype(np.float32).reshape(-1, *[1] * (3 - axis))
+    x = low + (high - low) * share
+    first = (size - new) // 2 if centred else size - new
+    padding[axis] = (first, size - new - first)
+  return np.pad(x, padding)

@@ -1,0 +1,1 @@
+"""X-VLA (Zheng et al., 2025), as lerobot has it."""

@@ -1,0 +1,157 @@
+"""X-VLA's network: Florence-2's encoder, and an action transformer.
+
+The action transformer's sequence is the actions, the encoder's outputs, the
+other views, then the soft prompts. All attend to all, so it runs whole at every
+denoising step.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import policy
+from vlatrace_jax import precision
+from vlatrace_jax import tokens
+from vlatrace_jax.models import layers
+from vlatrace_jax.models import vit
+from vlatrace_jax.models.xvla import davit
+from vlatrace_jax.models.xvla import florence
+
+Role = tokens.Role
+
+CAMERAS = ("main", "wrist")
+# For each of two arms: a position, two columns of a rotation, and the gripper.
+ACTION_WIDTH = 20
+_IS_GRIPPER = np.arange(ACTION_WIDTH) % 10 == 9
+_LONGEST_PERIOD = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+  """Sizes. Only one domain's weights are held.
+
+  Attributes:
+    florence: The VLM's.
+    actor: The action transformer's layers.
+    positions: Rows of its position table.
+    soft_prompts: How many tokens a domain has.
+    time_width: Of the time's embedding.
+    state_width: Of the state, or 0 if it is not read.
+    views: Cameras, and empty views after them.
+    steps: Of denoising.
+  """
+
+  florence: florence.Config
+  actor: vit.BlocksConfig
+  positions: int
+  soft_prompts: int
+  time_width: int
+  state_width: int
+  views: int
+  steps: int
+
+
+class Context(NamedTuple):
+  """What does not change while denoising.
+
+  Attributes:
+    tokens: The encoder's outputs and the other views, projected.
+    roles: Theirs.
+    state: The robot's.
+  """
+
+  tokens: jax.Array
+  roles: jax.Array
+  state: jax.Array
+
+
+class Network(nnx.Module):
+  """The weights, and the forward pass for one example."""
+
+  def __init__(self, config: Config, *, rngs: nnx.Rngs):
+    self.config = config
+    seen, width = (config.florence.encoder.width,), config.actor.width
+    given = ACTION_WIDTH + config.state_width + config.time_width
+    self.florence = florence.Florence(config.florence, rngs=rngs)
+    self.encoded_in = layers.Dense(seen, (width,), rngs=rngs)
+    self.views_in = layers.Dense(seen, (width,), rngs=rngs)
+    self.action_in = layers.Dense((given,), (width,), rngs=rngs)
+    self.positions = layers.normal(rngs, (1, config.positions, width), width)
+    self.soft_prompts = layers.normal(rngs, (config.soft_prompts, width), width)
+    self.actor = vit.Blocks(config.actor, rngs=rngs)
+    self.actor_norm = layers.LayerNorm(width, epsilon=davit.EPSILON)
+    self.action_out = layers.Dense((width,), (ACTION_WIDTH,), rngs=rngs)
+
+  def encode(
+    self,
+    inputs: policy.Inputs,
+    knockout: knockout_lib.Knockout,
+    blocked_tokens: jax.Array | None,
+    taps: policy.Taps,
+  ) -> tuple[Context, policy.Record]:
+    """Runs vision and the encoder, to which `blocked_tokens` applies here."""
+    main, *others = views = jax.vmap(self.florence.see)(inputs.images)
+    encoded, record = self.florence.read(
+      main, inputs, knockout.encoder, blocked_tokens, taps
+    )
+    if taps.hidden:
+      record["views"] = views
+    others += [jnp.zeros_like(main)] * (self.config.views - len(views))
+    projected = [self.encoded_in(encoded), self.views_in(jnp.concat(others))]
+    roles = context_roles(self.config, inputs)
+    return Context(jnp.concat(projected), roles, inputs.state), record
+
+  def decode(
+    self,
+    context: Context,
+    noise: jax.Array,
+    knockout: knockout_lib.Knockout,
+    blocked_tokens: jax.Array | None,
+    taps: policy.Taps,
+  ) -> tuple[jax.Array, policy.Record]:
+    """Predicts the clean actions again and again, with ever less noise."""
+    config, horizon = self.config, len(noise)
+    roles = all_roles(config, context.roles, horizon)
+    half = config.time_width // 2
+    rates = np.float32(_LONGEST_PERIOD) ** -(np.arange(half, dtype="f4") / half)
+    soft_prompts = precision.read(self.soft_prompts).astype(jnp.float32)
+
+    def step(clean: jax.Array, time: jax.Array) -> tuple[jax.Array, dict]:
+      noisy = jnp.where(_IS_GRIPPER, 0, time * noise + (1 - time) * clean)
+      shared = [context.state, jnp.cos(time * rates), jnp.sin(time * rates)]
+      given = jnp.concat(
+        [noisy, jnp.tile(jnp.concat(shared), (horizon, 1))], axis=1
+      )
+      x = jnp.concat([self.action_in(given), context.tokens])
+      x = jnp.concat([x + self.positions[0, : len(x)], soft_prompts])
+      last, record = florence.run_blocks(
+        self.actor, x, roles, knockout.blocked, blocked_tokens, taps, horizon
+      )
+      clean = self.action_out(self.actor_norm(last[:horizon]))
+      return clean, record | ({"prediction": clean} if taps.hidden else {})
+
+    times = np.arange(config.steps, 0, -1, dtype=np.float32) / config.steps
+    clean, record = jax.lax.scan(
+      step, jnp.zeros_like(noise), jnp.asarray(times)
+    )
+    return jnp.where(_IS_GRIPPER, jax.nn.sigmoid(clean), clean), record
+
+
+def context_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
+  """Returns the roles of the encoder's tokens and of the other views."""
+  count = config.florence.view_tokens(inputs.images.shape[1])
+  views = [Role.WRIST_IMAGE] + [Role.EMPTY_IMAGE] * (config.views - 2)
+  return jnp.concat(
+    [florence.encoder_roles(count, inputs.text_roles), np.repeat(views, count)]
+  )
+
+
+def all_roles(config: Config, of_context: jax.Array, horizon: int) -> jax.Array:
+  """Returns the role of each of the action transformer's tokens."""
+  soft = np.full(config.soft_prompts, Role.SOFT_PROMPT)
+  return jnp.concat([np.full(horizon, Role.ACTION), of_context, soft])

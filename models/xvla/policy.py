@@ -1,0 +1,152 @@
+"""X-VLA as a policy: its network between lerobot's steps for LIBERO."""
+
+from collections.abc import Collection
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+from scipy.spatial import transform
+
+from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import policy
+from vlatrace_jax import tokens
+from vlatrace_jax.models import base
+from vlatrace_jax.models import vit
+from vlatrace_jax.models.xvla import florence
+from vlatrace_jax.models.xvla import network
+from vlatrace_jax.models.xvla import prompt
+
+Role = tokens.Role
+
+_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
+# It is given the grip site's orientation, and the state holds the hand's.
+HAND_TO_SITE = np.array([[0.0, 1, 0], [-1, 0, 0], [0, 0, 1]])
+_TEXT = frozenset({Role.BOS, Role.INSTRUCTION, Role.NEWLINE, Role.PADDING})
+
+
+class Encoder(base.Policy):
+  """Florence-2 alone, which has `encode` only."""
+
+  def __init__(
+    self,
+    config: florence.Config,
+    weights: base.Weights,
+    *,
+    tokenizer: prompt.Tokenizer,
+    image_size: int,
+    dtype: str,
+    **described: Any,
+  ):
+    super().__init__(weights)
+    self._florence, self._tokenizer, self._size = config, tokenizer, image_size
+    self.description = policy.Description(
+      family="xvla",
+      cameras=("main",),
+      stack=_stack(config.encoder, {Role.MAIN_IMAGE}),
+      noise_shape=(0,),
+      replan_steps=1,
+      settings={"dtype": dtype, "tokenizer": tokenizer.digest},
+      acts=False,
+      **described,
+    )
+
+  def prepare(
+    self, instruction: str, images: np.ndarray, state: np.ndarray
+  ) -> policy.Inputs:
+    """Resizes and tokenizes one slot of an `env.Observation`, on the host."""
+    main, *others = policy.check_images(images, self.description)
+    # It was trained on wrist pictures that had not been given the half turn.
+    turned = np.stack([main, *(image[::-1, ::-1] for image in others)])
+    pixels = (turned.astype(np.float32) / 255 - _MEAN) / _DEVIATION
+    return policy.Inputs(
+      base.resize_as_torch(pixels, self._size, centred=False),
+      *self._tokenizer.encode(instruction),
+    )
+
+  def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
+    """Returns the role of each of the encoder's tokens."""
+    count = self._florence.view_tokens(self._size)
+    return np.asarray(florence.encoder_roles(count, inputs.text_roles))
+
+  def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """Returns the first arm's absolute position, axis-angle and gripper."""
+    actions = np.asarray(actions, float)
+    first, second = actions[:, 3:6], actions[:, 6:9]
+    first = first / (np.linalg.norm(first, axis=1, keepdims=True) + 1e-6)
+    second = second - first * (first * second).sum(axis=1, keepdims=True)
+    second /= np.linalg.norm(second, axis=1, keepdims=True) + 1e-6
+    matrices = np.stack([first, second, np.cross(first, second)], axis=-1)
+    # Anything that is no rotation becomes NaN, and so an episode's error.
+    sound = np.linalg.det(np.nan_to_num(matrices)) > 0.5
+    turns = np.full((len(actions), 3), np.nan)
+    turns[sound] = transform.Rotation.from_matrix(matrices[sound]).as_rotvec()
+    gripper = np.where(actions[:, 9:10] > 0.5, 1, -1) + 0 * actions[:, 9:10]
+    return np.concatenate([actions[:, :3], turns, gripper], axis=1)
+
+
+class Policy(Encoder):
+  """Implements `policy.Policy`. Get one from `models.load`."""
+
+  def __init__(
+    self,
+    config: network.Config,
+    weights: base.Weights,
+    *,
+    horizon: int,
+    replan_steps: int,
+    domain_id: int,
+    **others: Any,
+  ):
+    super().__init__(config.florence, weights, **others)
+    self._config, alone = config, self.description
+    roles = {Role.MAIN_IMAGE, Role.WRIST_IMAGE, Role.ACTION}
+    roles |= (
+      {Role.EMPTY_IMAGE} if config.views > len(network.CAMERAS) else set()
+    )
+    roles |= {Role.SOFT_PROMPT} if config.soft_prompts else set()
+    self.description = dataclasses.replace(
+      alone,
+      cameras=network.CAMERAS,
+      stack=dataclasses.replace(
+        _stack(config.actor, roles), encoder=alone.stack
+      ),
+      noise_shape=(horizon, network.ACTION_WIDTH),
+      replan_steps=replan_steps,
+      settings={
+        "action_horizon": horizon,
+        "replan_steps": replan_steps,
+        "domain_id": domain_id,
+        "view_count": config.views,
+        **alone.settings,
+      },
+      acts=True,
+      absolute_actions=True,
+    )
+
+  def prepare(
+    self, instruction: str, images: np.ndarray, state: np.ndarray
+  ) -> policy.Inputs:
+    """Resizes and tokenizes one slot of an `env.Observation`, on the host."""
+    state = policy.check_state(state, 8)
+    site = transform.Rotation.from_rotvec(state[3:6]).as_matrix() @ HAND_TO_SITE
+    padded = np.zeros(max(self._config.state_width, 9), np.float32)
+    padded[:9] = [*state[:3], *site[:, 0], *site[:, 1]]
+    inputs = super().prepare(instruction, images, state)
+    return inputs._replace(state=padded[: self._config.state_width])
+
+  def roles(self, inputs: policy.Inputs) -> np.ndarray:
+    """Returns the role of each of the action transformer's tokens."""
+    context = network.context_roles(self._config, inputs)
+    horizon = self.description.noise_shape[0]
+    return np.asarray(network.all_roles(self._config, context, horizon))
+
+
+def _stack(
+  blocks: vit.BlocksConfig, others: Collection[Role]
+) -> knockout_lib.Stack:
+  roles = _TEXT.union(others)
+  edges = set(itertools.product(roles, roles))
+  edges -= {(Role.BOS, Role.BOS), (Role.NEWLINE, Role.NEWLINE)}
+  return knockout_lib.Stack(blocks.depth, blocks.heads, frozenset(edges), _TEXT)

@@ -1,0 +1,62 @@
+"""X-VLA's prompt: the bare instruction in BART's tokens, at a fixed length."""
+
+import hashlib
+import pathlib
+
+import numpy as np
+import tokenizers
+
+from vlatrace_jax import errors
+from vlatrace_jax import tokens
+from vlatrace_jax.models import pieces
+
+Role = tokens.Role
+
+FILE_NAME = "tokenizer.json"
+
+
+class Tokenizer:
+  """BART's tokenizer.
+
+  Attributes:
+    digest: A digest of its file.
+  """
+
+  def __init__(self, file: pathlib.Path, vocabulary: int, length: int):
+    content = file.read_bytes()
+    try:
+      self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
+    except Exception:  # The library raises no narrower kind.
+      raise errors.UserError(
+        f"{file} is not a Hugging Face tokenizer. Pass BART's {FILE_NAME} as "
+        "--tokenizer."
+      ) from None
+    self._special = list(
+      map(self._tokenizer.token_to_id, ("<s>", "</s>", "<pad>"))
+    )
+    if None in self._special:
+      raise errors.UserError(
+        f"{file} lacks <s>, </s> or <pad>, so it is not BART's. Pass BART's "
+        f"{FILE_NAME} as --tokenizer."
+      )
+    self._tokenizer.no_padding()
+    self._tokenizer.no_truncation()
+    pieces.check_size(file, self._tokenizer.get_vocab_size(), vocabulary)
+    self._length = length
+    self.digest = hashlib.sha256(content).hexdigest()
+
+  def encode(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a prompt's ids and roles. The model attends to its padding."""
+    ids = self._tokenizer.encode(instruction, add_special_tokens=False).ids
+    start, end, pad = self._special
+    spare = self._length - len(ids) - 2
+    if spare < 0:
+      raise errors.UserError(
+        f"The prompt for {instruction!r} has {len(ids) + 2} tokens, and this "
+        f"checkpoint reads {self._length}. Shorten it."
+      )
+    roles = [Role.BOS, *[Role.INSTRUCTION] * len(ids), Role.NEWLINE]
+    return (
+      np.array([start, *ids, end, *[pad] * spare], np.int32),
+      np.array(roles + [Role.PADDING] * spare, np.int32),
+    )
