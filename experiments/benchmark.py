@@ -1,8 +1,10 @@
-"""Measures the worlds' and CKA's speed, and π0.5's cost at full size.
+"""Measures the worlds' and CKA's speed, and the models' cost at full size.
 
 Without --checkpoint, the LIBERO part runs a small π0.5 with random weights.
 """
 
+from collections.abc import Callable
+import functools
 import pathlib
 import sys
 import tempfile
@@ -18,9 +20,10 @@ def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_list(
     "parts",
     "libero",
-    "Any of libero, tabletop, tabletop_memory, cka and full_size. The last "
-    "writes random weights, needs 14 GB of disk and 16 GB of memory, and "
-    "runs in bfloat16 unless --dtype is given.",
+    "Any of libero, tabletop, tabletop_memory, cka, and for a family at full "
+    "size full_size (π0.5), full_size_openvla and full_size_xvla. Those write "
+    "random weights, need up to 16 GB of disk and 20 GB of memory, and run in "
+    "bfloat16 unless --dtype is given.",
     flag_values=values,
   )
   common_flags.define_policy(values)
@@ -106,16 +109,16 @@ def _tabletop_memory(_: flags.FlagValues) -> None:
   print(f"The host's last to first: {rows[-1][1] / rows[0][1]:.2f}x")
 
 
-def _full_size(values: flags.FlagValues) -> None:
+def _full_size(family: str, values: flags.FlagValues) -> None:
   from vlatrace_jax import precision
   from vlatrace_jax.experiments.benchmarks import full_size
 
   dtype = precision.choose(values.dtype or "bfloat16")
   print(
-    f"Full-size π0.5 in {dtype}, from random float32 weights on disk.",
+    f"Full-size {family} in {dtype}, from random weights on disk.",
     flush=True,
   )
-  cost = full_size.measure(dtype)
+  cost = full_size.measure(family, dtype)
   print(f"peak host memory  {cost.peak_bytes / 1e9:.2f} GB")
   print(f"arithmetic        {cost.flops / 1e12:.2f} TFLOP a call")
   print(f"loading           {cost.load_seconds:.0f} s")
@@ -134,17 +137,21 @@ def _cka(_: flags.FlagValues) -> None:
 
 
 def _main(values: flags.FlagValues) -> int:
-  parts = {
+  parts: dict[str, Callable[[flags.FlagValues], None]] = {
     "libero": _libero,
     "tabletop": _tabletop,
     "tabletop_memory": _tabletop_memory,
     "cka": _cka,
-    "full_size": _full_size,
+    "full_size": functools.partial(_full_size, "pi05"),
+    "full_size_openvla": functools.partial(_full_size, "openvla"),
+    "full_size_xvla": functools.partial(_full_size, "xvla"),
   }
   for name in values.parts:
     if name not in parts:
       raise errors.unknown("benchmark part", name, parts)
-  used = {"parts", "dtype"} if "full_size" in values.parts else {"parts"}
+  used = {"parts"}
+  if any(name.startswith("full_size") for name in values.parts):
+    used.add("dtype")
   unused = command.typed(values).keys() - used
   if unused and "libero" not in values.parts:
     raise errors.UserError(f"--{min(unused)} applies to none of these --parts.")

@@ -56,5 +56,7 @@ def test_both_sides_of_the_cka_benchmark_compute_the_same():
 def test_the_memory_benchmark_reports_its_child_and_not_its_parent():
   ballast = np.ones(2**31, np.uint8)
   assert (
-    1e8 < full_size.measure("bfloat16", toy.CONFIG).peak_bytes < ballast.nbytes
+    1e8
+    < full_size.measure("pi05", "bfloat16", toy.CONFIG).peak_bytes
+    < ballast.nbytes
   )

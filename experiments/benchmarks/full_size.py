@@ -1,5 +1,7 @@
-"""Memory and arithmetic of π0.5 at its real size, with random weights."""
+"""Memory and arithmetic of a family at its real size, with random weights."""
 
+from collections.abc import Callable
+import functools
 import logging
 import pathlib
 import shutil
@@ -17,11 +19,22 @@ from vlatrace_jax import models
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import process
+from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
+from vlatrace_jax.models.xvla import synthetic as xvla
 from vlatrace_jax.system import files
 
-_DISK_BYTES = 14e9
+# What writes each family's checkpoint, its sizes, and its bytes on disk.
+FAMILIES: dict[str, tuple[Callable[..., None], Any, float]] = {
+  "pi05": (synthetic.write, network.FULL_SIZE, 14e9),
+  "openvla": (
+    functools.partial(openvla.write, unnorm_key="random"),
+    openvla.FULL_SIZE,
+    16e9,
+  ),
+  "xvla": (xvla.write, xvla.FULL_SIZE, 2e9),
+}
 
 
 class Cost(NamedTuple):
@@ -40,34 +53,36 @@ class Cost(NamedTuple):
   call_seconds: float
 
 
-def measure(dtype: str, config: network.Config = network.FULL_SIZE) -> Cost:
-  """Writes a float32 checkpoint, and loads it in a fresh process."""
+def measure(family: str, dtype: str, config: Any = None) -> Cost:
+  """Writes a checkpoint, by default at full size, and loads it afresh."""
+  write, full_size, disk_bytes = FAMILIES[family]
   files.make_folder("VLATRACE_CACHE", files.cache_dir())
   # Not in /tmp, which is often memory itself.
   with tempfile.TemporaryDirectory(dir=files.cache_dir()) as name:
-    step = pathlib.Path(name)
-    if (
-      config == network.FULL_SIZE and shutil.disk_usage(step).free < _DISK_BYTES
-    ):
+    folder = pathlib.Path(name)
+    if config is None and shutil.disk_usage(folder).free < disk_bytes:
       raise errors.UserError(
-        f"The full_size benchmark needs 14 GB free in {files.cache_dir()}. "
-        "VLATRACE_CACHE moves that folder."
+        f"The full_size benchmark needs {disk_bytes / 1e9:.0f} GB free in "
+        f"{files.cache_dir()}. VLATRACE_CACHE moves that folder."
       )
-    process.run_fresh(synthetic.write, step, config, catalog.all_instructions())
-    return process.run_fresh(load_and_act, step, dtype)
+    sentences = catalog.all_instructions()
+    process.run_fresh(write, folder, config or full_size, sentences)
+    options = {"openpi_config": "pi05_libero"} if family == "pi05" else {}
+    return process.run_fresh(load_and_act, folder, options | {"dtype": dtype})
 
 
-def load_and_act(step: pathlib.Path, dtype: str) -> Cost:
+def load_and_act(folder: pathlib.Path, options: dict[str, Any]) -> Cost:
   """Measures a checkpoint in this process."""
   # The small tokenizer draws a warning, though it is right for these weights.
   logging.getLogger("vlatrace_jax.models").setLevel(logging.ERROR)
   started = time.perf_counter()
-  policy = models.load(step, openpi_config="pi05_libero", dtype=dtype)
+  policy = models.load(folder, **options)
   weights = policy.weights
   load_seconds = time.perf_counter() - started
+  shape = (len(policy.description.cameras), 256, 256, 3)
   query = acting.Query(
     max(catalog.all_instructions(), key=len),
-    np.random.RandomState(0).randint(0, 256, (2, 256, 256, 3), np.uint8),
+    np.random.RandomState(0).randint(0, 256, shape, np.uint8),
     np.zeros(8),
     knockout.named("gen_no_image", policy.description.stack, layers=[0]),
     acting.moment(0, "", 0, 0, 0),

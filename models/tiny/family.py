@@ -96,7 +96,7 @@ def no_knockout(depth: int) -> knockout_lib.Knockout:
 
 
 def states(hidden: jax.Array, inputs: policy.Inputs, *, causal: bool) -> States:
-  """Picks states out of a prefix. In a causal one, BOS is before the patches."""
+  """Picks states out of a prefix. In a causal one, BOS comes first."""
   words = len(inputs.token_ids)
   last = jnp.sum(inputs.text_roles != tokens.Role.PADDING) - 1
   patches = hidden[:, int(causal) : int(causal) - words]

@@ -30,6 +30,7 @@ class Config:
     vocabulary: Rows of the embedding.
     positions: Rows of the encoder's position table.
     grid_rows: Rows of each of the picture's two position tables.
+    frames: Rows of the stored table of a video's frames, of which one is used.
   """
 
   stages: tuple[davit.Config, ...]
@@ -37,6 +38,7 @@ class Config:
   vocabulary: int
   positions: int
   grid_rows: int
+  frames: int
 
   def view_tokens(self, image_size: int) -> int:
     """Returns how many tokens a picture gives: its mean, then its grid."""

@@ -80,7 +80,7 @@ def open_policy(
       "pixels: they must be square, and fit its position table. Lower "
       "--view_count."
     )
-  layout = stored_lib.xvla_layout(stored, config, domain, domains)
+  layout = stored_lib.xvla_layout(config, domain, domains)
   layout.check(stored, place.address)
   return policy.Policy(
     config,
@@ -105,7 +105,7 @@ def open_florence(
   stored = stored_lib.canonical(tensors.in_shards(place.fetch("*.safetensors")))
   settings = tensors.read_json(place.folder / "config.json")
   config = stored_lib.florence_config(stored, settings)
-  layout = stored_lib.florence_layout(stored, config)
+  layout = stored_lib.florence_layout(config)
   layout.check(stored, place.address)
   return policy.Encoder(
     config,

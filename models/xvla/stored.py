@@ -99,8 +99,11 @@ def florence_config(
     norm_first=False,
   )
   tables = ("encoder.embed_positions", "image_position_embed.row_embeddings")
-  rows = (tensors.shape_of(stored, f"{name}.weight", 2)[0] for name in tables)
-  return florence.Config(stages, encoder, vocabulary, *rows)
+  positions, rows = (
+    tensors.shape_of(stored, f"{name}.weight", 2)[0] for name in tables
+  )
+  frames, _ = tensors.shape_of(stored, _TEMPORAL, 2)
+  return florence.Config(stages, encoder, vocabulary, positions, rows, frames)
 
 
 def xvla_config(
@@ -127,26 +130,24 @@ def xvla_config(
   )
 
 
-def florence_layout(
-  stored: tensors.Tensors, config: florence.Config
-) -> layout_lib.Layout:
+def florence_layout(config: florence.Config) -> layout_lib.Layout:
   """Returns the tensors of Florence-2, whose decoder is never run."""
   layout = layout_lib.Layout(
     nnx.eval_shape(lambda: florence.Florence(config, rngs=nnx.Rngs(0)))
   )
-  _add_florence(layout, "", stored, config)
+  _add_florence(layout, "", config)
   layout.unused += [r"decoder\..*", r"lm_head\.weight"]
   return layout
 
 
 def xvla_layout(
-  stored: tensors.Tensors, config: network.Config, domain: int, domains: int
+  config: network.Config, domain: int, domains: int
 ) -> layout_lib.Layout:
   """Returns the tensors of X-VLA, of which one domain's rows are read."""
   layout = layout_lib.Layout(
     nnx.eval_shape(lambda: network.Network(config, rngs=nnx.Rngs(0)))
   )
-  _add_florence(layout, "florence/", stored, config.florence)
+  _add_florence(layout, "florence/", config.florence)
   layout.dense("encoded_in", "transformer.vlm_proj")
   layout.dense("views_in", "transformer.aux_visual_proj")
   layout.add("positions", "transformer.pos_emb")
@@ -171,7 +172,6 @@ def xvla_layout(
 def _add_florence(
   layout: layout_lib.Layout,
   root: str,
-  stored: tensors.Tensors,
   config: florence.Config,
 ) -> None:
   for number, stage in enumerate(config.stages):
@@ -194,10 +194,7 @@ def _add_florence(
       f"{root}{axis}s", f"image_position_embed.{axis}_embeddings.weight"
     )
   # A picture counts as a video's first frame.
-  frames, seen = (
-    tensors.shape_of(stored, _TEMPORAL, 2)[0],
-    config.stages[-1].width,
-  )
+  frames, seen = config.frames, config.stages[-1].width
   first = operator.itemgetter(0)
   layout.add(f"{root}first_frame", _TEMPORAL, (frames, seen), first)
   shape = (config.encoder.width, seen)

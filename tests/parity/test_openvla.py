@@ -18,6 +18,7 @@ from vlatrace_jax.models import pieces
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.openvla import pictures
 from vlatrace_jax.models.openvla import stored as stored_lib
+from vlatrace_jax.models.openvla import synthetic
 
 Role = tokens.Role
 assert_close = reference.assert_close
@@ -243,11 +244,7 @@ def test_full_size_tensors(file):
     stored |= {f"{part}.{name}": it for name, it in listed.items()}
   stored = stored_lib.canonical(stored)
   vlm = stored_lib.backbone_config(stored, {})
-  assert (vlm.dino.depth, vlm.siglip.depth, vlm.language.key_heads) == (
-    23,
-    26,
-    32,
-  )
+  assert vlm == synthetic.FULL_SIZE
   config = network.Config(vlm, 32_000)
   if groups:
     config = stored_lib.oft_config(stored, vlm, 8)

@@ -16,6 +16,7 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.models.xvla import policy as xvla_policy
 from vlatrace_jax.models.xvla import stored as stored_lib
+from vlatrace_jax.models.xvla import synthetic
 
 Role = tokens.Role
 assert_close = reference.assert_close
@@ -182,6 +183,6 @@ def test_full_size_tensors(file):
     "num_denoising_steps": 10,
   }
   config = stored_lib.xvla_config(stored, settings, views=3)
-  assert config.florence.view_tokens(224) == 50
-  layout = stored_lib.xvla_layout(stored, config, domain=3, domains=30)
+  assert config == synthetic.FULL_SIZE
+  layout = stored_lib.xvla_layout(config, domain=3, domains=30)
   reference.check_accepts_exactly(layout, stored)

@@ -1,0 +1,76 @@
+"""Tiny random checkpoints of OpenVLA, OFT and X-VLA, in their real layouts."""
+
+import dataclasses
+
+import numpy as np
+
+from tests import torch_files
+from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.models import decoder
+from vlatrace_jax.models.checkpoints import random_shards
+from vlatrace_jax.models.openvla import oft
+from vlatrace_jax.models.openvla import stored
+from vlatrace_jax.models.openvla import synthetic as openvla
+from vlatrace_jax.models.xvla import synthetic as xvla
+
+replace = dataclasses.replace
+
+_TOWER = {"depth": 1, "width": 16, "mlp_width": 24, "patch": 4, "grid": 2}
+PRISMATIC = replace(
+  openvla.FULL_SIZE,
+  dino=replace(openvla.FULL_SIZE.dino, **_TOWER),
+  siglip=replace(openvla.FULL_SIZE.siglip, **_TOWER),
+  language=decoder.Config(3, 16, 2, 2, 8, 20, activation="silu"),
+  vocabulary=576,
+)
+_FULL = xvla.FULL_SIZE
+XVLA = replace(
+  _FULL,
+  florence=replace(
+    _FULL.florence,
+    stages=tuple(
+      replace(stage, width=8, depth=1, heads=2, groups=2, window=3)
+      for stage in _FULL.florence.stages
+    ),
+    encoder=replace(
+      _FULL.florence.encoder, depth=2, width=12, heads=3, mlp_width=16
+    ),
+    vocabulary=512,
+    positions=80,
+  ),
+  actor=replace(_FULL.actor, depth=3, width=16, heads=2, mlp_width=20),
+  soft_prompts=2,
+  steps=2,
+)
+
+
+def write_openvla(folder, key="libero_spatial_no_noops", seed=0):
+  sentences = catalog.all_instructions()
+  openvla.write(folder, PRISMATIC, sentences, unnorm_key=key, seed=seed)
+  return folder
+
+
+def write_oft(folder, key="libero_spatial_no_noops", step="latest"):
+  write_openvla(folder, key)
+  shapes = stored.layout_of(oft.Config(PRISMATIC, 8, 7, 8)).shapes
+  pool = np.random.default_rng(0).standard_normal(9999, np.float32)
+  for part in ("action_head", "proprio_projector"):
+    tensors = {
+      name.replace(part, "module"): random_shards.draw(name, shape, pool)
+      for name, shape in shapes.items()
+      if name.startswith(part)
+    }
+    torch_files.save(tensors, folder / f"{part}--{step}_checkpoint.pt")
+  return folder
+
+
+def write_xvla(folder):
+  xvla.write(folder, XVLA, catalog.all_instructions(), image_size=64, horizon=4)
+  return folder
+
+
+WRITERS = {
+  "openvla": write_openvla,
+  "openvla_oft": write_oft,
+  "xvla": write_xvla,
+}

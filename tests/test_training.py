@@ -1,0 +1,94 @@
+"""`vlatrace train`: its stages, resuming, and its losses' conventions."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from vlatrace_jax import errors
+from vlatrace_jax import models
+from vlatrace_jax import policy
+from vlatrace_jax.experiments import cli
+from vlatrace_jax.experiments.training import course
+from vlatrace_jax.experiments.training import stage as stage_lib
+from vlatrace_jax.models.tiny import folder as tiny_folder
+
+SHORT = {"batch_size": 4, "episodes": 24}
+
+
+@pytest.mark.parametrize("name", tiny_folder.BUILT_IN)
+def test_a_caption_is_scored_without_a_look_ahead(name):
+  """Or C0 would learn to copy, and its loss would still fall."""
+  family = tiny_folder.Stage(tiny_folder.find(f"{name}/c0")).family
+  network = models.load(f"{name}/c0").weights
+  images = np.zeros((len(family.cameras), 64, 64, 3), np.uint8)
+  score = jax.jit(lambda inputs: family.caption_loss(network, inputs)[1][:2])
+  (patches, last), (other_patches, other_last) = (
+    score(policy.Inputs(images, *family.caption(text)))
+    for text in ("red cube at 3 4", "blue ball at 9 9")
+  )
+  np.testing.assert_array_equal(patches, other_patches)
+  assert np.abs(last - other_last).max() > 0.1
+
+
+@pytest.mark.slow
+def test_each_stage_starts_from_the_last(tmp_path):
+  line = "train --family=openvla --steps=2,2,2 --batch_size=4 --episodes=24"
+  assert cli.main([*line.split(), f"--output_dir={tmp_path}"]) == 0
+  heads = [
+    tiny_folder.Stage(tmp_path / stage).weights["head"].astype(float)
+    for stage in tiny_folder.STAGES
+  ]
+  assert np.abs(np.diff(heads, axis=0)).max(axis=(1, 2)).min() > 0
+  assert np.abs(heads[2] - heads[0]).max() < 0.25 * heads[0].std()
+  assert models.load(tmp_path).digest == models.load(tmp_path / "c2").digest
+  assert sorted(it.name for it in tmp_path.glob("c*")) == list(
+    tiny_folder.STAGES
+  )
+
+
+@pytest.mark.slow
+def test_a_stopped_run_resumes_to_the_same_weights(
+  tmp_path, monkeypatch, caplog
+):
+  settings = course.Settings(
+    stages=("c2",),
+    steps=(6,),
+    checkpoint="pi05-tiny/c1",
+    planted_layer=2,
+    **SHORT,
+  )
+  whole = tiny_folder.Stage(course.train(settings, tmp_path / "whole"))
+  assert np.flatnonzero(whole.weights["expert/out"].any(axis=(1, 2, 3))) == [2]
+
+  def stop(*_):
+    raise KeyboardInterrupt
+
+  monkeypatch.setattr(stage_lib, "_SECONDS_A_CALL", 0)
+  monkeypatch.setattr(stage_lib, "_SECONDS_A_SAVE", -1)
+  with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    patch.setattr(tiny_folder, "write", stop)
+    course.train(settings, tmp_path / "broken")
+  with pytest.raises(errors.UserError, match="--seed is 1 now and was 0"):
+    course.train(dataclasses.replace(settings, seed=1), tmp_path / "broken")
+  caplog.set_level("INFO", "vlatrace_jax")
+  resumed = tiny_folder.Stage(course.train(settings, tmp_path / "broken"))
+  assert "resuming at step 5" in caplog.text
+  assert resumed.digest == whole.digest
+
+
+@pytest.mark.parametrize(
+  ("name", "content", "message"),
+  [
+    ("notes.txt", "mine", "no training run of ours"),
+    ("training.json", "{", "is damaged"),
+    ("training.json", json.dumps({"format_version": 2}), "later release"),
+  ],
+)
+def test_another_folder_is_left_alone(tmp_path, name, content, message):
+  (tmp_path / name).write_text(content)
+  with pytest.raises(errors.UserError, match=message):
+    course.train(course.Settings(**SHORT), tmp_path)
+  assert [it.read_text() for it in tmp_path.glob("[!.]*")] == [content]
