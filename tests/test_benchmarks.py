@@ -29,6 +29,14 @@ def test_flops_count_every_trip_of_nested_loops():
   )
 
 
+def test_flops_count_convolutions():
+  def convolve(x, kernel):
+    return jax.lax.conv(x, kernel, (1, 1), "VALID")
+
+  spent = flops.count(convolve, np.ones((1, 2, 6, 6)), np.ones((5, 2, 3, 3)))
+  assert spent == 2 * (5 * 4 * 4) * (2 * 3 * 3)
+
+
 def test_a_full_size_call_spends_nothing_on_the_absent_camera():
   def call(weights, inputs, noise, removed):
     context, _ = weights.encode(inputs, removed, None, policy.Taps())

@@ -7,7 +7,7 @@ import pathlib
 import shutil
 import tempfile
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
