@@ -113,7 +113,7 @@ class Network(nnx.Module):
     first = jnp.concat(
       [patches.reshape(-1, width), words.astype(jnp.float32) * width**0.5]
     )
-    roles = prefix_roles(self.config, inputs.text_roles)
+    roles = prefix_roles(self.config, inputs)
     real, count = roles != tokens.Role.PADDING, len(roles)
     positions = jnp.cumsum(real) - 1
     if blocked_tokens is not None:
@@ -230,7 +230,11 @@ def pixels(images: jax.Array) -> jax.Array:
   return images.astype(jnp.float32) / 255 * 2 - 1
 
 
-def prefix_roles(config: Config, text_roles: jax.Array) -> jax.Array:
+def prefix_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
   """Returns the role of every token before the actions."""
-  cameras = [tokens.OF_CAMERA[camera] for camera in CAMERAS]
-  return jnp.concat([np.repeat(cameras, config.vision.grid**2), text_roles])
+  cameras = [
+    tokens.OF_CAMERA[camera] for camera in CAMERAS[: len(inputs.images)]
+  ]
+  return jnp.concat(
+    [np.repeat(cameras, config.vision.grid**2), inputs.text_roles]
+  )

@@ -112,7 +112,7 @@ class Policy(base.Policy):
 
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of every token: cameras, padded prompt, actions."""
-    prefix = network.prefix_roles(self._config, inputs.text_roles)
+    prefix = network.prefix_roles(self._config, inputs)
     return np.append(prefix, [Role.ACTION] * self._recipe.action_horizon)
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:

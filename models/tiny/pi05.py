@@ -98,7 +98,7 @@ class Family:
   ) -> family.Scored:
     """Scores a caption as PaliGemma's suffix: causal, and unseen by patches."""
     words = len(inputs.token_ids)
-    count = len(network_lib.prefix_roles(self._config, inputs.text_roles))
+    count = len(network_lib.prefix_roles(self._config, inputs))
     later = ~np.tri(count, dtype=bool) & (np.arange(count) >= count - words)
     blocked = jnp.broadcast_to(
       later, (self._config.language.depth, count, count)
