@@ -171,6 +171,15 @@ class AbsoluteSuite(Suite, Protocol):
     """Returns the same suite, in which an action is a pose to reach."""
 
 
+def check_actions(actions: Any, slots: int, width: int) -> None:
+  """Refuses another robot's actions, of which a world would read only some."""
+  if actions.ndim != 3 or actions.shape[::2] != (slots, width):
+    raise errors.UserError(
+      f"Actions have shape {actions.shape}, and this world takes [{slots}, "
+      f"steps, {width}]. Use a checkpoint that was trained for one arm."
+    )
+
+
 def choose_tasks(suite: Suite, tasks: Sequence[int] | None) -> tuple[int, ...]:
   """Returns valid task numbers, each once and in order; all for None."""
   if tasks is None:

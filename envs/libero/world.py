@@ -18,6 +18,8 @@ from vlatrace_jax.envs.physics import engine as engine_lib
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import pool
 
+_ACTION_WIDTH = 7
+
 
 class World:
   """Implements `env.Env`. OpenGL is not touched until a camera is read."""
@@ -92,6 +94,7 @@ class World:
 
   def step(self, actions: np.ndarray, counts: np.ndarray) -> env.Progress:
     """Executes each slot's actions, testing its goal after every one."""
+    env.check_actions(actions, self.slots, _ACTION_WIDTH)
     steps = np.zeros(self.slots, int)
     success, diverged = np.zeros((2, self.slots), bool)
     for index in range(max(counts)):

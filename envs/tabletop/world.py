@@ -100,11 +100,7 @@ class World:
   def start_steps(self, actions: Any, counts: Any) -> env.Progress:
     """Like `step`, but on `mjx` it waits for and fetches nothing."""
     xp: Any = jnp if self._on_device else np
-    if actions.shape[::2] != (self.slots, arm.ACTION_WIDTH):
-      raise errors.UserError(
-        f"Actions have shape {actions.shape}; the tabletop takes "
-        f"[{self.slots}, steps, {arm.ACTION_WIDTH}]."
-      )
+    env.check_actions(actions, self.slots, arm.ACTION_WIDTH)
     actions = xp.asarray(actions, xp.float32)
     counts = xp.asarray(counts, xp.int32)
     state, progress = self.state, physics_lib.no_progress(self.slots)
