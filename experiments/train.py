@@ -1,8 +1,8 @@
 """Trains a small π0.5 or OpenVLA on the tabletop, in the paper's three stages.
 
 C0 learns captions, C1 actions on a broad mix of tasks, and C2 the four suites.
-The defaults made the built-in models, and are a job for a GPU. Run the same
-command again to resume it.
+The defaults made pi05-tiny, in an hour on one core. Run the same command again
+to resume it.
 """
 
 import sys

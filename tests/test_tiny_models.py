@@ -21,7 +21,7 @@ from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.models.tiny import folder as tiny_folder
 
-PLANTED = pathlib.Path(__file__).parent / "fixtures/tiny_model_v1"
+PLANTED = pathlib.Path(__file__).parent / "fixtures/training_v1/c2"
 PLANTED_LAYER = 3
 
 

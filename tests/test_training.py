@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import pathlib
+import shutil
 
 import jax
 import numpy as np
@@ -77,6 +79,18 @@ def test_a_stopped_run_resumes_to_the_same_weights(
   resumed = tiny_folder.Stage(course.train(settings, tmp_path / "broken"))
   assert "resuming at step 5" in caplog.text
   assert resumed.digest == whole.digest
+
+
+def test_a_stored_run_of_format_1_is_found_finished(tmp_path):
+  fixture = pathlib.Path(__file__).parent / "fixtures/training_v1"
+  folder = shutil.copytree(fixture, tmp_path / "run")
+  line = (
+    "train --stages=c2 --checkpoint=pi05-tiny --planted_layer=3 --steps=600"
+  )
+  assert (
+    cli.main([*line.split(), "--episodes=3000", f"--output_dir={folder}"]) == 0
+  )
+  assert models.load(folder).digest == models.load(fixture).digest
 
 
 @pytest.mark.parametrize(

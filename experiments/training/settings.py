@@ -5,7 +5,7 @@ import dataclasses
 from vlatrace_jax import errors
 
 STAGES = ("c0", "c1", "c2")
-STEPS = {"c0": 2_000, "c1": 10_000, "c2": 6_000}
+STEPS = {"c0": 300, "c1": 3500, "c2": 4000}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Settings:
   stages: tuple[str, ...] = STAGES
   steps: tuple[int, ...] | None = None
   checkpoint: str | None = None
-  batch_size: int = 512
-  episodes: int = 60_000
+  batch_size: int = 32
+  episodes: int = 12_000
   seed: int = 0
   planted_layer: int | None = None
 

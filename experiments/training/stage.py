@@ -118,6 +118,11 @@ class Stage:
     """Returns the earlier stage's weights, and new ones for what it lacks."""
     weights = tiny_folder.Stage(source).weights if source else {}
     names = named_weights.of(self.family.skeleton())
+    if any(weights.get(k, v).shape != v.shape for k, v in names.items()):
+      raise errors.UserError(
+        f"{source} has other sizes than this release trains. Leave out "
+        "--checkpoint."
+      )
     if names.keys() - weights.keys():
       weights = self.family.initial_weights(self.settings.seed) | weights
     return {name: np.asarray(weights[name], np.float32) for name in names}

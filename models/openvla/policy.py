@@ -72,6 +72,7 @@ class Policy(base.Policy):
     self._config, self._recipe = config, recipe
     self._tokenizer, self._choices = tokenizer, choices
     self._key = choices.key
+    self._by_key: dict[str, Policy] = {}
     self._size = config.backbone.dino.image_size
     settings: dict[str, Any] = {
       "readout": recipe.readout,
@@ -99,8 +100,11 @@ class Policy(base.Policy):
     """Returns the same network with the statistics that fit a suite."""
     if not self.description.acts:
       return self
-    chosen = copy.copy(self)
-    chosen._key = key = self._choices.resolve(suite)
+    key = self._choices.resolve(suite)
+    if key in self._by_key:  # Suites that share a policy share its programs.
+      return self._by_key[key]
+    chosen = self._by_key[key] = copy.copy(self)
+    chosen._key = key
     reads_state = getattr(self._config, "state_width", 0)
     digest = self._choices.actions(key).digest(
       self._choices.state(key) if reads_state else None

@@ -70,21 +70,6 @@ class Encoder(base.Policy):
     count = self._florence.view_tokens(self._size)
     return np.asarray(florence.encoder_roles(count, inputs.text_roles))
 
-  def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
-    """Returns the first arm's absolute position, axis-angle and gripper."""
-    actions = np.asarray(actions, float)
-    first, second = actions[:, 3:6], actions[:, 6:9]
-    first = first / (np.linalg.norm(first, axis=1, keepdims=True) + 1e-6)
-    second = second - first * (first * second).sum(axis=1, keepdims=True)
-    second /= np.linalg.norm(second, axis=1, keepdims=True) + 1e-6
-    matrices = np.stack([first, second, np.cross(first, second)], axis=-1)
-    # Anything that is no rotation becomes NaN, and so an episode's error.
-    sound = np.linalg.det(np.nan_to_num(matrices)) > 0.5
-    turns = np.full((len(actions), 3), np.nan)
-    turns[sound] = transform.Rotation.from_matrix(matrices[sound]).as_rotvec()
-    gripper = np.where(actions[:, 9:10] > 0.5, 1, -1) + 0 * actions[:, 9:10]
-    return np.concatenate([actions[:, :3], turns, gripper], axis=1)
-
 
 class Policy(Encoder):
   """Implements `policy.Policy`. Get one from `models.load`."""
@@ -141,6 +126,22 @@ class Policy(Encoder):
     context = network.context_roles(self._config, inputs)
     horizon = self.description.noise_shape[0]
     return np.asarray(network.all_roles(self._config, context, horizon))
+
+  def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """Returns the first arm's absolute position, axis-angle and gripper."""
+    actions = np.asarray(actions, float)
+    first, second = actions[:, 3:6], actions[:, 6:9]
+    first = first / (np.linalg.norm(first, axis=1, keepdims=True) + 1e-6)
+    second = second - first * (first * second).sum(axis=1, keepdims=True)
+    second /= np.linalg.norm(second, axis=1, keepdims=True) + 1e-6
+    matrices = np.stack([first, second, np.cross(first, second)], axis=-1)
+    # Anything that is no rotation becomes NaN, and so an episode's error.
+    sound = np.linalg.det(np.nan_to_num(matrices)) > 0.5
+    turns = np.full((len(actions), 3), np.nan)
+    turns[sound] = transform.Rotation.from_matrix(matrices[sound]).as_rotvec()
+    grip = actions[:, 9:10]
+    gripper = np.select([grip > 0.5, grip <= 0.5], [1, -1], np.nan)
+    return np.concatenate([actions[:, :3], turns, gripper], axis=1)
 
 
 def _stack(
