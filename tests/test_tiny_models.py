@@ -185,16 +185,19 @@ def test_a_single_layer_sweep_finds_the_planted_layer(tmp_path):
   policy = models.load(PLANTED)
   reading = np.abs(policy.weights.expert.out[...]).max(axis=(1, 2, 3)) > 0
   assert np.flatnonzero(reading).tolist() == [PLANTED_LAYER]
-  summary = run(
+  results = run(
     policy,
     tmp_path,
     conditions=["baseline", "gen_no_image"],
     windows=[1],
     trials=8,
-  ).summary.set_index("condition")
+  )
+  summary = results.summary.set_index("condition")
   marked = summary[summary["ci_high"] < summary["ci_low"]["baseline"]]
   assert list(marked.index) == [f"gen_no_image@{PLANTED_LAYER}w1"]
-  assert summary.drop(marked.index)["rate"].nunique() == 1
+  # Elsewhere nothing changes, whichever row of a batch an episode gets.
+  others = results.episodes[results.episodes["condition"] != marked.index[0]]
+  assert (others.groupby(["task", "trial"])["hand_x"].nunique() == 1).all()
 
 
 @pytest.mark.parametrize(

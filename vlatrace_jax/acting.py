@@ -81,7 +81,7 @@ class Actor:
     self.batch_size = errors.check_count("policy_batch_size", batch_size)
     self.description = policy.description
     self._policy = policy
-    self.program = jax.jit(jax.vmap(self._act_once, in_axes=(None, 0, 0, 0)))
+    self.program = jax.jit(self._act_on_batch)
     self.direct_program = jax.jit(self._act_directly)
     self._direct = cast(policy_lib.DirectPolicy, policy)
     self._tokenize = functools.cache(lambda text: self._direct.tokenize(text))
@@ -158,6 +158,13 @@ class Actor:
   ) -> jax.Array:
     inputs = prompts._replace(images=images[slots])
     return self._direct.to_env_on_device(self.program(weights, inputs, *rest))
+
+  def _act_on_batch(self, weights: Any, *batch: Any) -> jax.Array:
+    act = functools.partial(self._act_once, weights)
+    if jax.default_backend() == "cpu" and self.batch_size > 1:
+      # A CPU's matrix kernels round a batch's last rows otherwise than its first.
+      return jax.lax.map(lambda row: act(*row), batch)
+    return jax.vmap(act)(*batch)
 
   def _act_once(
     self,
