@@ -162,7 +162,7 @@ class Actor:
   def _act_on_batch(self, weights: Any, *batch: Any) -> jax.Array:
     act = functools.partial(self._act_once, weights)
     if jax.default_backend() == "cpu" and self.batch_size > 1:
-      # A CPU's matrix kernels round a batch's last rows otherwise than its first.
+      # A CPU's kernels round a batch's last rows otherwise than its first.
       return jax.lax.map(lambda row: act(*row), batch)
     return jax.vmap(act)(*batch)
 
