@@ -39,7 +39,7 @@ def write(
     shards[-1].append(name)
     size += 2 * math.prod(shape)
   folder.mkdir(parents=True, exist_ok=True)
-  places = {}
+  places: dict[str, str] = {}
   for number, names in enumerate(shards, start=1):
     file = f"model-{number:05}-of-{len(shards):05}.safetensors"
     drawn = {name: draw(name, shapes[name], pool) for name in names}
