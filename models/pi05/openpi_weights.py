@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from vlatrace_jax import errors
 from vlatrace_jax import precision
 from vlatrace_jax.models import decoder
+from vlatrace_jax.models import named_weights
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.checkpoints import layout
 from vlatrace_jax.models.pi05 import network
@@ -63,8 +64,6 @@ _NAMES = {
   "action_in": "action_in_proj",
   "action_out": "action_out_proj",
 }
-# Small, and rounding them would move every action.
-_ALWAYS_FLOAT32 = ("time_", "action_", f"{_IMG}/embedding", f"{_IMG}/pos_")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -80,8 +79,8 @@ def stored_name(path: Iterable[Any]) -> str:
 
 def stored_shapes(config: network.Config) -> Shapes:
   """Returns the arrays that a checkpoint of these sizes holds."""
-  flat = nnx.to_flat_state(nnx.state(_skeleton(config)))
-  return {stored_name(path): weight.shape for path, weight in flat}
+  blanks = named_weights.of(_skeleton(config))
+  return {stored_name([ours]): blank.shape for ours, blank in blanks.items()}
 
 
 class Checkpoint:
@@ -113,21 +112,17 @@ class Checkpoint:
 
   def read(self, dtype: str) -> tuple[network.Network, str]:
     """Returns the network in a precision, and the stored weights' digest."""
-    graph, state = nnx.split(_skeleton(self.config))
-    flat = nnx.to_flat_state(state)
-    digests = {}
+    skeleton = _skeleton(self.config)
+    blanks, weights, digests = named_weights.of(skeleton), {}, {}
     # Largest first, while there is room for its float32 chunks.
-    for path, weight in sorted(
-      flat, key=lambda item: -math.prod(item[1].shape)
-    ):
-      name = stored_name(path)
-      exact = name.startswith(_ALWAYS_FLOAT32) or path[-1] in ("bias", "scale")
+    for ours in sorted(blanks, key=lambda it: -math.prod(blanks[it].shape)):
+      name = stored_name([ours])
       array, digests[name] = self._store.read(
-        self._keys[name], jnp.dtype("float32" if exact else dtype)
+        self._keys[name], jnp.dtype(named_weights.dtype_of(ours, dtype))
       )
-      weight.set_value(precision.hold(array))
+      weights[ours] = precision.hold(array)
     digest = hashlib.sha256(b"".join(digests[name] for name in sorted(digests)))
-    return nnx.merge(graph, nnx.from_flat_state(flat)), digest.hexdigest()
+    return named_weights.fill(skeleton, weights), digest.hexdigest()
 
 
 def _skeleton(config: network.Config) -> network.Network:
