@@ -29,7 +29,13 @@ def cases(pattern):
 
 def assert_close(ours, theirs, atol):
   assert np.shape(ours) == np.shape(theirs)
-  np.testing.assert_allclose(ours, theirs, rtol=0, atol=atol, equal_nan=False)
+  np.testing.assert_allclose(
+    *(ours, theirs),
+    rtol=0,
+    atol=atol,
+    equal_nan=False,
+    err_msg=f"The largest recorded value is {np.abs(theirs).max():.3g}.",
+  )
   if os.environ.get("VLATRACE_SHOW_ERRORS"):
     print(f"within {np.abs(np.subtract(ours, theirs)).max():.1e} of {atol}")
 

@@ -45,6 +45,7 @@ class Case:
   """A recording, and our run of it. Our sequence has padding too."""
 
   def __init__(self, file, tokenizer):
+    self.folder = file.parent
     self.stored = stored = np.load(file, allow_pickle=False)
     self.is_oft = "action_token_ids" not in stored
     options = {"unnorm_key": str(stored["unnorm_key"]), "tokenizer": tokenizer}
@@ -164,6 +165,14 @@ def test_pictures_and_the_state(case):
   assert cropped.max() <= 1 and cropped.mean() < 1e-3
   if "state_normalized" in stored:
     assert_close(case.prepared.state, stored["state_normalized"], 1e-6)
+
+
+def test_tokens_with_the_checkpoints_own_tokenizer(case):
+  if not (case.folder / "checkpoint/tokenizer.model").exists():
+    pytest.skip(f"{reference.ABSENT} tokenizer for this case")
+  ids, roles = case.load(tokenizer=None).tokenize(str(case.stored["prompt"]))
+  np.testing.assert_array_equal(ids, case.inputs.token_ids)
+  np.testing.assert_array_equal(roles, case.inputs.text_roles)
 
 
 def test_vision_features(case):

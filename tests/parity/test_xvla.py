@@ -47,9 +47,12 @@ def forward(policy, weights, inputs, noise, removed, in_encoder, in_actor):
 
 class Case:
   def __init__(self, file, tokenizer):
+    self.own_tokenizer = next(file.parent.glob("*/tokenizer.json"), None)
     self.stored = stored = np.load(file, allow_pickle=False)
     self.policy = load(
-      file.parent / "checkpoint", tokenizer, int(stored["domain_id"])
+      file.parent / "checkpoint",
+      self.own_tokenizer or tokenizer,
+      int(stored["domain_id"]),
     )
     self.stack = self.policy.description.stack
     hand = stored["eef_mat"] @ xvla_policy.HAND_TO_SITE.T
@@ -101,6 +104,16 @@ def test_pictures_and_the_state(case):
     1e-4,
   )
   assert_close(case.inputs.state, case.stored["state"], 1e-6)
+
+
+def test_tokens_with_the_recorded_tokenizer(case):
+  if case.own_tokenizer is None:
+    pytest.skip(f"{reference.ABSENT} tokenizer for this case")
+  stored = case.stored
+  ours = case.policy.prepare(
+    str(stored["prompt"]), stored["images_raw"], np.zeros(8)
+  )
+  np.testing.assert_array_equal(ours.token_ids, stored["token_ids"])
 
 
 def test_every_layer_of_both_stacks_and_the_actions(case):
