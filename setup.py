@@ -25,6 +25,7 @@ setuptools.setup(
   include_package_data=False,
   package_data={
     "vlatrace_jax": ["py.typed"],
+    "vlatrace_jax.report": ["*.html"],
     "vlatrace_jax.runs": ["*.html"],
     "vlatrace_jax.models.tiny": ["data/*/*/*"],
     "vlatrace_jax.envs.libero": ["data/*.json", "data/starts/*/*/*.npz"],

@@ -26,6 +26,12 @@ def _define(values: flags.FlagValues) -> None:
     "bfloat16 unless --dtype is given.",
     flag_values=values,
   )
+  flags.DEFINE_string(
+    "ckatorch_python",
+    None,
+    "An interpreter that has ckatorch, for the cka part to compare with.",
+    flag_values=values,
+  )
   common_flags.define_policy(values)
   common_flags.define_roots(values)
   common_flags.define_original(values)
@@ -125,14 +131,22 @@ def _full_size(family: str, values: flags.FlagValues) -> None:
   print(f"a call            {cost.call_seconds:.1f} s")
 
 
-def _cka(_: flags.FlagValues) -> None:
+def _cka(values: flags.FlagValues) -> None:
   from vlatrace_jax.experiments.benchmarks import cka_speed
+  from vlatrace_jax.experiments.benchmarks import process
 
   print(f"CKA of [layers, samples, width] = {cka_speed.SHAPE}.", flush=True)
-  formula, ours, difference = cka_speed.measure()
+  formula, ours, peer, difference = cka_speed.measure(
+    peer_python=values.ckatorch_python
+  )
+  print(f"ours {ours:.2f} s; NumPy {formula:.1f} s, {formula / ours:.0f}x")
+  if peer is not None:
+    print(f"ckatorch {peer:.2f} s, {peer / ours:.1f}x")
+  print(f"Results differ by {difference:.0e} at most.")
+  few, many = process.run_fresh(cka_speed.accumulate, 10)
   print(
-    f"NumPy {formula:.1f} s, ours {ours:.2f} s: {formula / ours:.0f}x. Results "
-    f"differ by {difference:.0e} at most."
+    f"The accumulator's peak memory: {few / 1e9:.2f} GB after 400 samples, "
+    f"{many / 1e9:.2f} GB after 4,000: {many / few:.2f}x."
   )
 
 
@@ -152,6 +166,8 @@ def _main(values: flags.FlagValues) -> int:
   used = {"parts"}
   if any(name.startswith("full_size") for name in values.parts):
     used.add("dtype")
+  if "cka" in values.parts:
+    used.add("ckatorch_python")
   unused = command.typed(values).keys() - used
   if unused and "libero" not in values.parts:
     raise errors.UserError(f"--{min(unused)} applies to none of these --parts.")

@@ -8,6 +8,7 @@ import vlatrace_jax
 from vlatrace_jax import errors
 
 COMMANDS = {
+  "cka": "Compares checkpoints' representations, with noise floors.",
   "knockout": "Sweeps attention knockouts, and reports success rates.",
   "train": "Trains a small model on the tabletop.",
   "download": "Fetches LIBERO's files.",

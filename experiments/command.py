@@ -112,6 +112,14 @@ def require(values: flags.FlagValues, *names: str) -> None:
       raise errors.UserError(f"--{name} is required. {values[name].help}")
 
 
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+  """Prints texts in columns, after an empty line."""
+  widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+  print()
+  for row in rows:
+    print("   ".join(map(str.ljust, row, widths)).rstrip())
+
+
 class _Formatter(logging.Formatter):
   def format(self, record: logging.LogRecord) -> str:
     prefix = "Warning: " if record.levelno >= logging.WARNING else ""

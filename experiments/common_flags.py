@@ -95,9 +95,12 @@ _POLICY_FLAGS = {
 }
 
 
-def define_policy(values: flags.FlagValues) -> None:
-  """Adds the arguments of `models.load`."""
-  for name, (define, text) in _POLICY_FLAGS.items():
+def define_policy(
+  values: flags.FlagValues, names: Sequence[str] = tuple(_POLICY_FLAGS)
+) -> None:
+  """Adds the arguments of `models.load`, or some of them."""
+  for name in names:
+    define, text = _POLICY_FLAGS[name]
     define(name, None, text, flag_values=values)  # type: ignore[operator]
 
 

@@ -139,11 +139,8 @@ def _main(values: flags.FlagValues) -> int:
     videos=values.videos,
   )
 
-  rows = tables.by_suite(results.summary)
-  widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-  print("\nSuccess rate [95% interval] successes/episodes")
-  for row in rows:
-    print("   ".join(map(str.ljust, row, widths)).rstrip())
+  print("\nSuccess rate [95% interval] successes/episodes", end="")
+  command.print_table(tables.by_suite(results.summary))
   print(
     "", *results.notes, f"Report: {results.folder / store.REPORT}", sep="\n"
   )

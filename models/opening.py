@@ -51,17 +51,21 @@ class OneForEachSuite:
 
 
 def open_policy(
-  checkpoint: files.PathLike, arguments: Mapping[str, Any]
+  checkpoint: files.PathLike,
+  arguments: Mapping[str, Any],
+  *,
+  encode_only: bool = False,
 ) -> Any:
   """See `models.load`. An argument that was left out is None."""
-  if isinstance(checkpoint, str) and not os.path.exists(checkpoint):
-    checkpoint = released.ADDRESSES.get(checkpoint, checkpoint)
+  checkpoint = released.address(checkpoint)
   text = os.fspath(checkpoint)
   chosen = {name: it for name, it in arguments.items() if it is not None}
   dtype = precision.choose(chosen.pop("dtype", None))
   if released.SUITE in text:
     return OneForEachSuite(text, arguments)
-  options = options_lib.Options(text, dtype, chosen, released.rates(text))
+  options = options_lib.Options(
+    text, dtype, chosen, released.rates(text), encode_only
+  )
   if folder := tiny_folder.find(checkpoint):
     return tiny_folder.Stage(folder).open_policy(options)
   if text.endswith(".npz"):

@@ -16,12 +16,14 @@ class Options:
     dtype: The precision, with its default filled in.
     chosen: The other arguments that were not left out.
     published_rates: If it is a released checkpoint, its success by suite.
+    encode_only: Whether to open it without all that only acting needs.
   """
 
   checkpoint: str
   dtype: str
   chosen: Mapping[str, Any]
   published_rates: Mapping[str, float]
+  encode_only: bool = False
 
   def get(self, name: str, default: Any = None) -> Any:
     """Returns an argument."""

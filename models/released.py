@@ -1,6 +1,9 @@
 """Short names for the released checkpoints, and their published scores."""
 
 from collections.abc import Mapping
+import os
+
+from vlatrace_jax.system import files
 
 SUITE = "{suite}"
 
@@ -25,6 +28,13 @@ _RATES = {
   _OFT: (0.928, 0.998, 0.974, 0.948),
   ADDRESSES["xvla-libero"]: (0.980, 0.986, 0.972, 0.960),
 }
+
+
+def address(checkpoint: files.PathLike) -> files.PathLike:
+  """Returns what a short name stands for, unless a path here has that name."""
+  if isinstance(checkpoint, str) and not os.path.exists(checkpoint):
+    return ADDRESSES.get(checkpoint, checkpoint)
+  return checkpoint
 
 
 def spellings(pattern: str, suite: str) -> list[str]:

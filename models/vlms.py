@@ -1,10 +1,7 @@
 """Opens PaliGemma and Prismatic, the C0 of π0.5 and of OpenVLA."""
 
-from collections.abc import Callable
 import functools
 import math
-import pathlib
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -23,12 +20,8 @@ from vlatrace_jax.models.openvla import policy as openvla_policy
 from vlatrace_jax.models.openvla import prompt as openvla_prompt
 from vlatrace_jax.models.openvla import statistics as openvla_statistics
 from vlatrace_jax.models.openvla import stored as openvla_stored
-from vlatrace_jax.models.pi05 import network as pi05_network
 from vlatrace_jax.models.pi05 import openpi_weights
 from vlatrace_jax.models.pi05 import policy as pi05_policy
-from vlatrace_jax.models.pi05 import prompt as pi05_prompt
-from vlatrace_jax.models.pi05 import recipe
-from vlatrace_jax.models.pi05 import statistics as pi05_statistics
 from vlatrace_jax.models.pi05 import torch_weights
 from vlatrace_jax.system import files
 
@@ -48,7 +41,7 @@ def open_paligemma_npz(
   options.allow("tokenizer")
   file = gcs.local_file("--checkpoint", checkpoint)
   stored = openpi_weights.Checkpoint(npz_store.Store(file), acts=False)
-  return _paligemma(
+  return pi05_policy.encoder(
     stored.config, stored.read, file.parent, checkpoint, options
   )
 
@@ -67,28 +60,7 @@ def open_paligemma(
   layout = torch_weights.layout_of(config)
   layout.check(stored, place.address)
   read = functools.partial(layout.read, stored)
-  return _paligemma(config, read, place.folder, place.address, options)
-
-
-def _paligemma(
-  config: pi05_network.Config,
-  read: Callable[[str], tuple[Any, str]],
-  folder: pathlib.Path,
-  address: files.PathLike,
-  options: options_lib.Options,
-) -> pi05_policy.Policy:
-  file = pi05_prompt.find(options.get("tokenizer"), folder, config.vocabulary)
-  unit = pi05_statistics.Quantiles(-np.ones(8), np.ones(8))
-  return pi05_policy.Policy(
-    config,
-    base.Weights(functools.partial(read, options.dtype)),
-    recipe=recipe.Recipe(1, state_in_prompt=False),
-    tokenizer=pi05_prompt.Tokenizer(file, config.vocabulary),
-    statistics=pi05_statistics.Statistics(unit, unit),
-    dtype=options.dtype,
-    replan_steps=1,
-    origins={"checkpoint": str(address), "tokenizer": str(file)},
-  )
+  return pi05_policy.encoder(config, read, place.folder, place.address, options)
 
 
 def open_prismatic(

@@ -248,6 +248,42 @@ def test_intervals_cover_and_are_not_idly_wide():
   check(x, x + y, tasks, None)
 
 
+@both_estimators
+@pytest.mark.parametrize(
+  "sizes", [range(3, 13), [30, 8, 8, 5, 4, 2, 1, 1], [2] * 3 + [1] * 40]
+)
+def test_unequal_groups_keep_the_floor_honest(sizes, debiased):
+  tasks = np.repeat(np.arange(len(sizes)), sizes)
+  rng = np.random.RandomState(0)
+  x, y = rng.randn(2, 150, len(sizes), 50)[:, :, tasks]
+  x, y = (it + rng.randn(*it.shape) for it in (x, y))
+
+  def above_chance(x, y):
+    floor = cka.permutation_floor(
+      jax.random.key(0), x, y, groups=tasks, debiased=debiased, draws=60
+    )
+    value = cka.layerwise(x, y, debiased=debiased)
+    return np.mean(value > np.quantile(floor, 0.95, axis=0))
+
+  assert above_chance(x, y) <= 0.12
+  assert above_chance(x, x + y) >= 0.9
+
+
+@both_estimators
+def test_the_jackknife_leaves_out_whole_groups_of_any_size(debiased):
+  x, y = related(30, 12)
+  x[0] *= 30  # Most of the norm leaves with this sample's group.
+  groups = np.random.RandomState(0).randint(0, 7, 30)
+  others = [exact(x[groups != g], y[groups != g], debiased) for g in range(7)]
+  reach = 2.4469 * np.sqrt(6 * np.var(others))  # Student's t, 6 degrees.
+  ends = exact(x, y, debiased) + np.array([-reach, reach])
+  np.testing.assert_allclose(
+    cka.interval(x, y, groups=groups, debiased=debiased),
+    np.clip(ends, -debiased, 1),
+    atol=2e-3,
+  )
+
+
 ROWS = np.eye(12)
 
 
@@ -267,7 +303,6 @@ ROWS = np.eye(12)
     (lambda: cka.Accumulator.empty().add(ROWS[None], ROWS), r"empty\(\(1,\)\)"),
     (lambda: cka.interval(ROWS, ROWS, groups=[0, 1] * 6), "Too few groups"),
     (lambda: cka.interval(ROWS, ROWS, groups=[0, 1]), "each of the 12"),
-    (lambda: cka.interval(ROWS, ROWS, groups=np.arange(12) % 5), "from 2 to 3"),
   ],
 )
 def test_bad_shapes_are_named(call, message):

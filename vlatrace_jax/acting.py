@@ -1,7 +1,7 @@
 """Calls a policy for many episodes, each with its own knockout and noise."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 import functools
 from typing import Any, NamedTuple, cast
 import zlib
@@ -55,6 +55,41 @@ def noise(moment: Any, shape: tuple[int, ...]) -> jax.Array:
     return jax.random.normal(key, shape, np.float32)
 
 
+def choose_batch_size(described: policy_lib.Description, given: Any) -> int:
+  """Returns how many rows one call of a model takes."""
+  if given is None:
+    on_cpu = jax.default_backend() == "cpu"
+    return (_BATCH_ON_CPUS if on_cpu else _BATCH_ON_ACCELERATORS)[
+      described.light
+    ]
+  return errors.check_count("policy_batch_size", given)
+
+
+def batches(
+  rows: Mapping[int, tuple[Any, ...]], size: int
+) -> Iterator[tuple[np.ndarray, Any]]:
+  """Stacks rows of one shape. A batch's last row fills it up."""
+  by_shape = collections.defaultdict(list)
+  for index, row in rows.items():
+    by_shape[tuple(map(np.shape, jax.tree.leaves(row)))].append(index)
+  for group in by_shape.values():
+    for start in range(0, len(group), size):
+      indices = group[start : start + size]
+      indices += indices[-1:] * (size - len(indices))
+      chosen = [rows[index] for index in indices]
+      batch = jax.tree.map(lambda *leaves: np.stack(leaves), *chosen)
+      yield np.array(indices, np.int32), batch
+
+
+def for_each_row(function: Callable, weights: Any, *batch: Any) -> Any:
+  """Maps `function(weights, *row)` over a batch, inside `jit`."""
+  one = functools.partial(function, weights)
+  if jax.default_backend() == "cpu" and len(jax.tree.leaves(batch)[0]) > 1:
+    # A CPU's kernels round a batch's last rows otherwise than its first.
+    return jax.lax.map(lambda row: one(*row), batch)
+  return jax.vmap(one)(*batch)
+
+
 @jax.jit
 def _scatter(chunks: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
   return chunks.at[slots].set(new)
@@ -74,14 +109,10 @@ class Actor:
         f"{name} is a vision-language model that has not learned to act. Name "
         "a later stage as --checkpoint."
       )
-    if batch_size is None:
-      on_cpu = jax.default_backend() == "cpu"
-      sizes = _BATCH_ON_CPUS if on_cpu else _BATCH_ON_ACCELERATORS
-      batch_size = sizes[policy.description.light]
-    self.batch_size = errors.check_count("policy_batch_size", batch_size)
+    self.batch_size = choose_batch_size(policy.description, batch_size)
     self.description = policy.description
     self._policy = policy
-    self.program = jax.jit(self._act_on_batch)
+    self.program = jax.jit(functools.partial(for_each_row, self._act_once))
     self.direct_program = jax.jit(self._act_directly)
     self._direct = cast(policy_lib.DirectPolicy, policy)
     self._tokenize = functools.cache(lambda text: self._direct.tokenize(text))
@@ -96,7 +127,7 @@ class Actor:
     # Every batch is dispatched before the first is awaited.
     running = [
       (indices, self.program(policy.weights, *batch))
-      for indices, batch in self._batches(rows)
+      for indices, batch in batches(rows, self.batch_size)
     ]
     chunks = {}
     for indices, result in running:
@@ -125,28 +156,13 @@ class Actor:
       for slot, query in queries.items()
     }
     chunks = None
-    for slots, batch in self._batches(rows):
+    for slots, batch in batches(rows, self.batch_size):
       new = self.direct_program(self._policy.weights, images, slots, *batch)
       if chunks is None:
         chunks = jnp.zeros((len(images), *new.shape[1:]), new.dtype)
       chunks = _scatter(chunks, slots, new)
     assert chunks is not None
     return chunks
-
-  def _batches(
-    self, rows: Mapping[int, tuple[Any, ...]]
-  ) -> Iterator[tuple[np.ndarray, Any]]:
-    """Stacks rows of one prompt length. A batch's last row fills it up."""
-    by_length = collections.defaultdict(list)
-    for index, (inputs, *_) in rows.items():
-      by_length[len(inputs.token_ids)].append(index)
-    for group in by_length.values():
-      for start in range(0, len(group), self.batch_size):
-        indices = group[start : start + self.batch_size]
-        indices += indices[-1:] * (self.batch_size - len(indices))
-        chosen = [rows[index] for index in indices]
-        batch = jax.tree.map(lambda *leaves: np.stack(leaves), *chosen)
-        yield np.array(indices, np.int32), batch
 
   def _act_directly(
     self,
@@ -158,13 +174,6 @@ class Actor:
   ) -> jax.Array:
     inputs = prompts._replace(images=images[slots])
     return self._direct.to_env_on_device(self.program(weights, inputs, *rest))
-
-  def _act_on_batch(self, weights: Any, *batch: Any) -> jax.Array:
-    act = functools.partial(self._act_once, weights)
-    if jax.default_backend() == "cpu" and self.batch_size > 1:
-      # A CPU's kernels round a batch's last rows otherwise than its first.
-      return jax.lax.map(lambda row: act(*row), batch)
-    return jax.vmap(act)(*batch)
 
   def _act_once(
     self,

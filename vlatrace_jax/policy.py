@@ -9,6 +9,7 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +60,18 @@ class Taps:
   Attributes:
     hidden: Every token's state before the first layer and after each.
     attention: The action queries' weights, averaged over heads.
+    pooled: Sets of roles. `encode` averages the states of each, at the same
+      places as `hidden`: `[layers + 1, sets, width]`.
+    word_attention: In `encode`, the weights of the prompt's slots, averaged
+      over heads: `[layers, text, keys]`.
+    heads: Those to average over, if not all.
   """
 
   hidden: bool = False
   attention: bool = False
+  pooled: tuple[frozenset[tokens.Role], ...] = ()
+  word_attention: bool = False
+  heads: tuple[int, ...] = ()
 
 
 class Inputs(NamedTuple):
@@ -100,7 +109,7 @@ class Policy(Protocol):
     """A digest of the stored weights."""
 
   def release(self) -> None:
-    """Frees the weights. Only a `Pattern`'s policies are asked to."""
+    """Frees the weights, where several checkpoints take turns in memory."""
 
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray
@@ -108,7 +117,12 @@ class Policy(Protocol):
     """Resizes and tokenizes one slot of an `env.Observation`, on the host."""
 
   def encode(
-    self, weights: Any, inputs: Inputs, knockout: knockout_lib.Knockout
+    self,
+    weights: Any,
+    inputs: Inputs,
+    knockout: knockout_lib.Knockout,
+    *,
+    taps: Taps = ...,
   ) -> tuple[Any, Record]:
     """Returns the context that actions are decoded from, and any taps."""
 
@@ -118,6 +132,8 @@ class Policy(Protocol):
     context: Any,
     noise: jax.Array,
     knockout: knockout_lib.Knockout,
+    *,
+    taps: Taps = ...,
   ) -> tuple[jax.Array, Record]:
     """Returns a chunk of normalized actions, and any taps."""
 
@@ -133,6 +149,13 @@ class DirectPolicy(Policy, Protocol):
 
   def to_env_on_device(self, actions: jax.Array) -> jax.Array:
     """Does what `to_env` does, inside `jit`."""
+
+
+class Encoder(Policy, Protocol):
+  """A model whose representations can be probed. It need not act."""
+
+  def prepare_probe(self, text: str, image: np.ndarray) -> Inputs:
+    """Prepares one picture and a neutral text, alike at every stage."""
 
 
 @runtime_checkable

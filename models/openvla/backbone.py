@@ -20,6 +20,7 @@ from vlatrace_jax import precision
 from vlatrace_jax import tokens
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import layers
+from vlatrace_jax.models import tapping
 from vlatrace_jax.models import vit
 
 Role = tokens.Role
@@ -124,6 +125,7 @@ class Backbone(nnx.Module):
     taps: policy.Taps,
     *,
     watched: jax.Array,
+    words: np.ndarray | None = None,
     earlier: decoder.Cache | None = None,
     causal: bool = True,
   ) -> Pass:
@@ -135,12 +137,13 @@ class Backbone(nnx.Module):
       knockout: Edges to remove, by role.
       blocked_tokens: Edges to remove, by token. It may cover later tokens too.
       taps: What to record.
-      watched: The queries whose attention is recorded.
+      watched: The queries that actions are read from.
+      words: The queries that are the prompt's slots.
       earlier: The cache of the tokens before them.
       causal: Whether a token is blind to later ones.
 
     Returns:
-      The pass. Its record may hold `hidden`, `final` and `attention`.
+      The pass. With `hidden`, its record holds `final` too.
     """
     queries, keys = len(first), len(roles)
     real = roles != Role.PADDING
@@ -155,16 +158,17 @@ class Backbone(nnx.Module):
       block, cache, *blocked = parts
       allowed = attention.mask(base, roles, *blocked)
       x, cache, weights = block(x, positions, allowed, earlier=cache)
-      seen = weights[:, watched].mean(axis=0) if taps.attention else None
-      return x, (cache, x if taps.hidden else None, seen)
+      seen = tapping.attention(taps, weights, actions=watched, words=words)
+      return x, (cache, seen | tapping.states(taps, x, roles[-queries:]))
 
-    last, (cache, hidden, seen) = jax.lax.scan(
+    last, (cache, record) = jax.lax.scan(
       layer, first, (self.language, earlier, knockout.blocked, blocked_tokens)
     )
     final, _ = self.language_norm(last)
-    record = {"attention": seen} if taps.attention else {}
+    before = tapping.states(taps, first, roles[-queries:])
+    record = tapping.after(before, record)
     if taps.hidden:
-      record |= {"hidden": jnp.concat([first[None], hidden]), "final": final}
+      record["final"] = final
     return Pass(final, cache, record)
 
 
@@ -173,6 +177,11 @@ def recorded(attention: jax.Array | None) -> jax.Array:
   if attention is None:
     raise ValueError("To record attention, give `encode` the same taps.")
   return attention
+
+
+def word_slots(inputs: policy.Inputs, end: int) -> np.ndarray:
+  """Returns where the prompt's slots are, given where they end."""
+  return np.append(0, np.arange(end - len(inputs.token_ids) + 1, end))
 
 
 def role_of(camera: int) -> Role:

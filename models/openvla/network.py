@@ -80,6 +80,7 @@ class Network(nnx.Module):
       self.backbone.embed(inputs),
       *(roles, knockout, blocked_tokens, taps),
       watched=last[None],
+      words=backbone.word_slots(inputs, len(roles)),
     )
     words = jnp.sum(inputs.text_roles != Role.PADDING)
     end = jnp.asarray(inputs.token_ids)[words + jnp.arange(-ACTION_WIDTH, 0)]

@@ -105,6 +105,7 @@ class Network(nnx.Module):
     final, _, record = self.backbone.run(
       *(first, all_roles, knockout, blocked_tokens, taps),
       watched=readout,
+      words=backbone.word_slots(inputs, start),
       causal=False,
     )
     return Context(final[readout], record.pop("attention", None)), record

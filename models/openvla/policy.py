@@ -143,6 +143,15 @@ class Policy(base.Policy):
       scaled = self._choices.state(self._key).normalize(state).astype("f4")
     return policy.Inputs(np.stack(resized), *self.tokenize(instruction), scaled)
 
+  def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
+    """Prepares a picture, uncropped, and a text. OFT's state is mid-range."""
+    width = getattr(self._config, "state_width", 0)
+    return policy.Inputs(
+      pictures.resize(image, self._size)[None],
+      *self._tokenizer.encode_neutral(text),
+      np.zeros(width, np.float32) if width else None,
+    )
+
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of every token, the actions' included."""
     if isinstance(self._config, oft.Config):

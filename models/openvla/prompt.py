@@ -46,6 +46,16 @@ class Tokenizer:
       [Role.BOS, *roles, Role.NEWLINE],
     )
 
+  def encode_neutral(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids and roles of a text that asks for no action."""
+    ids, roles = pieces.encode_parts(
+      self._pieces,
+      ("In: ", Role.TEMPLATE),
+      (text, Role.INSTRUCTION),
+      ("\nOut:", Role.TEMPLATE),
+    )
+    return pieces.pad([self._pieces.bos_id(), *ids], [Role.BOS, *roles])
+
   def encode_plain(self, text: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns the ids and roles of a text without the template."""
     ids = self._pieces.encode(text)

@@ -1,6 +1,6 @@
 """Puts π0.5 together from a lerobot folder and its processor files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 import dataclasses
 import functools
 import pathlib
@@ -40,6 +40,10 @@ def open_policy(
   folder = place.folder
   settings = tensors.read_json(folder / "config.json")
   with lerobot.reading(folder):
+    if options.encode_only:
+      lerobot.require(folder, settings, use_peft=False, use_visual_memory=False)
+      config, read = _open_weights(place)
+      return policy.encoder(config, read, folder, place.address, options)
     lerobot.require(
       *(folder, settings),
       num_inference_steps=network.FLOW_STEPS,
@@ -61,20 +65,13 @@ def open_policy(
     replan_steps = options.get("replan_steps", settings["n_action_steps"])
     home = files.user_path("--norm_stats", options.get("norm_stats", folder))
     scales, statistics_file = _read_statistics(home)
-  stored = torch_weights.canonical(
-    tensors.in_shards(place.fetch("model*.safetensors"))
-  )
-  config = dataclasses.replace(
-    torch_weights.config_of(stored, acts=True), exact_time=True
-  )
-  layout = torch_weights.layout_of(config)
-  layout.check(stored, place.address)
+  config, read = _open_weights(place)
   tokenizer_file = prompt.find(
     options.get("tokenizer"), folder, config.vocabulary
   )
   return policy.Policy(
     config,
-    base.Weights(functools.partial(layout.read, stored, options.dtype)),
+    base.Weights(functools.partial(read, options.dtype)),
     recipe=recipe,
     tokenizer=prompt.Tokenizer(tokenizer_file, config.vocabulary),
     statistics=scales,
@@ -87,6 +84,20 @@ def open_policy(
     },
     published_rates=options.published_rates,
   )
+
+
+def _open_weights(
+  place: places.Place,
+) -> tuple[network.Config, Callable[[str], tuple[Any, str]]]:
+  stored = torch_weights.canonical(
+    tensors.in_shards(place.fetch("model*.safetensors"))
+  )
+  config = dataclasses.replace(
+    torch_weights.config_of(stored, acts=True), exact_time=True
+  )
+  layout = torch_weights.layout_of(config)
+  layout.check(stored, place.address)
+  return config, functools.partial(layout.read, stored)
 
 
 def _spelled_values(

@@ -42,6 +42,9 @@ def open_policy(
     *_RECIPE, "openpi_config", "replan_steps", "tokenizer", "norm_stats"
   )
   folder = openpi_folder.find(checkpoint)
+  step = None if folder.bucket else pathlib.Path(folder.step)
+  if options.encode_only:
+    return policy.encoder(*_open_weights(folder), step, folder.address, options)
   recipe, recipe_origin = recipe_lib.resolve(
     folder.step.split("/"),
     options.get("openpi_config"),
@@ -53,7 +56,6 @@ def open_policy(
   if given is not None:
     given = gcs.local_file("--tokenizer", given)
   config, read = _open_weights(folder)
-  step = None if folder.bucket else pathlib.Path(folder.step)
   tokenizer_file = prompt.find(given, step, config.vocabulary)
   return policy.Policy(
     config,

@@ -21,6 +21,7 @@ from vlatrace_jax import precision
 from vlatrace_jax import tokens
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import layers
+from vlatrace_jax.models import tapping
 from vlatrace_jax.models import vit
 
 CAMERAS = ("main", "wrist")
@@ -122,15 +123,17 @@ class Network(nnx.Module):
     def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
       block, *blocked = parts
       allowed = attention.mask(real[:, None] & real, roles, *blocked)
-      x, cache, _ = block(x, positions, allowed)
-      return x, (cache, x if taps.hidden else None)
+      x, cache, weights = block(x, positions, allowed)
+      seen = tapping.attention(
+        taps, weights, actions=None, words=slice(-len(words), None)
+      )
+      return x, (cache, seen | tapping.states(taps, x, roles))
 
-    last, (cache, hidden) = jax.lax.scan(
+    last, (cache, record) = jax.lax.scan(
       layer, first, (self.language, knockout.blocked, blocked_tokens)
     )
-    record = {}
+    record = tapping.after(tapping.states(taps, first, roles), record)
     if taps.hidden:
-      record["hidden"] = jnp.concat([first[None], hidden])
       record["final"] = self.language_norm(last)[0]
     return Context(cache, roles), record
 
@@ -160,17 +163,16 @@ class Network(nnx.Module):
       x, _, weights = block(
         x, positions, allowed, earlier=cache, time=conditioning
       )
-      seen = weights.mean(axis=0) if taps.attention else None
+      seen = tapping.attention(taps, weights, actions=slice(None), words=None)
       return x, (x if taps.hidden else None, seen)
 
     first = self.action_in(actions)
-    last, (hidden, seen) = jax.lax.scan(
+    last, (hidden, record) = jax.lax.scan(
       layer,
       first,
       (self.expert, context.cache, knockout.blocked, blocked_tokens),
     )
     final, _ = self.expert_norm(last, conditioning)
-    record = {"attention": seen} if taps.attention else {}
     if taps.hidden:
       record |= {
         "hidden": jnp.concat([first[None], hidden]),

@@ -1,6 +1,10 @@
 """π0.5 as a policy: its network between openpi's input and output pipelines."""
 
+from collections.abc import Callable
+import dataclasses
+import functools
 import itertools
+import pathlib
 from typing import Any
 
 import jax
@@ -12,10 +16,12 @@ from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
+from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import prompt
 from vlatrace_jax.models.pi05 import recipe as recipe_lib
 from vlatrace_jax.models.pi05 import statistics as statistics_lib
+from vlatrace_jax.system import files
 
 Role = tokens.Role
 
@@ -106,6 +112,11 @@ class Policy(base.Policy):
       resized = np.stack([_resize_with_pad(image, size) for image in images])
     return policy.Inputs(resized, *self._tokenizer.encode(instruction, spelled))
 
+  def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
+    """Prepares one picture and a text, with no other camera and no state."""
+    resized = _resize_with_pad(image, self._config.vision.image_size)
+    return policy.Inputs(resized[None], *self.tokenize(text))
+
   def tokenize(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns the ids and roles of a prompt without the state."""
     return self._tokenizer.encode(instruction)
@@ -125,6 +136,36 @@ class Policy(base.Policy):
   def to_env_on_device(self, actions: jax.Array) -> jax.Array:
     """Does what `to_env` does without the state, inside `jit`."""
     return self._statistics.actions.unnormalize(actions)
+
+
+def encoder(
+  config: network.Config,
+  read: Callable[[str], tuple[Any, str]],
+  folder: pathlib.Path | None,
+  address: files.PathLike,
+  options: options_lib.Options,
+) -> Policy:
+  """Returns a model that only encodes, and so needs no recipe or statistics.
+
+  Args:
+    config: Its sizes.
+    read: Reads its weights in a precision.
+    folder: Where to look for its tokenizer.
+    address: Its name, for people.
+    options: What the user has chosen.
+  """
+  file = prompt.find(options.get("tokenizer"), folder, config.vocabulary)
+  unit = statistics_lib.Quantiles(-np.ones(8), np.ones(8))
+  return Policy(
+    dataclasses.replace(config, expert_width=0, action_width=0),
+    base.Weights(functools.partial(read, options.dtype)),
+    recipe=recipe_lib.Recipe(1, state_in_prompt=False),
+    tokenizer=prompt.Tokenizer(file, config.vocabulary),
+    statistics=statistics_lib.Statistics(unit, unit),
+    dtype=options.dtype,
+    replan_steps=1,
+    origins={"checkpoint": str(address), "tokenizer": str(file)},
+  )
 
 
 def _stack(

@@ -14,6 +14,7 @@ from vlatrace_jax import policy
 from vlatrace_jax import precision
 from vlatrace_jax import tokens
 from vlatrace_jax.models import layers
+from vlatrace_jax.models import tapping
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.xvla import davit
 
@@ -103,7 +104,8 @@ class Florence(nnx.Module):
     roles = encoder_roles(len(view), inputs.text_roles)
     return run_blocks(
       *(self.encoder, self.embedding_norm(x), roles),
-      *(blocked_roles, blocked_tokens, policy.Taps(hidden=taps.hidden)),
+      *(blocked_roles, blocked_tokens, taps),
+      words=slice(len(view), None),
     )
 
   def encode(
@@ -130,7 +132,9 @@ def run_blocks(
   blocked_roles: Any,
   blocked_tokens: jax.Array | None,
   taps: policy.Taps,
-  watched: int = 0,
+  *,
+  actions: slice | None = None,
+  words: slice | None = None,
 ) -> tuple[jax.Array, policy.Record]:
   """Runs a transformer in which every token, padding too, sees every other.
 
@@ -141,7 +145,8 @@ def run_blocks(
     blocked_roles: One stack's array of a knockout.
     blocked_tokens: More edges to remove, `[layers, tokens, tokens]`.
     taps: What to record.
-    watched: How many of the first tokens' attention is recorded.
+    actions: The action queries, if it has any.
+    words: The prompt's slots, if their attention is recorded here.
 
   Returns:
     The last states, and the taps.
@@ -151,13 +156,13 @@ def run_blocks(
   def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
     block, *blocked = parts
     x, weights = block(x, attention.mask(base, roles, *blocked))
-    seen = weights[:, :watched].mean(axis=0) if taps.attention else None
-    return x, (x if taps.hidden else None, seen)
+    seen = tapping.attention(taps, weights, actions=actions, words=words)
+    return x, seen | tapping.states(taps, x, roles)
 
-  last, (hidden, seen) = jax.lax.scan(
+  last, record = jax.lax.scan(
     layer, first, (blocks, blocked_roles, blocked_tokens)
   )
-  record = {"attention": seen} if taps.attention else {}
+  record = tapping.after(tapping.states(taps, first, roles), record)
   if taps.hidden:
-    record |= {"hidden": jnp.concat([first[None], hidden]), "final": last}
+    record["final"] = last
   return last, record

@@ -19,16 +19,30 @@ from vlatrace_jax.models.xvla import stored as stored_lib
 
 # Florence-2 is shown what X-VLA is, so that their states can be compared.
 _IMAGE_SIZE, _TEXT_SLOTS = 224, 50
+_ACTOR = "transformer."
 
 
 def open_policy(
   place: places.Place, options: options_lib.Options
-) -> policy.Policy:
+) -> policy.Encoder:
   """See `models.load`."""
   options.allow("tokenizer", "replan_steps", "domain_id", "view_count")
   folder = place.folder
   settings = tensors.read_json(folder / "config.json")
   with lerobot.reading(folder):
+    steps = {k: v["config"] for k, v in lerobot.steps(folder).items()}
+    text = steps.get("tokenizer_processor") or {
+      "max_length": settings["tokenizer_max_length"],
+      "tokenizer_name": settings["tokenizer_name"],
+    }
+    size, other_side = settings["resize_imgs_with_padding"] or (256, 256)
+    tokenizer_file = _find_tokenizer(options, folder, text["tokenizer_name"])
+    if options.encode_only:
+      lerobot.require(folder, settings, use_peft=False)
+      return _florence(
+        *(place, options, settings["florence_config"], tokenizer_file),
+        *(size, text["max_length"]),
+      )
     lerobot.require(
       folder,
       settings,
@@ -41,11 +55,6 @@ def open_policy(
         f"{folder / 'config.json'} normalizes with statistics, and only X-VLA "
         "with IDENTITY for every feature can be run."
       )
-    steps = {k: v["config"] for k, v in lerobot.steps(folder).items()}
-    text = steps.get("tokenizer_processor") or {
-      "max_length": settings["tokenizer_max_length"],
-      "tokenizer_name": settings["tokenizer_name"],
-    }
     lerobot.require(folder, text, padding="max_length", padding_side="right")
     domains, horizon = settings["num_domains"], settings["chunk_size"]
     domain = options.get(
@@ -65,8 +74,6 @@ def open_policy(
       least=len(network.CAMERAS),
     )
     replan = options.count("replan_steps", settings["n_action_steps"], horizon)
-    size, other_side = settings["resize_imgs_with_padding"] or (256, 256)
-    tokenizer_file = _find_tokenizer(options, folder, text["tokenizer_name"])
     stored = stored_lib.canonical(
       tensors.in_shards(place.fetch("*.safetensors"))
     )
@@ -102,16 +109,31 @@ def open_florence(
   """Opens Florence-2, as Microsoft or `transformers` saves it."""
   options.allow("tokenizer")
   tokenizer_file = _find_tokenizer(options, place.folder, "facebook/bart-large")
-  stored = stored_lib.canonical(tensors.in_shards(place.fetch("*.safetensors")))
   settings = tensors.read_json(place.folder / "config.json")
+  return _florence(
+    place, options, settings, tokenizer_file, _IMAGE_SIZE, _TEXT_SLOTS
+  )
+
+
+def _florence(
+  place: places.Place,
+  options: options_lib.Options,
+  settings: Mapping[str, Any],
+  tokenizer_file: pathlib.Path,
+  image_size: int,
+  text_slots: int,
+) -> policy.Encoder:
+  stored = stored_lib.canonical(tensors.in_shards(place.fetch("*.safetensors")))
+  if options.encode_only:
+    stored = {k: v for k, v in stored.items() if not k.startswith(_ACTOR)}
   config = stored_lib.florence_config(stored, settings)
   layout = stored_lib.florence_layout(config)
   layout.check(stored, place.address)
   return policy.Encoder(
     config,
     base.Weights(functools.partial(layout.read, stored, options.dtype)),
-    tokenizer=prompt.Tokenizer(tokenizer_file, config.vocabulary, _TEXT_SLOTS),
-    image_size=_IMAGE_SIZE,
+    tokenizer=prompt.Tokenizer(tokenizer_file, config.vocabulary, text_slots),
+    image_size=image_size,
     **_described(place, options, tokenizer_file),
   )
 

@@ -130,7 +130,8 @@ class Network(nnx.Module):
       x = jnp.concat([self.action_in(given), context.tokens])
       x = jnp.concat([x + self.positions[0, : len(x)], soft_prompts])
       last, record = florence.run_blocks(
-        self.actor, x, roles, knockout.blocked, blocked_tokens, taps, horizon
+        *(self.actor, x, roles, knockout.blocked, blocked_tokens, taps),
+        actions=slice(horizon),
       )
       clean = self.action_out(self.actor_norm(last[:horizon]))
       return clean, record | ({"prediction": clean} if taps.hidden else {})

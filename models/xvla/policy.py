@@ -59,16 +59,23 @@ class Encoder(base.Policy):
     main, *others = policy.check_images(images, self.description)
     # It was trained on wrist pictures that had not been given the half turn.
     turned = np.stack([main, *(image[::-1, ::-1] for image in others)])
-    pixels = (turned.astype(np.float32) / 255 - _MEAN) / _DEVIATION
-    return policy.Inputs(
-      base.resize_as_torch(pixels, self._size, centred=False),
-      *self._tokenizer.encode(instruction),
-    )
+    return self._inputs(instruction, turned)
+
+  def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
+    """Prepares one picture and a text, for Florence-2 alone."""
+    return self._inputs(text, image[None])
 
   def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of each of the encoder's tokens."""
     count = self._florence.view_tokens(self._size)
     return np.asarray(florence.encoder_roles(count, inputs.text_roles))
+
+  def _inputs(self, text: str, images: np.ndarray) -> policy.Inputs:
+    pixels = (images.astype(np.float32) / 255 - _MEAN) / _DEVIATION
+    return policy.Inputs(
+      base.resize_as_torch(pixels, self._size, centred=False),
+      *self._tokenizer.encode(text),
+    )
 
 
 class Policy(Encoder):

@@ -4,10 +4,14 @@ import json
 import os
 import pathlib
 
+import jax
 import numpy as np
 import pytest
 
 from vlatrace_jax import errors
+from vlatrace_jax import knockout
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import tokens
 from vlatrace_jax.models.checkpoints import tensors
 
 _NAMED = os.environ.get("VLATRACE_REFERENCE")
@@ -38,6 +42,17 @@ def assert_close(ours, theirs, atol):
   )
   if os.environ.get("VLATRACE_SHOW_ERRORS"):
     print(f"within {np.abs(np.subtract(ours, theirs)).max():.1e} of {atol}")
+
+
+def check_pooled(policy, inputs, stored, atol, text=tokens.TEXT):
+  """The views pooled inside the layer scan are the recorded means."""
+  taps = policy_lib.Taps(pooled=(tokens.IMAGE, text))
+  nothing = knockout.none(policy.description.stack)
+  _, record = jax.jit(policy.encode, static_argnames="taps")(
+    policy.weights, inputs, nothing, taps=taps
+  )
+  assert_close(record["pooled"][:, 0], stored["hidden_image_mean"], atol)
+  assert_close(record["pooled"][:, 1], stored["hidden_text_mean"], atol)
 
 
 def listed(manifest):

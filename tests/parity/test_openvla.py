@@ -147,6 +147,11 @@ def case(request, tokenizer):
   return Case(request.param, tokenizer)
 
 
+def test_pooled_views(case):
+  text = tokens.TEXT - {Role.BOS}
+  reference.check_pooled(case.policy, case.inputs, case.stored, HIDDEN, text)
+
+
 def test_pictures_and_the_state(case):
   stored = case.stored
 

@@ -63,6 +63,8 @@ def test_inputs_every_layer_the_attention_and_the_actions(file):
   first, mean = stored["attn_action_first_step"], stored["attn_action_mean"]
   assert_close(seen[0], first[..., theirs], openpi.ATTENTION)
   assert_close(seen.mean(axis=2), mean[..., theirs], openpi.ATTENTION)
+  text = tokens.TEXT | {tokens.Role.PROPRIO}
+  reference.check_pooled(policy, inputs, stored, openpi.HIDDEN, text)
   assert_close(actions[:, :7], stored["actions_normalized"], openpi.ACTIONS)
   assert_close(
     policy.to_env(actions, stored["state"]), stored["actions"], openpi.ACTIONS

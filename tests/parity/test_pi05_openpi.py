@@ -121,6 +121,11 @@ def case(request):
   return Case(request.param)
 
 
+def test_pooled_views(case):
+  text = tokens.TEXT | {tokens.Role.PROPRIO}
+  reference.check_pooled(case.policy, case.inputs, case.stored, HIDDEN, text)
+
+
 def test_images(case):
   turned = case.stored["images_raw"][:, ::-1, ::-1]
   ours = case.prepare(case.policy, turned).images

@@ -97,6 +97,10 @@ def case(request, tokenizer):
   return Case(request.param, tokenizer)
 
 
+def test_pooled_views(case):
+  reference.check_pooled(case.policy, case.inputs, case.stored, HIDDEN)
+
+
 def test_pictures_and_the_state(case):
   assert_close(
     case.inputs.images[:, ::8, ::8].transpose(0, 3, 1, 2),

@@ -86,6 +86,12 @@ def inner(first: jax.Array, second: jax.Array) -> jax.Array:
   return (first * second).sum(axis=-1).sum(axis=-1)
 
 
+def all_pairs(rows: jax.Array, columns: jax.Array) -> jax.Array:
+  """Returns `inner` of each layer with each other, `[..., rows, columns]`."""
+  # Row by row: one float32 sum over a whole matrix would lose digits.
+  return einsum("...aij,...bij->...abi", rows, columns).sum(axis=-1)
+
+
 def unit(gram: jax.Array, debiased: bool) -> jax.Array:
   """Centres and normalizes, so that CKA is the `inner` product of two."""
   centred = center(gram, debiased)

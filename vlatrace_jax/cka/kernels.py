@@ -91,9 +91,7 @@ def pairwise(
   grams.check(x, x if y is None else y, _LAYERS, debiased=debiased)
   rows = grams.of_features(x, debiased)
   columns = rows if y is None else grams.of_features(y, debiased)
-  # Row by row: one float32 sum over a whole matrix would lose digits.
-  by_row = grams.einsum("...aij,...bij->...abi", rows, columns)
-  return grams.bounded(by_row.sum(axis=-1), debiased)
+  return grams.bounded(grams.all_pairs(rows, columns), debiased)
 
 
 @_jit

@@ -5,7 +5,8 @@ and drawn. None is drawn twice: a repeated row aligns with itself in any two
 representations.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax.cka import grams
+
+FEWEST_FOR_A_FLOOR, FEWEST_FOR_AN_INTERVAL = 4, 5  # Groups.
 
 _AXES = ("...", "samples", "features")
 _NORMAL_975 = 1.959964
@@ -36,8 +39,9 @@ def permutation_floor(
     key: A random key.
     x: `[..., samples, x_features]`.
     y: `[..., samples, y_features]`.
-    groups: Each sample's task or episode, on the host. Groups must be of equal
-      size. By default samples are independent.
+    groups: Each sample's task or episode, on the host. By default samples
+      are independent. Of unequal groups, equal parts are permuted, and the
+      draws are moved by as much as the whole's CKA differs from theirs.
     debiased: As for `linear_cka`.
     draws: How many permutations.
 
@@ -45,16 +49,25 @@ def permutation_floor(
     `[draws, ...]`. A value above 95% of these is more than chance.
   """
   grams.check(x, y, _AXES, debiased=debiased)
-  members = _members(groups, jnp.shape(x)[-2], least=4)
   first, second = (grams.of_features(f, debiased) for f in (x, y))
-  first = _select(first, members)
+  return permuted(key, first, second, groups, debiased=debiased, draws=draws)
 
-  def permuted(key: jax.Array) -> jax.Array:
-    return grams.inner(
-      first, _select(second, jax.random.permutation(key, members))
-    )
 
-  return grams.bounded(_repeat(permuted, key, draws), debiased)
+def permuted(
+  key: jax.Array,
+  first: jax.Array,
+  second: jax.Array,
+  groups: Groups,
+  *,
+  debiased: bool,
+  draws: int,
+  all_pairs: bool = False,
+) -> jax.Array:
+  """Is `permutation_floor` of `grams.unit` matrices, or of `all_pairs`."""
+  errors.check_count("draws", draws)
+  numbers = _numbers(groups, first.shape[-1], least=FEWEST_FOR_A_FLOOR)
+  keys = jax.random.split(key, draws)
+  return _permuted(keys, first, second, _balance(numbers), debiased, all_pairs)
 
 
 def random_floor(
@@ -86,7 +99,8 @@ def random_floor(
     )
     return grams.inner(first, second)
 
-  return grams.bounded(_repeat(of_noise, key, draws), debiased)
+  keys = jax.random.split(key, errors.check_count("draws", draws))
+  return grams.bounded(jax.lax.map(of_noise, keys), debiased)
 
 
 def interval(
@@ -107,58 +121,109 @@ def interval(
     The lower and upper ends, `[...]` each.
   """
   grams.check(x, y, _AXES, debiased=debiased)
-  members = _members(groups, jnp.shape(x)[-2], least=5)
-  count = len(members)
-  both = [grams.linear(grams.standardize(f)[0]) for f in (x, y)]
+  first, second = (grams.of_features(f, debiased) for f in (x, y))
+  estimates = left_out(first, second, groups, debiased=debiased)
+  return jackknife(grams.inner(first, second), estimates, debiased=debiased)
 
-  def of(chosen: jax.Array) -> jax.Array:
-    return grams.inner(
-      *(grams.unit(_select(g, chosen), debiased) for g in both)
-    )
 
-  def without(group: jax.Array) -> jax.Array:
-    return of(jnp.roll(members, -group, axis=0)[1:])
+def left_out(
+  first: jax.Array, second: jax.Array, groups: Groups, *, debiased: bool
+) -> jax.Array:
+  """Returns CKA of unit matrices without each group, `[groups, ...]`."""
+  numbers = _numbers(groups, first.shape[-1], least=FEWEST_FOR_AN_INTERVAL)
+  kept = numbers != np.arange(numbers.max() + 1)[:, None]
+  return _on_subsets(first, second, kept.astype(np.float32), debiased)
 
-  left_out = jax.lax.map(without, jnp.arange(count))
-  reach = _student_975(count - 1) * jnp.sqrt((count - 1) * left_out.var(axis=0))
-  estimate = of(members)
+
+def jackknife(
+  estimate: jax.Array, estimates: jax.Array, *, debiased: bool
+) -> tuple[jax.Array, jax.Array]:
+  """Returns an interval's ends, given what `left_out` returned."""
+  freedom = len(estimates) - 1
+  reach = _student_975(freedom) * jnp.sqrt(freedom * estimates.var(axis=0))
   return (
     grams.bounded(estimate - reach, debiased),
     grams.bounded(estimate + reach, debiased),
   )
 
 
-def _members(groups: Groups, samples: int, *, least: int) -> jax.Array:
-  """Returns the samples of each group, `[groups, size]`."""
+def _numbers(groups: Groups, samples: int, *, least: int) -> np.ndarray:
+  """Returns each sample's group, counted from 0."""
   labels = np.arange(samples) if groups is None else np.asarray(groups)
   if labels.shape != (samples,):
     raise errors.UserError(
       f"groups has shape {labels.shape}; give one label for each of the "
       f"{samples} samples."
     )
-  _, numbers, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-  if len(sizes) < least:
+  distinct, numbers = np.unique(labels, return_inverse=True)
+  if len(distinct) < least:
     raise errors.UserError(
-      f"Too few groups to resample: {len(sizes)}. Use {least} or more."
+      f"Too few groups to resample: {len(distinct)}. Use {least} or more."
     )
-  if sizes.min() != sizes.max():
-    raise errors.UserError(
-      f"Groups have from {sizes.min()} to {sizes.max()} samples, so they "
-      "cannot stand in for one another. Take the same number from each."
-    )
-  return jnp.asarray(np.argsort(numbers, kind="stable").reshape(len(sizes), -1))
+  return numbers
+
+
+def _balance(numbers: np.ndarray) -> np.ndarray:
+  """Returns the most samples that make equal groups, `[groups, size]`."""
+  sizes = np.bincount(numbers)
+  ranked = np.sort(sizes)[::-1]
+  totals = ranked * np.arange(1, len(ranked) + 1)
+  # A few large groups would have few arrangements, and so a high floor.
+  totals[: max(FEWEST_FOR_A_FLOOR, len(ranked) // 2) - 1] = 0
+  size = ranked[totals.argmax()]
+  order, starts = np.argsort(numbers, kind="stable"), np.cumsum(sizes) - sizes
+  return order[starts[sizes >= size, None] + np.arange(size)]
+
+
+@functools.partial(jax.jit, static_argnames=("debiased", "all_pairs"))
+def _permuted(
+  keys: jax.Array,
+  first: jax.Array,
+  second: jax.Array,
+  members: jax.Array,
+  debiased: bool,
+  all_pairs: bool,
+) -> jax.Array:
+  compare = grams.all_pairs if all_pairs else grams.inner
+  whole = compare(first, second)
+  uneven = members.size < first.shape[-1]
+  first, second = (_select(it, members) for it in (first, second))
+  if uneven:
+    first, second = (grams.unit(it, debiased) for it in (first, second))
+  # The test is exact on the equal groups; this keeps its verdict for the whole.
+  shift = whole - compare(first, second) if uneven else 0
+  places = jnp.arange(members.size).reshape(members.shape)
+
+  def draw(key: jax.Array) -> jax.Array:
+    return compare(first, _select(second, jax.random.permutation(key, places)))
+
+  # One at a time, so that memory does not grow with their number.
+  return grams.bounded(jax.lax.map(draw, keys) + shift, debiased)
+
+
+@functools.partial(jax.jit, static_argnames="debiased")
+def _on_subsets(
+  first: jax.Array, second: jax.Array, kept: jax.Array, debiased: bool
+) -> jax.Array:
+  """Returns CKA on each row's samples, from sums that need no new centring."""
+  count = kept.sum(axis=1)
+
+  def row_sums(gram: jax.Array) -> jax.Array:
+    return grams.einsum("gj,...ij->...gi", kept, gram) * kept
+
+  def hsic(k: jax.Array, m: jax.Array) -> jax.Array:
+    a, b = row_sums(k), row_sums(m)
+    total = row_sums(k * m).sum(axis=-1)
+    total -= 2 * (a * b).sum(axis=-1) / (count - 2 * debiased)
+    pairs = (count - debiased) * (count - 2 * debiased)
+    return total + a.sum(axis=-1) * b.sum(axis=-1) / pairs
+
+  norms = jnp.sqrt(hsic(first, first)) * jnp.sqrt(hsic(second, second))
+  return jnp.moveaxis(hsic(first, second) / norms, -1, 0)
 
 
 def _select(gram: jax.Array, members: jax.Array) -> jax.Array:
   return gram[..., members.ravel(), :][..., members.ravel()]
-
-
-def _repeat(
-  draw: Callable[[jax.Array], jax.Array], key: jax.Array, draws: int
-) -> jax.Array:
-  """Draws one at a time, so that memory does not grow with their number."""
-  errors.check_count("draws", draws)
-  return jax.lax.map(draw, jax.random.split(key, draws))
 
 
 def _student_975(freedom: int) -> float:

@@ -42,3 +42,8 @@ def versions() -> dict[str, str]:
     for installed in importlib.metadata.distributions(name=package):
       found.setdefault(package, installed.version)
   return found
+
+
+def describe(packages: dict[str, str]) -> str:
+  """Returns what `versions` returned, in a line."""
+  return ", ".join(f"{name} {it}" for name, it in packages.items())

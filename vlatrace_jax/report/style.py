@@ -1,0 +1,49 @@
+"""How figures look. Series differ by marker as well as by colour."""
+
+from typing import Any
+
+from matplotlib import figure as figure_lib
+import numpy as np
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = "os^Dv"
+SETTINGS: Any = {
+  "text.parse_math": False,  # A user's `$` is not mathematics.
+  "font.size": 9,
+  "axes.titlesize": 9.5,
+  "axes.spines.top": False,
+  "axes.spines.right": False,
+  "legend.frameon": False,
+  "pdf.fonttype": 42,
+}
+
+
+def series(number: int) -> dict[str, Any]:
+  """Returns the colour and marker of a line."""
+  return {
+    "color": COLOURS[number % len(COLOURS)],
+    "marker": MARKERS[number % len(MARKERS)],
+    "markersize": 3.5,
+  }
+
+
+def panels(
+  rows: int, columns: int, width: float, height: float, **shared: Any
+) -> tuple[figure_lib.Figure, np.ndarray]:
+  """Returns a figure and its grid of axes, each of a size in inches."""
+  size = (max(5.5, columns * width + 0.8), rows * height + 0.8)
+  figure = figure_lib.Figure(size, layout="constrained")
+  return figure, figure.subplots(rows, columns, squeeze=False, **shared)
+
+
+def legend_below(figure: figure_lib.Figure, columns: int = 3) -> None:
+  """Adds one legend for all panels."""
+  handles = {
+    label: handle
+    for axes in figure.axes
+    for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+  }
+  figure.legend(
+    [*handles.values()], [*handles], loc="outside lower center", ncols=columns
+  )

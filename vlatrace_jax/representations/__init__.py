@@ -1,0 +1,1 @@
+"""The paper's first stage: pooled states of checkpoints, compared by CKA."""
