@@ -88,7 +88,8 @@ def test_views_are_means_of_real_tokens_in_any_batch(family, tmp_path):
     model.weights, inputs, nothing, taps=policy_lib.Taps(hidden=True)
   )
   hidden = np.asarray(record["hidden"][1:])
-  roles = getattr(model, "encoder_roles", model.roles)(inputs)[: len(hidden[0])]
+  find_roles = model.encoder_roles if family == "xvla" else model.roles
+  roles = find_roles(inputs)[: len(hidden[0])]
   image = roles == tokens.Role.MAIN_IMAGE
   text = np.isin(roles, [*tokens.TEXT]) & (roles != tokens.Role.BOS)
   for view, chosen in [
