@@ -1,7 +1,7 @@
 """Records the starts that the original LIBERO reaches after its warm-up.
 
-Starts for the four ten-task suites at seed 7 are shipped. Others take about a
-minute a task to record, and a rerun skips the tasks that are done.
+Starts for the four ten-task suites at seeds 0 and 7 are shipped. Others take
+about a minute a task to record, and a rerun skips the tasks that are done.
 """
 
 import sys
