@@ -25,10 +25,15 @@ setuptools.setup(
   include_package_data=False,
   package_data={
     "vlatrace_jax": ["py.typed"],
-    "vlatrace_jax.report": ["*.html"],
-    "vlatrace_jax.runs": ["*.html"],
+    "vlatrace_jax.behaviour": ["*.csv"],
+    "vlatrace_jax.experiments": ["flagfiles/*.flags"],
+    "vlatrace_jax.report": ["*.csv", "*.html"],
     "vlatrace_jax.models.tiny": ["data/*/*/*"],
-    "vlatrace_jax.envs.libero": ["data/*.json", "data/starts/*/*/*.npz"],
+    "vlatrace_jax.envs.libero": [
+      "data/*.json",
+      "data/*.csv",
+      "data/starts/*/*/*.npz",
+    ],
     "vlatrace_jax.envs.libero.original": ["requirements.txt"],
   },
 )

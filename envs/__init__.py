@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
   from vlatrace_jax.envs.libero import suite as libero_suite
@@ -13,12 +14,13 @@ __all__ = ["load"]
 
 
 def load(
-  suite: str,
+  suite: files.PathLike,
   env_seed: int = 7,
   *,
   libero_root: files.PathLike | None = None,
   robosuite_root: files.PathLike | None = None,
   starts_dir: files.PathLike | None = None,
+  libero_cf_root: files.PathLike | None = None,
 ) -> libero_suite.Suite | tabletop_suite.Suite:
   """Opens a suite of tasks.
 
@@ -27,7 +29,9 @@ def load(
   Args:
     suite: `libero_spatial`, `libero_object`, `libero_goal`, `libero_10` or
       `libero_90`; or `tabletop_spatial`, `tabletop_object`, `tabletop_goal`,
-      `tabletop_long` or `tabletop_unseen`, which need no files.
+      `tabletop_long`, `tabletop_unseen` or `tabletop_cf`, which need no files;
+      or `libero_cf_` and `spatial`, `spatial_focused`, `object`, `long` or
+      `ood`; or the path of a BDDL file, or of a folder of them.
     env_seed: Which set of starts. In LIBERO, the original's sequence of fixture
       poses for that seed.
     libero_root: A LIBERO checkout. By default `LIBERO_ROOT`, then the cache.
@@ -35,6 +39,8 @@ def load(
       then the cache.
     starts_dir: Where `vlatrace settle` put its recordings. By default the
       shipped starts are used, then those in the cache.
+    libero_cf_root: A LIBERO-CF checkout. By default `LIBERO_CF_ROOT`, then
+      the LIBERO checkout.
 
   Returns:
     The suite, with `.tasks[i].instruction` and `.start(task, trial).qpos`.
@@ -42,20 +48,27 @@ def load(
   from vlatrace_jax import errors
   from vlatrace_jax.envs.libero import catalog as libero_catalog
   from vlatrace_jax.envs.tabletop import catalog as tabletop_catalog
+  from vlatrace_jax.system import files
 
-  if suite in tabletop_catalog.SUITES:
+  name = os.fspath(suite)
+  if name in tabletop_catalog.SUITES:
     from vlatrace_jax.envs.tabletop import suite as tabletop_suite
 
-    return tabletop_suite.Suite(suite, env_seed)
-  if suite not in libero_catalog.MAX_STEPS:
-    known = [*libero_catalog.MAX_STEPS, *tabletop_catalog.SUITES]
-    raise errors.unknown("suite", suite, known)
+    return tabletop_suite.Suite(name, env_seed)
+  known = [*libero_catalog.MAX_STEPS, *libero_catalog.CF_MAX_STEPS]
+  if name not in known and not os.path.exists(os.path.expanduser(name)):
+    unknown = errors.unknown("suite", name, [*known, *tabletop_catalog.SUITES])
+    raise errors.UserError(f"{unknown} Or name a .bddl file that exists.")
+  from vlatrace_jax.envs.libero import file_suites
   from vlatrace_jax.envs.libero import suite as libero_suite
 
-  return libero_suite.Suite(
-    suite,
-    env_seed,
-    libero_root=libero_root,
-    robosuite_root=robosuite_root,
-    starts_dir=starts_dir,
-  )
+  places: dict[str, Any] = {
+    "libero_root": libero_root,
+    "robosuite_root": robosuite_root,
+    "starts_dir": starts_dir,
+  }
+  if name in libero_catalog.MAX_STEPS:
+    return libero_suite.Suite(name, env_seed, **places)
+  if name in known:
+    return file_suites.Counterfactual(name, env_seed, libero_cf_root, **places)
+  return file_suites.Own(files.user_path("--suite", name), env_seed, **places)

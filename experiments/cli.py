@@ -8,8 +8,15 @@ import vlatrace_jax
 from vlatrace_jax import errors
 
 COMMANDS = {
+  "trace": "Runs the whole evidence chain, and writes its report.",
   "cka": "Compares checkpoints' representations, with noise floors.",
   "knockout": "Sweeps attention knockouts, and reports success rates.",
+  "screen": "Ranks knockouts open-loop, without rollouts.",
+  "localize": "Measures where the action queries look.",
+  "mask": "Hides the target, the robot or the background.",
+  "edit": "Edits instructions and layouts.",
+  "counterfactual": "Runs LIBERO-CF's test, with controls and guidance.",
+  "report": "Rebuilds reports, and sets runs side by side.",
   "train": "Trains a small model on the tabletop.",
   "download": "Fetches LIBERO's files.",
   "settle": "Records a suite's starts with the original LIBERO.",
@@ -23,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
   name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
   if name in ("-h", "--help", "help"):
     print("Usage: vlatrace COMMAND [flags], or vlatrace COMMAND --help\n")
-    print("\n".join(f"  {word:<10} {job}" for word, job in COMMANDS.items()))
+    print("\n".join(f"  {word:<15} {job}" for word, job in COMMANDS.items()))
     return 0
   if name == "--version":
     print(vlatrace_jax.__version__)

@@ -97,7 +97,13 @@ class Command:
       default = values[name].default_unparsed
       text = values[name].help + ("" if default is None else f" [{default}]")
       lines += [f"  --{name}", flags.text_wrap(text, 80, " " * 6)]
-    return "\n".join([*lines, "  --flagfile", "      A file of more flags."])
+    return "\n".join(
+      [
+        *lines,
+        "  --flagfile",
+        "      A file of more flags, or a built-in one such as table2.",
+      ]
+    )
 
 
 def typed(values: flags.FlagValues) -> dict[str, Any]:

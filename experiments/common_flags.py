@@ -104,11 +104,14 @@ def define_policy(
     define(name, None, text, flag_values=values)  # type: ignore[operator]
 
 
-def load_policy(values: flags.FlagValues, **defaults: object) -> policy.Policy:
-  """Opens the policy, with `defaults` for flags that were left out."""
+def load_policy(
+  values: flags.FlagValues, other: str | None = None, **defaults: object
+) -> policy.Policy:
+  """Opens the checkpoint or an `other`, with `defaults` for missing flags."""
   given = {
     n: values[n].value for n in _POLICY_FLAGS if values[n].value is not None
   }
+  given |= {"checkpoint": other} if other else {}
   return models.load(**{**defaults, **given})  # type: ignore[arg-type]
 
 
@@ -126,12 +129,15 @@ def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
   """Adds the choice of suites, tasks and starts."""
   others = (
     ", tabletop_spatial, tabletop_object, tabletop_goal, tabletop_long, "
-    "tabletop_unseen. For a small model, by default the first four of those"
+    "tabletop_unseen, tabletop_cf; or a .bddl file or a folder of them. A "
+    "small model has a default"
   )
   flags.DEFINE_list(
     "suite",
     None,
-    "Any of libero_spatial, libero_object, libero_goal, libero_10, libero_90"
+    "Any of libero_spatial, libero_object, libero_goal, libero_10, libero_90, "
+    "libero_cf_spatial, libero_cf_spatial_focused, libero_cf_object, "
+    "libero_cf_long, libero_cf_ood"
     f"{others if tabletop else ''}.",
     flag_values=values,
   )
@@ -148,6 +154,12 @@ def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
     + (" By default 0 for OpenVLA and OFT, else 7." if tabletop else ""),
     flag_values=values,
   )
+  flags.DEFINE_string(
+    "libero_cf_root",
+    None,
+    "A LIBERO-CF checkout. By default $LIBERO_CF_ROOT, then --libero_root.",
+    flag_values=values,
+  )
   define_roots(values)
 
 
@@ -155,29 +167,34 @@ def load_suites(
   values: flags.FlagValues, names: Sequence[str], usual_env_seed: int = 7
 ) -> list[env.Suite]:
   """Opens each named suite once."""
-  return [
-    envs.load(
-      name,
-      usual_env_seed if values.env_seed is None else values.env_seed,
-      libero_root=values.libero_root,
-      robosuite_root=values.robosuite_root,
-      starts_dir=values.starts_dir,
-    )
-    for name in dict.fromkeys(names)
-  ]
+  places = ("libero_root", "robosuite_root", "libero_cf_root", "starts_dir")
+  given = {it: values[it].value for it in places if it in values}
+  suites: list[env.Suite] = []
+  for name in dict.fromkeys(names):
+    # LIBERO-CF's evaluator has one seed for every family.
+    usual = 7 if name.startswith("libero_cf_") else usual_env_seed
+    seed = usual if values.env_seed is None else values.env_seed
+    suites.append(envs.load(name, seed, **given))
+  return suites
 
 
 def tasks(values: flags.FlagValues) -> list[int] | None:
   """Reads `--tasks`."""
-  if values.tasks is None:
+  return numbers(values, "tasks")
+
+
+def numbers(values: flags.FlagValues, flag: str) -> list[int] | None:
+  """Reads a list such as `0,2,5-7`."""
+  if values[flag].value is None:
     return None
   chosen: list[int] = []
-  for text in values.tasks:
+  for text in values[flag].value or ():
     match = re.fullmatch(r"(\d+)(?:-(\d+))?", text, re.ASCII)
     span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
     if not span:
       raise errors.UserError(
-        f"Unknown task {text!r}. Use numbers from 0, such as 0,2,5-7."
+        f"Unknown {flag[:-1].replace('_', ' ')} {text!r} in --{flag}. Use "
+        "numbers from 0, such as 0,2,5-7."
       )
     chosen += span[:_MOST_TASKS]
   return chosen

@@ -12,6 +12,8 @@ import re
 from vlatrace_jax import errors
 from vlatrace_jax.system import files
 
+SHIPPED = pathlib.Path(__file__).with_name("flagfiles")
+
 # A word runs to the next blank outside quotes, which open only at its start or
 # after `=`. Elsewhere a quote is a letter.
 _WORD = re.compile(r"""(?:(?<![^\s=])(?:"[^"]*"|'[^']*')|\S)+""")
@@ -28,6 +30,15 @@ def expand(
       expanded.append(argument)
       continue
     file = files.user_path("--flagfile", value if equals else next(waiting, ""))
+    shipped = SHIPPED / f"{file.stem}.flags"
+    if not file.exists() and file.parent == pathlib.Path.cwd():
+      if not shipped.exists():
+        names = sorted(it.stem for it in SHIPPED.glob("*.flags"))
+        raise errors.UserError(
+          f"--flagfile={file} cannot be read: there is no such file. The "
+          f"built-in ones are {', '.join(names)}."
+        )
+      file = shipped
     if file in within:
       raise errors.UserError(f"The flagfile {file} includes itself.")
     expanded += expand(_read(file), (*within, file))

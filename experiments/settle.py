@@ -5,9 +5,11 @@ about a minute a task to record, and a rerun skips the tasks that are done.
 """
 
 import sys
+from typing import cast
 
 from absl import flags
 
+from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
 
@@ -34,18 +36,17 @@ def _main(values: flags.FlagValues) -> int:
   tasks = common_flags.tasks(values)
 
   from vlatrace_jax import env
+  from vlatrace_jax.envs.libero import catalog
   from vlatrace_jax.envs.libero import settling
   from vlatrace_jax.envs.libero import suite as suite_lib
 
-  suites = [
-    suite_lib.Suite(
-      name,
-      values.env_seed,
-      libero_root=values.libero_root,
-      robosuite_root=values.robosuite_root,
-    )
-    for name in dict.fromkeys(values.suite)
-  ]
+  known = [*catalog.MAX_STEPS, *catalog.CF_MAX_STEPS]
+  for name in values.suite:
+    if name not in known:
+      raise errors.unknown("suite", name, known)
+  suites = cast(
+    list[suite_lib.Suite], common_flags.load_suites(values, values.suite)
+  )
   for suite, chosen in [(s, env.choose_tasks(s, tasks)) for s in suites]:
     settling.record(
       suite,

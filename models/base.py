@@ -1,11 +1,12 @@
 """What the policies of all families have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from PIL import Image
 
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
@@ -24,6 +25,7 @@ class Policy:
   """Hands `encode` and `decode` to its network's methods of those names."""
 
   description: policy.Description
+  _tokenizer: Any
 
   def __init__(self, weights: Weights):
     self._weights = weights
@@ -41,6 +43,14 @@ class Policy:
   def release(self) -> None:
     """Frees the weights. They are read again if they are needed again."""
     self._weights.get.cache_clear()
+
+  def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
+    """Returns the roles in `encode`, which are the first of `roles`."""
+    return cast(policy.Watchable, self).roles(inputs)
+
+  def spell(self, token_ids: Sequence[int]) -> list[str]:
+    """Returns each token as a text."""
+    return [self._tokenizer.spell(int(it)) for it in token_ids]
 
   def encode(
     self,
@@ -92,6 +102,19 @@ class Policy:
       tokens]`. A family that denoises gives each tap a leading axis of steps.
     """
     return weights.decode(context, noise, knockout, blocked_tokens, taps)
+
+
+def resize_with_pad(image: np.ndarray, size: int) -> np.ndarray:
+  """Resizes bytes bilinearly and pads them, as openpi's client does."""
+  height, width, _ = image.shape
+  ratio = max(height, width) / size
+  fitted = (int(width / ratio), int(height / ratio))
+  canvas = Image.new("RGB", (size, size))
+  canvas.paste(
+    Image.fromarray(image).resize(fitted, Image.Resampling.BILINEAR),
+    ((size - fitted[0]) // 2, (size - fitted[1]) // 2),
+  )
+  return np.asarray(canvas)
 
 
 def resize_as_torch(images: np.ndarray, size: int, *, centred: bool) -> Any:

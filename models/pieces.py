@@ -67,6 +67,12 @@ def encode_parts(
   return encoded["ids"], roles
 
 
+def spell(processor: Processor, token_id: int) -> str:
+  """Returns a piece as people can read it."""
+  piece = processor.id_to_piece(token_id).replace("▁", " ").strip(" ")
+  return {"\n": "\\n", "<0x0A>": "\\n", "": "(blank)"}.get(piece, piece)
+
+
 def pad(
   ids: Sequence[int], roles: Sequence[Role]
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -13,11 +13,21 @@ ADDRESSES = {
   "pi05-libero": "gs://openpi-assets/checkpoints/pi05_libero",
   "openvla-libero": _OPENVLA,
   "openvla-oft-libero": _OFT,
+  "openvla-oft-libero-all": _OFT.replace(SUITE, "spatial-object-goal-10"),
   "xvla-libero": "lerobot/xvla-libero",
   "openvla-base": "openvla/openvla-7b",
   "paligemma": "gs://vertex-model-garden-paligemma-us/paligemma/pt_224.npz",
   "prismatic": "TRI-ML/prismatic-vlms/prism-dinosiglip-224px+7b",
   "florence2": "microsoft/Florence-2-large",
+}
+
+# LIBERO-CF is played with the checkpoints and statistics of these suites.
+TRAINED_ON = {
+  "libero_cf_spatial": "libero_spatial",
+  "libero_cf_spatial_focused": "libero_spatial",
+  "libero_cf_ood": "libero_spatial",
+  "libero_cf_object": "libero_object",
+  "libero_cf_long": "libero_10",
 }
 
 _SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10")
@@ -39,6 +49,7 @@ def address(checkpoint: files.PathLike) -> files.PathLike:
 
 def spellings(pattern: str, suite: str) -> list[str]:
   """Returns what a pattern may stand for, the likeliest first."""
+  suite = TRAINED_ON.get(suite, suite)
   short = suite.removeprefix("libero_")
   words = [suite, suite.replace("_", "-"), short]
   if pattern.partition(SUITE)[0].lower().endswith(("libero-", "libero_")):

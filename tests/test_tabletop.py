@@ -28,7 +28,7 @@ def world_of(tasks, physics="mujoco", seed=0):
   world = envs.load("tabletop_goal").open([0], physics=physics, slots=SLOTS)
   rng = random.Random(seed)
   for slot, task in zip(range(SLOTS), itertools.cycle(tasks)):
-    world.place(slot, starts.draw(task.layout, rng), task.goal)
+    world.place(slot, starts.draw(task.layout, rng), task.brief)
   return world
 
 
@@ -229,7 +229,7 @@ def test_a_broken_slot_is_reported_and_spares_the_others(
   sound, broken = world_of(TASKS, physics), world_of(TASKS, physics)
   start = envs.load("tabletop_goal").start(0, 0)
   bad = start._replace(qpos=np.where(np.arange(34) == 8, np.nan, start.qpos))
-  broken.place(3, bad._replace(qpos=np.float32(bad.qpos)), TASKS[0].goal)
+  broken.place(3, bad._replace(qpos=np.float32(bad.qpos)), TASKS[0].brief)
   actions, counts = np.ones((SLOTS, 2, 7)), np.full(SLOTS, 2)
   sound.step(actions, counts)
   progress = broken.step(actions, counts)

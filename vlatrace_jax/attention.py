@@ -22,18 +22,22 @@ def mask(
     base: The edges that the model has, `[queries, keys]`.
     roles: The role of each key, `[keys]`.
     blocked_roles: One layer of a knockout, `[heads, query_roles, key_roles]`.
+      In floats it is a soft mask: the share of each edge that is removed.
     blocked_tokens: More edges to remove, `[queries, keys]`.
 
   Returns:
-    Booleans, `[heads, queries, keys]`.
+    Booleans, `[heads, queries, keys]`, or for a soft mask the shares kept.
   """
   queries, keys = base.shape
   chex.assert_shape(roles, (keys,))
   blocked = blocked_roles[:, :, roles][:, roles[keys - queries :]]
   if blocked_tokens is not None:
     chex.assert_equal_shape([base, blocked_tokens])
-    blocked |= blocked_tokens
-  return base & ~blocked | jnp.eye(queries, keys, keys - queries, dtype=bool)
+    base = base & ~blocked_tokens
+  itself = jnp.eye(queries, keys, keys - queries, dtype=bool)
+  if blocked.dtype == bool:
+    return base & ~blocked | itself
+  return jnp.where(itself, 1, base * (1 - blocked))
 
 
 def attend(
@@ -61,6 +65,9 @@ def attend(
   grouped = (query * width**-0.5).swapaxes(0, 1).reshape(key_heads, -1, width)
   logits = precision.einsum("hqd,hkd->hqk", grouped, key.swapaxes(0, 1))
   logits = logits.reshape(heads, queries, keys)
+  if allowed is not None and allowed.dtype != bool:
+    logits += jnp.log(jnp.where(allowed > 0, allowed, 1))
+    allowed = allowed > 0
   if allowed is not None:
     logits = jnp.where(allowed, logits, -jnp.inf)
   weights = jax.nn.softmax(logits)

@@ -3,11 +3,16 @@
 A label is terms joined by `+`. A term is a knockout's name with an optional
 place: `@14w3` (three layers around 14), `@14w1h5` (head 5 of layer 14), `@all`
 or `@allh0h5`. A place also holds for the unplaced terms before it.
+
+A term may also be a visual mask such as `target_black`, `edit=ID`,
+`guidance=1.5`, `guidance_va=1.5`, `vision_only` or `language_only`. Those act
+in no layer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 import dataclasses
 import functools
+import hashlib
 import itertools
 import logging
 import operator
@@ -16,11 +21,34 @@ from typing import NamedTuple
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax.behaviour import masking
 
 _PLACE = re.compile(
   r"(?=.)(?:all|(?P<center>\d+)(?:w(?P<width>\d+))?)?(?P<heads>(?:h\d+)*)",
   re.ASCII,
 )
+
+_CONTROLS = ("vision_only", "language_only")
+_ALL_NAMES = (
+  *(*knockout_lib.NAMES, "QUERY:KEY", *masking.NAMES, *_CONTROLS),
+  *("edit=ID", "guidance=WEIGHT", "guidance_va=WEIGHT"),
+)
+_WITH_VALUES = {
+  "edit": (r"[\w.-]+", "an edit's id"),
+  "guidance": (r"-?\d{1,3}(\.\d*)?|-?\.\d+", "a weight such as 1.5"),
+}
+
+
+class Guidance(NamedTuple):
+  """Counterfactual Action Guidance (Fang et al., 2026).
+
+  Attributes:
+    weight: 1 is the plain policy, and 0 the branch without language.
+    second: Whether that branch is a checkpoint of its own.
+  """
+
+  weight: float
+  second: bool
 
 
 class _Place(NamedTuple):
@@ -50,16 +78,47 @@ class Condition:
   Attributes:
     label: Its name in results, valid in `--conditions`.
     knockout: The attention that it removes.
+    mask: One of `masking.NAMES`, if it hides a region.
+    edit: The id of its edit, if it has one.
+    guidance: Its guidance, if it has any.
+    language: Whether the policy is given the instruction.
   """
 
   label: str
   knockout: knockout_lib.Knockout
+  mask: str | None = None
+  edit: str | None = None
+  guidance: Guidance | None = None
+  language: bool = True
+
+  def digest(self, edits: Mapping[str, str], guide: str = "") -> str:
+    """Returns a name that conditions with the same effect share.
+
+    Args:
+      edits: A digest of each edit, by its id.
+      guide: A digest of the second checkpoint.
+    """
+    guidance = self.guidance and (
+      self.guidance.weight,
+      guide if self.guidance.second else "",
+    )
+    edit = self.edit and edits[self.edit]
+    parts = (self.mask, edit, guidance, not self.language)
+    if not any(parts):
+      return self.knockout.digest()
+    text = f"{self.knockout.digest()} {parts!r}"
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def parse(label: str, stack: knockout_lib.Stack) -> Condition:
   """Builds the condition that a label names."""
-  parts = []
+  others = probes(label)
+  parts = [knockout_lib.none(stack)]
+  if "language_only" in others:
+    parts.append(knockout_lib.blind(stack))
   for name, place in _terms(label):
+    if _kind(name):
+      continue
     center, width, heads = place or _Place()
     try:
       layers = None
@@ -70,9 +129,35 @@ def parse(label: str, stack: knockout_lib.Stack) -> Condition:
       )
     except errors.UserError as error:
       raise errors.UserError(f"In the condition {label!r}: {error}") from None
+  guidance = None
+  if "guidance" in others:
+    name, _, weight = others["guidance"].partition("=")
+    guidance = Guidance(float(weight) + 0.0, name == "guidance_va")
   return Condition(
-    "".join(label.split()), functools.reduce(operator.or_, parts)
+    "".join(label.split()),
+    functools.reduce(operator.or_, parts),
+    mask=others.get("mask"),
+    edit=others.get("edit", "").partition("=")[2] or None,
+    guidance=guidance,
+    language="vision_only" not in others,
   )
+
+
+def probes(label: str) -> dict[str, str]:
+  """Returns a label's terms that are no knockouts, by their kind."""
+  found: dict[str, str] = {}
+  for name, _ in _terms(label):
+    if (kind := _kind(name)) and found.setdefault(kind, name) != name:
+      raise errors.UserError(
+        f"The condition {label!r} has both {found[kind]} and {name}. Give each "
+        "a condition of its own."
+      )
+  if found.keys() >= {"guidance", "vision_only"}:
+    raise errors.UserError(
+      f"In the condition {label!r}, guidance has no instruction to follow. "
+      "Leave out vision_only."
+    )
+  return found
 
 
 def check(
@@ -89,7 +174,7 @@ def check(
     if isinstance(values, str) or not len(values):
       raise errors.UserError(f"{flag}={values!r} is not a list of values.")
   for label in labels:
-    _terms(label)
+    probes(label)
   for width in _numbers("window", windows, "an odd number of layers"):
     if width is not None:
       knockout_lib.check_width(width)
@@ -116,17 +201,17 @@ def expand(
   """
   check(labels, windows, heads)
   widths, chosen_heads = _numbers("window", windows), _numbers("head", heads)
-  swept = [label for label in labels if _open_names(label)]
+  swept = [label for label in labels if open_names(label)]
   if not swept and (widths, chosen_heads) != ([None], [None]):
     logging.getLogger(__name__).warning(
       "--windows and --heads change nothing here: every condition is the "
-      "baseline or names its own layers."
+      "baseline, has no knockout, or names its own layers."
     )
   whole = None in widths and None in chosen_heads
   chosen = [label for label in labels if label not in swept or whole]
   for label in swept:
     # Terms in two transformers share the layers that both have.
-    depth = min(stack.of(name).depth for name in _open_names(label))
+    depth = min(stack.of(name).depth for name in open_names(label))
     for width in sorted(widths, key=lambda width: width or 0):
       spans = [f"{c}w{width}" for c in range(depth)] if width else ["all"]
       for head, span in itertools.product(chosen_heads, spans):
@@ -147,15 +232,35 @@ def curve_point(label: str) -> CurvePoint | None:
   return CurvePoint(series, place.center, place.width)
 
 
-def _open_names(label: str) -> list[str]:
+def open_names(label: str) -> list[str]:
   """Returns the terms that a sweep moves."""
   terms = _terms(label)
-  return [name for name, place in terms if not place and name != "baseline"]
+  return [name for name, place in terms if not place and _has_layers(name)]
+
+
+def _has_layers(name: str) -> bool:
+  return name != "baseline" and not _kind(name)
+
+
+def _kind(name: str) -> str | None:
+  """Returns what a term is, unless it is a knockout."""
+  if name in masking.NAMES:
+    return "mask"
+  if name in _CONTROLS:
+    return name
+  word, _, value = name.partition("=")
+  kind = "guidance" if word == "guidance_va" else word
+  if kind not in _WITH_VALUES:
+    return None
+  pattern, meaning = _WITH_VALUES[kind]
+  if not re.fullmatch(pattern, value):
+    raise errors.UserError(f"In {name!r}, {word}= needs {meaning} after it.")
+  return kind
 
 
 def _terms(label: str) -> list[tuple[str, _Place | None]]:
   terms: list[tuple[str, _Place | None]] = []
-  place = None
+  place, unused = None, ""
   for term in reversed(label.split("+")):
     name, at, suffix = (part.strip() for part in term.partition("@"))
     if not name:
@@ -163,10 +268,21 @@ def _terms(label: str) -> list[tuple[str, _Place | None]]:
         f"The condition {label!r} lacks a name. Choose from: "
         f"{', '.join(knockout_lib.NAMES)}, QUERY:KEY."
       )
-    knockout_lib.check_name(name)
+    if ":" in name:
+      knockout_lib.check_name(name)
+    elif name not in knockout_lib.NAMES and not _kind(name):
+      raise errors.unknown("condition", name, _ALL_NAMES)
     if at:
-      place = _read_place(label, name, suffix)
+      if unused:
+        break
+      place, unused = _read_place(label, name, suffix), name
+    unused = "" if _has_layers(name) else unused
     terms.insert(0, (name, place))
+  if unused:
+    raise errors.UserError(
+      f"In the condition {label!r}, {unused} acts in no layer. Put the place "
+      "after a knockout."
+    )
   return terms
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax.behaviour import briefs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Progress(NamedTuple):
 
   Attributes:
     steps: How many actions were executed.
-    success: Whether the goal held after the last of them.
+    success: Whether the goals ended the episode after the last of them.
     diverged: Whether the simulation broke down. The slot needs a reset.
   """
 
@@ -108,8 +109,26 @@ class DeviceEnv(Env, Protocol):
   def look(self, slots: Sequence[int], cameras: Sequence[str]) -> jax.Array:
     """Returns a row of pictures for every slot. Only `slots` need be drawn."""
 
+  def look_with_masks(
+    self, slots: Sequence[int], cameras: Sequence[str]
+  ) -> tuple[jax.Array, jax.Array]:
+    """Returns the same pictures, and their instance masks."""
+
   def film(self, slots: Sequence[int], cameras: Sequence[str]) -> np.ndarray:
     """Returns what `observe` would draw, but large enough for people."""
+
+
+@runtime_checkable
+class ProbedEnv(Env, Protocol):
+  """A world that plays edited tasks, and says what an episode did."""
+
+  def reset(
+    self, slot: int, task: int, trial: int, brief: briefs.Brief | None = None
+  ) -> None:
+    """Starts an episode, or raises `briefs.UnplayableError`."""
+
+  def verdict(self, slot: int) -> briefs.Verdict:
+    """Returns what a slot's episode has done."""
 
 
 class Suite(Protocol):
@@ -171,6 +190,58 @@ class AbsoluteSuite(Suite, Protocol):
     """Returns the same suite, in which an action is a pose to reach."""
 
 
+@runtime_checkable
+class ProbedSuite(Suite, Protocol):
+  """A suite whose tasks are data. Its worlds are `ProbedEnv`s."""
+
+  def brief(self, task: int) -> briefs.Brief:
+    """Returns a task as it is usually played."""
+
+  def scenery(self, task: int) -> briefs.Scenery:
+    """Returns what a task's scene holds."""
+
+  def check(self, task: int, brief: briefs.Brief) -> None:
+    """Refuses goals and changes that a task's scene cannot have."""
+
+  def open(
+    self,
+    tasks: Sequence[int],
+    *,
+    physics: str,
+    slots: int | None = None,
+    edited: Sequence[tuple[int, briefs.Brief]] = (),
+  ) -> ProbedEnv:
+    """Builds a world that can play those other briefs of its tasks too."""
+
+
+def probed(suite: Suite) -> ProbedSuite:
+  """Returns a suite for a behaviour probe, or refuses it."""
+  if not isinstance(suite, ProbedSuite):
+    raise errors.UserError(
+      f"{suite.name} does not describe its objects and goals, so it can only "
+      "be used for knockouts. See `env.ProbedSuite`."
+    )
+  return suite
+
+
+def targets(
+  suite: Suite, task: int, brief: briefs.Brief | None = None
+) -> tuple[str, ...]:
+  """Returns the instances that a task is about, of which there must be one."""
+  described = probed(suite)
+  names = (brief or described.brief(task)).targets
+  try:
+    if found := described.scenery(task).instances(names):
+      return found
+    problem = f"Its targets are {' and '.join(names) or 'not named'}."
+  except errors.UserError as error:
+    problem = str(error)
+  raise errors.UserError(
+    f"The target of {suite.name} task {task} resolves to nothing. {problem} "
+    "Name an object or fixture under :obj_of_interest."
+  )
+
+
 def check_actions(actions: Any, slots: int, width: int) -> None:
   """Refuses another robot's actions, of which a world would read only some."""
   if actions.ndim != 3 or actions.shape[::2] != (slots, width):
@@ -183,7 +254,8 @@ def check_actions(actions: Any, slots: int, width: int) -> None:
 def choose_tasks(suite: Suite, tasks: Sequence[int] | None) -> tuple[int, ...]:
   """Returns valid task numbers, each once and in order; all for None."""
   if tasks is None:
-    return tuple(range(len(suite.tasks)))
+    # A checkout of LIBERO-CF may hold only some of a suite's files.
+    return tuple(getattr(suite, "present", range(len(suite.tasks))))
   if not len(tasks):
     raise errors.UserError(
       "tasks is empty; name some, or leave it out for all."

@@ -105,6 +105,20 @@ def none(stack: Stack) -> Knockout:
   return Knockout(np.zeros(shape, bool), encoder)
 
 
+def blind(stack: Stack) -> Knockout:
+  """Returns the knockout after which nothing but pictures reads a picture."""
+  knockout = none(stack)
+  for home, blocked in [
+    (stack, knockout.blocked),
+    (stack.encoder, knockout.encoder),
+  ]:
+    for query, key in home.edges if home else ():
+      blocked[..., query, key] = (
+        key in tokens.IMAGE and query not in tokens.IMAGE
+      )
+  return knockout
+
+
 def window(center: int, width: int, depth: int) -> range:
   """Returns the layers around `center`, clipped at the ends, never shifted."""
   errors.check_count("layer", center, least=0, most=depth - 1)

@@ -1,6 +1,6 @@
 """What a sweep needs from a vision-language-action model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 import dataclasses
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -10,6 +10,7 @@ import numpy as np
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import tokens
+from vlatrace_jax.behaviour import patches as patches_lib
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Description:
     suite_settings: Like `settings`, for what `for_suite` chose.
     absolute_actions: Whether an action is a pose to reach, not a move.
     env_seed: That of its family's published LIBERO evaluation.
+    patches: Where its image tokens lie, if it is a `Watchable`.
+    denoising_steps: How often its action queries attend in one call, or 0 if
+      its taps have no axis of steps.
+    action_values: How many values of a normalized action are used, if not all.
+    actions_after_prefix: Whether `encode` has no action queries, so that
+      generation knockouts can share its context.
   """
 
   family: str
@@ -51,6 +58,10 @@ class Description:
   suite_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
   absolute_actions: bool = False
   env_seed: int = 7
+  patches: patches_lib.Geometry | None = None
+  denoising_steps: int = 0
+  action_values: int | None = None
+  actions_after_prefix: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +160,46 @@ class DirectPolicy(Policy, Protocol):
 
   def to_env_on_device(self, actions: jax.Array) -> jax.Array:
     """Does what `to_env` does, inside `jit`."""
+
+
+class Watchable(Policy, Protocol):
+  """A policy whose attention can be recorded."""
+
+  def roles(self, inputs: Inputs) -> np.ndarray:
+    """Returns the role of each key of the action queries."""
+
+  def encoder_roles(self, inputs: Inputs) -> np.ndarray:
+    """Returns the role of each key of the prompt's slots, and perhaps more."""
+
+  def spell(self, token_ids: Sequence[int]) -> list[str]:
+    """Returns each token as a text."""
+
+
+@runtime_checkable
+class PromptDropper(Protocol):
+  """A policy that has its own way of acting without language."""
+
+  def without_language(self, inputs: Inputs) -> Inputs:
+    """Takes the inputs of an empty instruction, and removes the prompt."""
+
+
+@runtime_checkable
+class TokenPolicy(Protocol):
+  """A policy that spells actions, so that guidance mixes logits."""
+
+  def decode_guided(
+    self,
+    weights: tuple[Any, Any],
+    contexts: tuple[Any, Any],
+    knockout: knockout_lib.Knockout,
+    strength: jax.Array,
+  ) -> jax.Array:
+    """Decodes the branches with and without language on shared tokens."""
+
+
+def guide(instructed: Any, free: Any, strength: Any) -> Any:
+  """Returns u + ω(c − u) (Fang et al., 2026), in a form exact at 0 and 1."""
+  return strength * instructed + (1 - strength) * free
 
 
 class Encoder(Policy, Protocol):

@@ -1,6 +1,7 @@
 """Runs a policy under many conditions, into a folder that can be resumed."""
 
 from collections.abc import Mapping, Sequence
+import contextlib
 import datetime
 import logging
 from typing import Any
@@ -8,22 +9,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from vlatrace_jax import acting
-from vlatrace_jax import conditions as conditions_lib
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax.behaviour import labels as labels_lib
+from vlatrace_jax.behaviour import recording
+from vlatrace_jax.report import folders
+from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runs import job as job_lib
 from vlatrace_jax.runs import plan as plan_lib
+from vlatrace_jax.runs import planning
 from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runs import videos as videos_lib
 from vlatrace_jax.system import files
 from vlatrace_jax.system import host
 
-__all__ = ["Results", "read", "run"]
+__all__ = ["Attention", "Results", "read", "run"]
 
-Results = tables.Results
+Attention = recording.Attention
+Results = folders.Results
 
 _log = logging.getLogger(__name__)
 
@@ -45,13 +50,19 @@ def run(
   policy_batch_size: int | None = None,
   videos: int = 0,
   flags: Mapping[str, Any] | None = None,
+  edits: files.PathLike | None = None,
+  guide: policy_lib.Policy | None = None,
+  attention: Attention | None = None,
+  labels: files.PathLike | None = None,
+  report: bool = True,
 ) -> Results:
   """Plays every condition on every start, skipping what the folder holds.
 
   Args:
     policy: From `models.load`.
     suites: One or more, from `envs.load`.
-    conditions: Labels such as `baseline` or `prefill+gen_no_image@14w3`.
+    conditions: Labels such as `baseline`, `prefill+gen_no_image@14w3`,
+      `target_black`, `edit=ketchup` or `guidance=1.5`.
     output_dir: The run folder.
     windows: `all` for every layer at once, and widths to try at each centre.
     heads: `all` for every head at once, and heads to try one at a time.
@@ -66,46 +77,36 @@ def run(
     policy_batch_size: Episodes in one call of the policy.
     videos: How many episodes to film.
     flags: A command line to keep in the manifest.
+    edits: The list that `edit=ID` refers to; by default the built-in one.
+    guide: The checkpoint that `guidance_va=WEIGHT` runs without language.
+    attention: What attention to record and localize, if any.
+    labels: A list of faithful and biased predicates, in place of ours.
+    report: Whether to write the report, and fill `Results.tables`.
 
   Returns:
     All that the folder holds, from earlier calls too.
   """
-  suites = list(suites) if isinstance(suites, Sequence) else [suites]
-  names = [suite.name for suite in suites]
-  if not names or len(set(names)) != len(names):
-    raise errors.UserError(f"Name each suite once, and at least one: {names}.")
   check_counts(
     seed=seed,
     batch_size=batch_size,
     policy_batch_size=policy_batch_size,
     videos=videos,
   )
-  policies = {name: policy_lib.for_suite(policy, name) for name in names}
-  actors = acting.one_for_each(policies, policy_batch_size)
-  described = policies[names[0]].description
-  suites = [_fit(suite, described, seed) for suite in suites]
-  expanded = conditions_lib.expand(conditions, described.stack, windows, heads)
-  parts = [plan_lib.Part.of(s, tasks, trials, max_steps) for s in suites]
   folder = files.user_path("--output_dir", output_dir)
   if physics == "auto":
     physics = stored_settings(folder).get("physics", physics)
-  engines = {suite.choose_physics(physics) for suite in suites}
-  # Only MuJoCo's own engine runs every world.
-  physics = engines.pop() if len(engines) == 1 else "mujoco"
-  plan = plan_lib.Plan(
-    parts,
-    expanded,
-    policies,
-    policy.pattern if isinstance(policy, policy_lib.Pattern) else None,
-    {"seed": int(seed), "physics": physics},
+  request = planning.Request(
+    *(conditions, windows, heads, tasks, trials, max_steps),
+    *(seed, physics, edits, guide, attention),
   )
-  for part in parts:
-    part.suite.check_ready(part.tasks, described.cameras)
+  plan, actors = planning.prepare(policy, suites, request, policy_batch_size)
+  first = actors[plan.parts[0].suite.name]
+  publish = folders.publish if report else _unreported
 
   with store.writing(folder) as writer:
     plan.check_fits(writer)
     job = job_lib.Job(plan, writer, videos)
-    _announce(plan, job, described)
+    _announce(plan, job, first.description)
     now = datetime.datetime.now(datetime.UTC)
     run = {
       "started": now.isoformat(timespec="seconds"),
@@ -113,23 +114,30 @@ def run(
       "origins": plan.origins,
       "versions": host.versions(),
       "device": jax.devices()[0].device_kind,
-      "policy_batch_size": actors[names[0]].batch_size,
+      "policy_batch_size": first.batch_size,
       "batch_size": None,  # Known, like the renderer, once a world is open.
       "renderer": {},
     }
     plan.enter(writer, run)
+    writer.manifest.labels = {}
+    if labels is not None:
+      file = files.user_path("--labels", labels)
+      writer.manifest.labels = labels_lib.read(file, writer.manifest.suites)
     writer.save_manifest()
-    return job.run(actors, batch_size)
+    try:
+      job.run(actors, batch_size, publish)
+    except BaseException:
+      with contextlib.suppress(Exception):  # The first fault is the one to see.
+        publish(writer)
+      raise
+    return publish(writer)
 
 
 def read(output_dir: files.PathLike) -> Results:
   """Returns what a run folder holds, even while a sweep is writing to it."""
   folder = files.user_path("output_dir", output_dir)
-  if not (folder / store.MANIFEST).is_file():
-    raise errors.UserError(
-      f"{folder} is no run folder: it has no {store.MANIFEST}."
-    )
-  return tables.results(store.read(folder))
+  folders.kind(folder)
+  return folders.results(run_lib.Run(store.read(folder)))
 
 
 def check_counts(
@@ -157,20 +165,8 @@ def stored_settings(output_dir: files.PathLike) -> Mapping[str, Any]:
   return record.manifest.settings if record.entries else {}
 
 
-def _fit(
-  suite: env.Suite, described: policy_lib.Description, seed: int
-) -> env.Suite:
-  """Returns a suite with the sweep's starts and the policy's kind of action."""
-  if isinstance(suite, env.SeededSuite):
-    suite = suite.with_seed(seed)
-  if not described.absolute_actions:
-    return suite
-  if not isinstance(suite, env.AbsoluteSuite):
-    raise errors.UserError(
-      f"This policy's actions are absolute poses, which {suite.name} does not "
-      "take. Choose a LIBERO suite."
-    )
-  return suite.with_absolute_actions()
+def _unreported(record: store.Record) -> Results:
+  return Results(**vars(tables.results(record)))
 
 
 def _announce(
@@ -195,13 +191,14 @@ def _announce(
     )
   tasks = sum(len(part.tasks) for part in plan.parts)
   trials, knockouts = plan.parts[0].trials, len(plan.distinct)
-  total = knockouts * tasks * trials
+  total = len(list(plan.keys()))
   _log.info(
-    "%d episodes: %d distinct knockouts (%d conditions) x %d tasks x %d trials."
+    "%d episodes: %d distinct conditions (%d labels) x %s%d tasks x %d trials."
     " %d are stored, %d to run%s.",
-    *(total, knockouts, len(plan.conditions), tasks, trials),
+    *(total, knockouts, len(plan.conditions), "up to " * bool(plan.edits)),
+    *(tasks, trials),
     *(total - len(job.missing), len(job.missing)),
-    f", {len(job.replays)} to replay for videos" if job.replays else "",
+    f", {len(job.replays)} to replay" if job.replays else "",
   )
   worlds = {name.partition("_")[0] for name in described.suites}
   for part in plan.parts:

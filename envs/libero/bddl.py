@@ -1,15 +1,22 @@
 """Reads LIBERO's task files, which are written in BDDL."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 import dataclasses
+import math
 import pathlib
 import re
 from typing import Any
 
 from vlatrace_jax import errors
+from vlatrace_jax.system import lists
 
 Predicate = tuple[str, ...]
 Rectangle = tuple[float, float, float, float]
+
+_SECTIONS = (
+  *(":domain", ":language", ":regions", ":fixtures", ":objects"),
+  *(":obj_of_interest", ":init", ":goal"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +45,10 @@ class Problem:
     regions: Regions by their full name, which starts with the owner's.
     initial: What holds at the start, such as `("on", "plate_1", REGION)`.
     goal: What must all hold for success.
+    of_interest: The things and regions that the task is about.
+    language: Its own wording, which LIBERO's evaluations do not use.
+    path: The file.
+    lines: Where each predicate and each name first stands in it.
   """
 
   arena: str
@@ -46,75 +57,176 @@ class Problem:
   regions: Mapping[str, Region]
   initial: tuple[Predicate, ...]
   goal: tuple[Predicate, ...]
+  of_interest: tuple[str, ...]
+  language: str
+  path: pathlib.Path = dataclasses.field(compare=False)
+  lines: Mapping[Any, int] = dataclasses.field(compare=False)
+
+  def owner(self, name: str) -> str:
+    """Returns what a region belongs to. Anything else is its own."""
+    return self.regions[name].owner if name in self.regions else name
+
+  def error(self, about: str | Predicate, problem: str) -> errors.UserError:
+    """Returns an error that says where a name or a predicate stands."""
+    line = f"line {self.lines[about]} of " if about in self.lines else ""
+    return errors.UserError(f"At {line}{self.path}: {problem}.")
+
+  def check_names(self, predicate: Predicate) -> None:
+    """Refuses a predicate about what the file does not declare."""
+    known = [*self.objects, *self.fixtures, *self.regions]
+    for name in predicate[1:]:
+      if name not in known:
+        unknown = errors.unknown("object or region", name, known)
+        raise self.error(predicate, str(unknown).rstrip("."))
+
+
+class _Node(list):
+  """What stands between two brackets."""
+
+  def __init__(self, line: int):
+    super().__init__()
+    self.line = line
+
+
+class _LineError(ValueError):
+  def __init__(self, line: int, problem: str):
+    super().__init__(problem)
+    self.line = line
 
 
 def read(path: pathlib.Path) -> Problem:
   """Parses a task file."""
   try:
-    return _problem(_nest(path.read_text(encoding="utf-8-sig")))
-  except KeyError as error:
-    reason = f"it has no {error.args[0]} entry"
-  except (ValueError, IndexError, TypeError) as error:
-    reason = str(error)
-  raise errors.UserError(
-    f"{path} is not a valid task file: {reason}. Restore it, or run "
-    "`vlatrace download libero`."
-  )
+    return _problem(path, *_nest(lists.text_of(path)))
+  except _LineError as error:
+    raise errors.UserError(
+      f"{path} is not a valid task file: on line {error.line}, {error}. "
+      "Correct it; `vlatrace download libero` restores LIBERO's own."
+    ) from None
 
 
-def _nest(text: str) -> list[Any]:
-  """Turns the file's one parenthesised expression into nested lists."""
-  stack: list[list[Any]] = [[]]
-  opened_on = []
+def _nest(text: str) -> tuple[_Node, dict[Any, int]]:
+  """Turns the file's one expression into nested lists, and notes the lines."""
+  stack = [_Node(1)]
+  lines: dict[Any, int] = {}
   for number, line in enumerate(text.lower().splitlines(), start=1):
     for token in re.findall(r"[()]|[^\s()]+", line.partition(";")[0]):
+      if token in _SECTIONS and len(stack) > 3:
+        raise _LineError(stack[-2].line, "a bracket opens that is never closed")
+      if stack[0] and len(stack) == 1:
+        raise _LineError(stack[0].line, "a bracket ends the file too early")
       if token == "(":
-        stack.append([])
-        opened_on.append(number)
+        stack.append(_Node(number))
+      elif len(stack) == 1:
+        raise _LineError(number, f"{token!r} stands before (define")
       elif token != ")":
         stack[-1].append(token)
-      elif opened_on:
-        opened_on.pop()
+        if stack[-1][0] in ("problem", ":objects", ":fixtures"):
+          lines.setdefault(token, number)
+      else:
         closed = stack.pop()
         stack[-1].append(closed)
-      else:
-        raise ValueError(f"line {number} closes a bracket that is not open")
-  if opened_on:
-    raise ValueError(f"the bracket on line {opened_on[-1]} is never closed")
-  if len(stack[0]) != 1 or stack[0][0][:1] != ["define"]:
-    raise ValueError("it is not one (define ...) expression")
-  return stack[0][0]
+        stack[0].line = number
+  if len(stack) > 1:
+    raise _LineError(stack[-1].line, "a bracket opens that is never closed")
+  if not stack[0] or stack[0][0][:1] != ["define"]:
+    raise _LineError(1, "there is no (define ...)")
+  return stack[0][0], lines
 
 
-def _problem(tree: list[Any]) -> Problem:
-  sections = {section[0]: section[1:] for section in tree[1:]}
-  (goal,) = sections[":goal"]
-  goal = goal[1:] if goal[0] == "and" else [goal]
-  if not goal or not all(isinstance(word, str) for p in goal for word in p):
-    raise ValueError("the goal is not a conjunction of predicates")
-  regions = {}
-  for name, *entries in sections[":regions"]:
-    fields = {entry[0]: entry[1] for entry in entries}
-    low, high = fields.get(":yaw_rotation", [(0, 0)])[-1]
-    regions[f"{fields[':target']}_{name}"] = Region(
-      owner=fields[":target"],
-      rectangles=tuple(
-        (float(x0), float(y0), float(x1), float(y1))
-        for x0, y0, x1, y1 in fields.get(":ranges", [])
-      ),
-      yaw=(float(low), float(high)),
-    )
+def _problem(path: pathlib.Path, tree: _Node, lines: dict[Any, int]) -> Problem:
+  sections = _entries(tree, ("problem", *_SECTIONS))
+  for name in (
+    "problem",
+    ":regions",
+    ":fixtures",
+    ":objects",
+    ":init",
+    ":goal",
+  ):
+    if len(sections.get(name, ())) < 2:
+      line = sections.get(name, tree).line
+      raise _LineError(line, f"the {name} entry is missing or empty")
+  goal = sections[":goal"]
+  if len(goal) > 2:
+    raise _LineError(goal.line, "several goals must be joined by (And ...)")
+  goal = goal[1] if goal[1][:1] == ["and"] and goal[1][1:] else goal
+
+  def predicates(node: _Node) -> tuple[Predicate, ...]:
+    found = {_words(it, node, least=2): it.line for it in node[1:]}
+    lines.update(found)
+    return tuple(found)
+
+  def words(name: str) -> tuple[str, ...]:
+    return _words(sections[name], tree)[1:] if name in sections else ()
+
+  listed = sections[":regions"]
   return Problem(
-    arena=sections["problem"][0],
-    fixtures=_categories(sections[":fixtures"]),
-    objects=_categories(sections[":objects"]),
-    regions=regions,
-    initial=tuple(map(tuple, sections[":init"])),
-    goal=tuple(map(tuple, goal)),
+    arena=words("problem")[0],
+    fixtures=_categories(words(":fixtures"), sections[":fixtures"].line),
+    objects=_categories(words(":objects"), sections[":objects"].line),
+    regions=dict(_region(it, listed) for it in listed[1:]),
+    initial=predicates(sections[":init"]),
+    goal=predicates(goal),
+    of_interest=words(":obj_of_interest"),
+    language=" ".join(words(":language")),
+    path=path,
+    lines=lines,
   )
 
 
-def _categories(words: list[str]) -> dict[str, str]:
+def _entries(node: _Node, known: Sequence[str]) -> dict[str, _Node]:
+  """Returns a node's children by their first words."""
+  for it in node[1:]:
+    if not isinstance(it, _Node) or not it or it[0] not in known:
+      raise _LineError(
+        getattr(it, "line", node.line),
+        f"one of ({' ...), ('.join(known)} ...) is expected",
+      )
+  return {it[0]: it for it in node[1:]}
+
+
+def _words(node: Any, parent: _Node, least: int = 1) -> tuple[str, ...]:
+  if not isinstance(node, _Node):
+    raise _LineError(parent.line, f"{node!r} lacks its brackets")
+  if len(node) < least or not all(isinstance(it, str) for it in node):
+    raise _LineError(node.line, "a list of plain words is expected")
+  return tuple(node)
+
+
+def _region(node: Any, parent: _Node) -> tuple[str, Region]:
+  if not isinstance(node, _Node) or not node or isinstance(node[0], _Node):
+    line = getattr(node, "line", parent.line)
+    raise _LineError(line, "a region is (NAME (:target ...) ...)")
+  name = node[0]
+  fields = _entries(node, (":target", ":ranges", ":yaw_rotation", ":rgba"))
+  if ":target" not in fields:
+    raise _LineError(node.line, f"the region {name} has no :target")
+  owner = _words(fields[":target"], node, least=2)[1]
+  yaws = _numbers(fields.get(":yaw_rotation"), 2) or [(0.0, 0.0)]
+  rectangles = tuple(_numbers(fields.get(":ranges"), 4))
+  return f"{owner}_{name}", Region(owner, rectangles, yaws[-1])
+
+
+def _numbers(field: _Node | None, count: int) -> list[Any]:
+  """Reads `(:ranges ((1 2 3 4) ...))`."""
+  if field is None:
+    return []
+  if len(field) != 2 or not isinstance(field[1], _Node):
+    raise _LineError(field.line, f"{field[0]} needs a list of lists of numbers")
+  rows = []
+  for row in field[1]:
+    words = _words(row, field)
+    try:
+      rows.append(tuple(map(float, words)))
+    except ValueError:
+      rows.append(())
+    if len(rows[-1]) != count or not all(map(math.isfinite, rows[-1])):
+      raise _LineError(row.line, f"({' '.join(words)}) is not {count} numbers")
+  return rows
+
+
+def _categories(words: Sequence[str], line: int) -> dict[str, str]:
   """Reads `plate_1 plate_2 - plate ...`."""
   by_category: dict[str, list[str]] = {}
   names: list[str] = []
@@ -126,5 +238,5 @@ def _categories(words: list[str]) -> dict[str, str]:
     else:
       names.append(word)
   if names or "" in by_category:
-    raise ValueError(f"{' '.join(names) or 'an object'} has no category")
+    raise _LineError(line, f"{' '.join(names) or 'a name'} has no category")
   return {name: kind for kind, group in by_category.items() for name in group}

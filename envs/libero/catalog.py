@@ -18,6 +18,13 @@ MAX_STEPS = {
   "libero_10": 520,
   "libero_90": 400,
 }
+CF_MAX_STEPS = {
+  "libero_cf_spatial": 220,
+  "libero_cf_spatial_focused": 220,
+  "libero_cf_object": 280,
+  "libero_cf_long": 500,
+  "libero_cf_ood": 220,
+}
 
 
 def instruction(task_name: str) -> str:

@@ -10,7 +10,6 @@ import functools
 import mujoco
 import numpy as np
 
-from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import scene
@@ -42,7 +41,7 @@ def touches(problems: Iterable[bddl.Problem]) -> list[tuple[str, str]]:
     instances = _categories(problem)
     for verb, *names in problem.goal:
       if verb == "on" and len(names) == 2:
-        pair = (names[0], _owner(problem, names[1]))
+        pair = (names[0], problem.owner(names[1]))
         if set(pair) <= instances.keys():
           pairs.add(pair)
   return sorted(pairs)
@@ -64,11 +63,12 @@ class Goal:
     for predicate in problem.goal:
       try:
         self._tests.append(self._bind(predicate))
-      except KeyError:
-        raise errors.UserError(
-          f"The goal ({' '.join(predicate)}) cannot be tested in its scene. "
+      except (KeyError, ValueError):
+        raise problem.error(
+          predicate,
+          f"the goal ({' '.join(predicate)}) cannot be tested in this scene. "
           "Goals are On and In between its objects and regions, and Open, "
-          "Close, Turnon and Turnoff of its fixtures."
+          "Close, Turnon and Turnoff of its fixtures",
         ) from None
 
   def holds(self, reading: engine.Reading) -> np.ndarray:
@@ -104,7 +104,7 @@ class Goal:
   def _on_region(self, thing: str, place: str) -> Test:
     body = self._body(thing)
     locate, size = self._region(place)
-    pair = (thing, _owner(self._problem, place))
+    pair = (thing, self._problem.owner(place))
     sensor = self._touches.index(pair) if pair in self._touches else None
 
     def test(reading: engine.Reading) -> np.ndarray:
@@ -154,18 +154,23 @@ class Goal:
     return lambda _: (centre, np.eye(3)), size
 
   def _joint_state(self, verb: str, name: str) -> Test:
-    model = self._model
-    owner = _owner(self._problem, name)
+    owner = self._problem.owner(name)
     passes = _JOINT_TESTS[_categories(self._problem)[owner]][verb]
-    if name == owner:
-      moved = model.body_rootid[model.jnt_bodyid] == self._body(owner)
-    else:  # A drawer's region stands for that drawer's joint.
-      moved = model.jnt_bodyid == model.site(name).bodyid
-    addresses = model.jnt_qposadr[moved]
+    addresses = joints_of(self._problem, self._model, name)
     if not addresses.size:
       raise KeyError(name)
     combine = np.any if verb in ("open", "turnon") else np.all
     return lambda reading: combine(passes(reading.qpos[:, addresses]), axis=-1)
+
+
+def joints_of(
+  problem: bddl.Problem, model: mujoco.MjModel, name: str
+) -> np.ndarray:
+  """Returns where a fixture's joints are in qpos, or a drawer's region's."""
+  if name in problem.regions:
+    return model.jnt_qposadr[model.jnt_bodyid == model.site(name).bodyid]
+  root = model.body(scene.root_body(name)).id
+  return model.jnt_qposadr[model.body_rootid[model.jnt_bodyid] == root]
 
 
 def _site_pose(
@@ -177,7 +182,3 @@ def _site_pose(
 def _categories(problem: bddl.Problem) -> dict[str, str]:
   layout = mjcf.Layout.of(problem)
   return dict(layout.objects + layout.fixtures)
-
-
-def _owner(problem: bddl.Problem, name: str) -> str:
-  return problem.regions[name].owner if name in problem.regions else name

@@ -11,6 +11,15 @@ import numpy as np
 
 from vlatrace_jax import errors
 
+
+def _tensor(
+  values: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any
+) -> np.ndarray:
+  size = values.itemsize
+  steps = tuple(size * stride for stride in strides)
+  return np.ndarray(shape, values.dtype, values, size * offset, steps)
+
+
 _REBUILD_ARRAY = np.empty(0).__reduce__()[0]
 _ALLOWED = {
   ("numpy.core.multiarray", "_reconstruct"): _REBUILD_ARRAY,
@@ -18,10 +27,25 @@ _ALLOWED = {
   ("numpy", "ndarray"): np.ndarray,
   ("numpy", "dtype"): np.dtype,
   ("_codecs", "encode"): codecs.encode,
+  # Some of LIBERO-CF's files hold a tensor.
+  ("torch._utils", "_rebuild_tensor_v2"): _tensor,
+  ("torch", "FloatStorage"): "<f4",
+  ("torch", "DoubleStorage"): "<f8",
+  ("collections", "OrderedDict"): dict,
 }
 
 
 class _ArrayUnpickler(pickle.Unpickler):
+  def __init__(self, archive: zipfile.ZipFile):
+    (name,) = [n for n in archive.namelist() if n.endswith("/data.pkl")]
+    super().__init__(io.BytesIO(archive.read(name)))
+    self._archive, self._storages = archive, name.removesuffix(".pkl")
+
+  def persistent_load(self, pid: Any) -> np.ndarray:
+    _, dtype, key, *_ = pid
+    content = self._archive.read(f"{self._storages}/{key}")
+    return np.frombuffer(content, dtype).astype(np.float64)
+
   def find_class(self, module: str, name: str) -> Any:
     if (module, name) not in _ALLOWED:
       raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
@@ -30,10 +54,11 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 def read(path: pathlib.Path) -> np.ndarray:
   """Returns a `.pruned_init` file's rows of time, qpos and qvel."""
+  if not path.is_file():
+    raise errors.UserError(f"{path} is missing. Restore it.")
   try:
     with zipfile.ZipFile(path) as archive:
-      (name,) = [n for n in archive.namelist() if n.endswith("/data.pkl")]
-      rows = _ArrayUnpickler(io.BytesIO(archive.read(name))).load()
+      rows = _ArrayUnpickler(archive).load()
     if not isinstance(rows, np.ndarray) or rows.dtype != np.float64:
       raise ValueError("it holds no array of float64")
     if rows.ndim != 2 or not np.isfinite(rows).all():
@@ -42,6 +67,8 @@ def read(path: pathlib.Path) -> np.ndarray:
     zipfile.BadZipFile,
     pickle.UnpicklingError,
     EOFError,
+    KeyError,
+    TypeError,
     ValueError,
   ) as error:
     raise errors.UserError(

@@ -47,7 +47,8 @@ class Layout:
   def of(cls, problem: bddl.Problem) -> "Layout":
     """Returns the layout of a task."""
     if problem.arena not in arenas.BY_PROBLEM:
-      raise errors.unknown("LIBERO problem", problem.arena, arenas.BY_PROBLEM)
+      unknown = errors.unknown("problem", problem.arena, arenas.BY_PROBLEM)
+      raise problem.error(problem.arena, str(unknown).rstrip("."))
     arena = arenas.BY_PROBLEM[problem.arena]
     fixtures = [f for f in problem.fixtures.items() if f[1] != arena.surface]
     return cls(arena, tuple(problem.objects.items()), tuple(fixtures))
@@ -121,7 +122,7 @@ def assemble(layout: Layout, sources: sources_lib.Sources) -> Assembly:
 
   lowest_marker = {}
   for name, category in layout.objects + layout.fixtures:
-    path = _object_file(category, sources.libero)
+    path = _object_file(category, sources)
     part = load(sources.libero, path, f"{name}_")
     body = child(part, f"worldbody/body/body[@name='{name}_object']")
     body.set("name", f"{name}_main")
@@ -136,13 +137,29 @@ def assemble(layout: Layout, sources: sources_lib.Sources) -> Assembly:
   return Assembly(root, tuple(dict.fromkeys(used + assets)), lowest_marker)
 
 
-def _object_file(category: str, libero: sources_lib.Source) -> str:
-  candidates = [f"assets/{name.format(category)}" for name in _OBJECT_FILES]
-  for path in candidates:
-    if path in libero.project.pins or (libero.folder / path).is_file():
+def check_objects(problem: bddl.Problem, sources: sources_lib.Sources) -> None:
+  """Names the first object of a task file that has no model, with its line."""
+  layout = Layout.of(problem)
+  for name, category in layout.objects + layout.fixtures:
+    try:
+      _object_file(category, sources)
+    except errors.UserError as error:
+      raise problem.error(name, str(error).rstrip(".")) from None
+
+
+def _object_file(category: str, sources: sources_lib.Sources) -> str:
+  libero = sources.libero
+  folders = [libero.folder, *filter(None, [sources.more_objects])]
+  for folder, name in itertools.product(folders, _OBJECT_FILES):
+    path = f"assets/{name.format(category)}"
+    if path in libero.project.pins:
       return path
+    if (folder / path).is_file():
+      return str(folder / path)
   raise errors.UserError(
-    f"No model of the object {category!r} is under {libero.folder}/assets."
+    f"The asset {category} is missing: there is no {category}.xml under "
+    f"{' or '.join(f'{it}/assets' for it in folders)}. Add its folder to "
+    "stable_hope_objects there."
   )
 
 

@@ -18,8 +18,8 @@ ROBOT_PARTS = {"arm": "robot0_", "mount": "mount0_", "gripper": "gripper0_"}
 
 
 def root_body(instance: str) -> str:
-  """Returns the name of an object's or fixture's topmost body."""
-  return f"{instance}_main"
+  """Returns the name of an object's, a fixture's or the gripper's top body."""
+  return HAND_BODY if instance == "gripper" else f"{instance}_main"
 
 
 def burners(layout: mjcf.Layout) -> dict[str, str]:
@@ -42,6 +42,7 @@ def rig(
     assembly: The scene.
     layout: What it holds.
     touches: Pairs of instances. Sensor `i` counts the contacts of pair `i`.
+      `gripper` is the hand and all that it carries.
 
   Returns:
     The models, without their looks, which are 98% of their size.

@@ -134,10 +134,11 @@ def _locate(project: Project, root: files.PathLike | None) -> pathlib.Path:
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-  """Both copies."""
+  """Both copies, and perhaps another folder whose `assets` has more objects."""
 
   libero: Source
   robosuite: Source
+  more_objects: pathlib.Path | None = None
 
   def altered(self, paths: Iterable[pathlib.Path]) -> dict[str, str]:
     """Returns the blob ids of files that differ from the releases."""

@@ -10,9 +10,13 @@ import pathlib
 
 import numpy as np
 
+from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.behaviour import briefs
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.envs.libero import editing
+from vlatrace_jax.envs.libero import goals
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import sources as sources_lib
@@ -27,20 +31,24 @@ _PUBLISHED_VERSIONS = {"mujoco": "3.2.3", "robosuite": "1.4.1"}
 
 
 class Suite:
-  """Implements `env.AbsoluteSuite`. See `envs.load` for the arguments."""
+  """Implements `env.AbsoluteSuite` and `env.ProbedSuite`. See `envs.load`."""
+
+  _shows_burners = True
 
   def __init__(
     self,
     name: str,
     env_seed: int,
+    tasks: Sequence[env.Task] | None = None,
+    max_steps: int | None = None,
     *,
     libero_root: files.PathLike | None = None,
     robosuite_root: files.PathLike | None = None,
     starts_dir: files.PathLike | None = None,
   ):
     self.name = name
-    self.tasks = catalog.tasks(name)
-    self.max_steps = catalog.MAX_STEPS[name]
+    self.tasks = tasks or catalog.tasks(name)
+    self.max_steps = max_steps or catalog.MAX_STEPS[name]
     self.env_seed = errors.check_count(
       "env_seed", env_seed, least=0, most=2**32 - 1
     )
@@ -51,6 +59,7 @@ class Suite:
       self._starts_dir = files.user_path("--starts_dir", starts_dir)
     # Cached for each suite, so that nothing outlives it.
     self._problem = functools.cache(self._read_problem)
+    self._brief = functools.cache(self._make_brief)
     self._recording = functools.cache(self._read_recording)
     self._assembly = functools.cache(self._assemble)
     self._altered = functools.cache(self._find_altered)
@@ -136,6 +145,29 @@ class Suite:
     ]
     return found
 
+  def brief(self, task: int) -> briefs.Brief:
+    """Returns a task as it is usually played."""
+    return self._brief(task)
+
+  def scenery(self, task: int) -> briefs.Scenery:
+    """Returns what a task's scene holds."""
+    problem, layout = self._problem(task), self._layout(task)
+    things = dict(layout.objects + layout.fixtures)
+    owners = {
+      name: region.owner if region.owner in things else None
+      for name, region in problem.regions.items()
+    }
+    return briefs.Scenery(things, owners, problem.initial)
+
+  def check(self, task: int, brief: briefs.Brief) -> None:
+    """Refuses goals and changes that a task's scene cannot have."""
+    layout = self._layout(task)
+    editing.check(brief.changes, layout)
+    for goal in brief.goals:
+      problem = dataclasses.replace(self._problem(task), goal=goal.predicates)
+      model = self._warm_up(layout).bench.model
+      goals.Goal(problem, model, goals.touches([problem]))
+
   def group_by_scene(self, tasks: Sequence[int]) -> list[list[int]]:
     """Splits tasks into groups that can share a batch."""
     groups: dict[mjcf.Layout, list[int]] = {}
@@ -144,7 +176,12 @@ class Suite:
     return list(groups.values())
 
   def open(
-    self, tasks: Sequence[int], *, physics: str, slots: int | None = None
+    self,
+    tasks: Sequence[int],
+    *,
+    physics: str,
+    slots: int | None = None,
+    edited: Sequence[tuple[int, briefs.Brief]] = (),
   ) -> world.World:
     """Builds the world of tasks that share a scene."""
     if len(self.group_by_scene(tasks)) != 1:
@@ -158,10 +195,13 @@ class Suite:
     return world.World(
       self._assembly(self._layout(tasks[0])),
       {task: self._problem(task) for task in tasks},
+      {task: self.brief(task) for task in tasks},
       self.start,
       physics=physics,
       slots=errors.check_count("batch_size", slots),
       absolute=self._absolute,
+      edited=edited,
+      shows_burners=self._shows_burners,
     )
 
   def _stem(self, task: int) -> str:
@@ -169,7 +209,17 @@ class Suite:
     return f"{self.name}/{self.tasks[task].name}"
 
   def _read_problem(self, task: int) -> bddl.Problem:
-    return bddl.read(self.task_file(task))
+    problem = bddl.read(self.task_file(task))
+    mjcf.check_objects(problem, self.sources)
+    return problem
+
+  def _make_brief(self, task: int) -> briefs.Brief:
+    problem = self._problem(task)
+    return briefs.Brief(
+      self.tasks[task].instruction,
+      (briefs.Goal("goal", problem.goal),),
+      problem.of_interest or briefs.names_in(problem.goal),
+    )
 
   def _layout(self, task: int) -> mjcf.Layout:
     return mjcf.Layout.of(self._problem(task))
@@ -201,8 +251,9 @@ class Suite:
     return warm_up.WarmUp(self._assembly(layout), layout)
 
   def _warm_up_here(self, task: int, trial: int) -> engine.Start:
-    return self._warm_up(self._layout(task)).run(
-      self._problem(task),
+    scene = self._warm_up(self._layout(task))
+    rng = np.random.RandomState([self.env_seed, task, trial])
+    return scene.run(
       init_states.read(self.init_file(task))[trial],
-      np.random.RandomState([self.env_seed, task, trial]),
+      *scene.place_fixtures(self._problem(task), rng),
     )

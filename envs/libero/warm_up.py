@@ -9,6 +9,7 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import bddl
+from vlatrace_jax.envs.libero import bench
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import scene
 from vlatrace_jax.envs.physics import controller
@@ -20,25 +21,27 @@ _IDLE_ACTION = np.array([0.0] * 6 + [-1.0])
 
 
 class WarmUp:
-  """Settles the initial states of one scene."""
+  """Settles the initial states of one scene.
+
+  Attributes:
+    bench: The same scene, for placing objects.
+  """
 
   def __init__(self, assembly: mjcf.Assembly, layout: mjcf.Layout):
     self._assembly = assembly
     self._layout = layout
     self._rig = scene.rig(assembly, layout)
+    self.bench = bench.Bench(self._rig, layout)
 
   def run(
-    self,
-    problem: bddl.Problem,
-    init_state: np.ndarray,
-    rng: np.random.RandomState,
+    self, init_state: np.ndarray, pos: np.ndarray, quat: np.ndarray
   ) -> engine.Start:
     """Returns where a row of an init file comes to rest.
 
     Args:
-      problem: The task.
       init_state: Time, qpos and qvel.
-      rng: Draws the fixtures' poses, which the row does not hold.
+      pos: The fixtures' positions, which the row does not hold.
+      quat: Their orientations.
     """
     model = self._rig.model
     if init_state.size != 1 + model.nq + model.nv:
@@ -47,7 +50,6 @@ class WarmUp:
         f"{1 + model.nq + model.nv}. Run `vlatrace doctor` to check the files."
       )
     qpos, qvel = np.split(init_state[1:], [model.nq])
-    pos, quat = self._place_fixtures(problem, rng)
     home = self._grip_pose(controller.HOME_POSTURE)
     simulation = mujoco_engine.MujocoEngine(self._rig, 1)
     fingers, half_open = qpos[controller.FINGERS], np.zeros(2)
@@ -84,16 +86,17 @@ class WarmUp:
     site = data.site(scene.GRIP_SITE)
     return controller.Goal(site.xpos.copy(), site.xmat.reshape(3, 3).copy())
 
-  def _place_fixtures(
+  def place_fixtures(
     self, problem: bddl.Problem, rng: np.random.RandomState
   ) -> tuple[np.ndarray, np.ndarray]:
+    """Draws the fixtures' positions and orientations."""
     arena = self._layout.arena
     places = {fact[1]: fact[2] for fact in problem.initial if fact[0] == "on"}
     poses = np.zeros((len(self._layout.fixtures), 7))
     for pose, (name, _) in zip(poses, self._layout.fixtures, strict=True):
       region = problem.regions.get(places.get(name, ""))
       if region is None or not region.rectangles:
-        raise errors.UserError(f"The task file does not place {name}.")
+        raise problem.error(name, f"{name} has no place under :init")
       rectangle = region.rectangles[rng.randint(len(region.rectangles))]
       pose[:2] = rng.uniform(rectangle[:2], rectangle[2:]) + arena.origin
       pose[2] = arena.fixture_height - self._assembly.lowest_marker[name]

@@ -10,7 +10,11 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.behaviour import briefs
+from vlatrace_jax.envs import scoring
 from vlatrace_jax.envs.libero import bddl
+from vlatrace_jax.envs.libero import bench
+from vlatrace_jax.envs.libero import editing
 from vlatrace_jax.envs.libero import goals
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import scene
@@ -22,7 +26,7 @@ _ACTION_WIDTH = 7
 
 
 class World:
-  """Implements `env.Env`. OpenGL is not touched until a camera is read."""
+  """An `env.ProbedEnv`. OpenGL is not touched until a camera is read."""
 
   steps_per_second = 20
 
@@ -30,33 +34,52 @@ class World:
     self,
     assembly: mjcf.Assembly,
     problems: Mapping[int, bddl.Problem],
+    usual: Mapping[int, briefs.Brief],
     find_start: Callable[[int, int], engine_lib.Start],
     *,
     physics: str,
     slots: int,
     absolute: bool = False,
+    edited: Sequence[tuple[int, briefs.Brief]] = (),
+    shows_burners: bool = True,
   ):
     """Builds the scene.
 
     Args:
       assembly: The scene that the tasks share.
       problems: Task files by task number.
+      usual: Their briefs.
       find_start: Returns the start of a task's trial.
       physics: One of `engine.ENGINES`.
       slots: How many episodes run at once.
       absolute: Whether actions are poses to reach, not moves.
+      edited: Other briefs that those tasks may be played with.
+      shows_burners: Whether a lit burner is drawn.
     """
     self.slots = slots
     self._assembly = assembly
     self._layout = mjcf.Layout.of(next(iter(problems.values())))
     self.instances = scene.instance_names(self._layout)
-    touches = goals.touches(problems.values())
-    rig = scene.rig(assembly, self._layout, touches)
-    self.model = rig.model
-    self._goals = {
-      task: goals.Goal(problem, self.model, touches)
-      for task, problem in problems.items()
+    self._things = self.instances[1 : -len(scene.ROBOT_PARTS)]
+    asked = {
+      (task, brief): [
+        dataclasses.replace(problems[task], goal=goal.predicates)
+        for goal in brief.goals
+      ]
+      for task, brief in [*usual.items(), *edited]
     }
+    touches = [("gripper", name) for name in self._things]
+    touches += goals.touches(it for each in asked.values() for it in each)
+    rig = scene.rig(assembly, self._layout, touches)
+    self.model, self._bench = rig.model, bench.Bench(rig, self._layout)
+    self._usual, self._played = usual, list(asked)
+    self._goals = [
+      [goals.Goal(problem, self.model, touches) for problem in each]
+      for each in asked.values()
+    ]
+    self._sizes = (len(self._things), max(map(len, self._goals)))
+    self._score = scoring.start([self._played[0][1]] * slots, *self._sizes)
+    self._shows_burners = shows_burners
     self._find_start = find_start
     self._engine = engine_lib.build(
       physics, dataclasses.replace(rig, absolute=absolute), slots
@@ -67,26 +90,39 @@ class World:
       for knob in scene.burners(self._layout).values()
     ]
     self._starts: dict[int, engine_lib.Start] = {}
-    self._tasks = np.full(slots, -1)
+    self._playing = np.zeros(slots, int)
     self.qpos = np.zeros((slots, self.model.nq))
     self._seen_qpos = np.zeros((slots, self.model.nq))
     self._seen_fingers = np.zeros((slots, 2))
     self._seen_lit = np.zeros((slots, len(self._knobs)), bool)
 
-  def reset(self, slot: int, task: int, trial: int) -> None:
+  def reset(
+    self, slot: int, task: int, trial: int, brief: briefs.Brief | None = None
+  ) -> None:
     """Puts one slot at the start of an episode."""
-    self.place(slot, task, self._find_start(task, trial))
+    self.place(slot, task, self._find_start(task, trial), brief)
 
-  def place(self, slot: int, task: int, start: engine_lib.Start) -> None:
+  def place(
+    self,
+    slot: int,
+    task: int,
+    start: engine_lib.Start,
+    brief: briefs.Brief | None = None,
+  ) -> None:
     """Puts one slot at any start."""
     if start.qpos.shape != (self.model.nq,):
       raise errors.UserError(
         f"Task {task} starts from {start.qpos.size} joint values, but its "
         f"scene has {self.model.nq}. Run `vlatrace doctor` to check its files."
       )
+    brief = brief or self._usual[task]
+    start = editing.apply(start, brief.changes, self._bench, self._layout)
     self._engine.reset(slot, start)
     self._starts[slot] = start
-    self._tasks[slot] = task
+    self._playing[slot] = self._played.index((task, brief))
+    fresh = scoring.start([brief], *self._sizes)
+    for field, (value,) in zip(self._score, fresh, strict=True):
+      field[slot] = value
     self.qpos[slot] = start.qpos
     self._seen_qpos[slot] = start.seen_qpos
     self._seen_fingers[slot] = start.seen_fingers
@@ -104,10 +140,7 @@ class World:
       reading = self._engine.step(live, actions[live, index])
       steps[live] += 1
       diverged[live] = reading.diverged
-      tasks = self._tasks[live]
-      for task in np.unique(tasks):
-        reached = self._goals[task].holds(reading) & ~reading.diverged
-        success[live] |= reached & (tasks == task)
+      success |= self._keep_score(live, reading)
       # The original switches a burner after taking the step's pictures.
       knobs = self.qpos[live][:, self._knobs]
       self._seen_lit[live] = knobs >= goals.STOVE_ON_FROM
@@ -116,6 +149,11 @@ class World:
       self._seen_qpos[live[sound]] = reading.seen_qpos[sound]
       self._seen_fingers[live[sound]] = reading.seen_fingers[sound]
     return env.Progress(steps, success, diverged)
+
+  def verdict(self, slot: int) -> briefs.Verdict:
+    """Returns what a slot's episode has done."""
+    _, brief = self._played[self._playing[slot]]
+    return scoring.verdict(self._score, slot, brief, self._things)
 
   def observe(
     self,
@@ -151,6 +189,19 @@ class World:
       self._pool.close()
       del self._pool
 
+  def _keep_score(
+    self, live: np.ndarray, reading: engine_lib.Reading
+  ) -> np.ndarray:
+    moved = np.isin(np.arange(self.slots), live[~reading.diverged])
+    touching, holding = (np.zeros((self.slots, n), bool) for n in self._sizes)
+    touching[live] = reading.sensors[:, : len(self._things)] > 0
+    for number in np.unique(self._playing[live]):
+      rows = self._playing[live] == number
+      for column, goal in enumerate(self._goals[number]):
+        holding[live[rows], column] = goal.holds(reading)[rows]
+    self._score, ended = scoring.update(self._score, moved, touching, holding)
+    return ended
+
   @functools.cached_property
   def _pool(self) -> pool.Pool:
     fixtures = [name for name, _ in self._layout.fixtures]
@@ -166,13 +217,19 @@ class World:
   def _shot(self, slot: int, camera: str, mask: bool) -> messages.Shot:
     if camera not in scene.CAMERAS:
       raise errors.unknown("camera", camera, scene.CAMERAS)
+    _, brief = self._played[self._playing[slot]]
     return messages.Shot(
       camera=scene.CAMERAS[camera],
       qpos=self._seen_qpos[slot],
       body_pos=self._starts[slot].fixture_pos,
       body_quat=self._starts[slot].fixture_quat,
-      sites_shown=self._seen_lit[slot],
+      sites_shown=self._seen_lit[slot] & self._shows_burners,
       mask=mask,
+      paint={
+        self.instances.index(it.thing): editing.colour(it.colour)
+        for it in brief.changes
+        if it.colour
+      },
     )
 
   def _state(self, slot: int) -> np.ndarray:

@@ -35,6 +35,7 @@ class Shot:
     body_quat: Their orientations, `[bodies, 4]`.
     sites_shown: Which of the switched sites are visible.
     mask: Whether to draw an instance mask too.
+    paint: A plain RGB colour for the geoms of some mask values.
   """
 
   camera: str
@@ -43,6 +44,7 @@ class Shot:
   body_quat: np.ndarray
   sites_shown: np.ndarray
   mask: bool = False
+  paint: dict[int, tuple[float, ...]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

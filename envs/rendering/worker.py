@@ -30,6 +30,7 @@ class _Painter:
       stage.mask_values.get(model.body(i).name, 0) for i in range(model.nbody)
     ]
     self._mask_value_of_geom = np.array(by_body, np.uint8)[model.geom_bodyid]
+    self._looks = model.geom_matid.copy(), model.geom_rgba.copy()
     self._scene = mujoco.MjvScene(model, _MOST_GEOMS)
     self._options = mujoco.MjvOption()
     self._options.geomgroup[0] = 0
@@ -53,6 +54,10 @@ class _Painter:
     mujoco.mj_camlight(model, data)
     self._camera.fixedcamid = model.camera(shot.camera).id
     model.site_rgba[self._sites, 3] = shot.sites_shown
+    model.geom_matid[:], model.geom_rgba[:] = self._looks
+    for value, colour in shot.paint.items():
+      model.geom_matid[self._mask_value_of_geom == value] = -1
+      model.geom_rgba[self._mask_value_of_geom == value, :3] = colour
     rgb = self._draw(segment=False)
     mask = self._draw_mask() if shot.mask else None
     return messages.Picture(rgb, mask, time.perf_counter() - started)

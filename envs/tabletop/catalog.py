@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 import dataclasses
+import functools
 import random
 from typing import NamedTuple
 
 import numpy as np
 
 from vlatrace_jax import env
+from vlatrace_jax.behaviour import briefs
+from vlatrace_jax.envs.tabletop import goals as goals_lib
 from vlatrace_jax.envs.tabletop import scene
 
 # How cube_1 is told from cube_2 when they have the same colour.
@@ -41,18 +44,36 @@ class Task(env.Task):
   Attributes:
     layout: Its starts.
     subgoals: One or two pairs of an object and the item to put it on.
+    trained: In a counterfactual task, the pair that fine-tuning has instead.
   """
 
   layout: Layout
   subgoals: tuple[tuple[str, str], ...]
+  trained: tuple[str, str] | None = None
+
+  @functools.cached_property
+  def brief(self) -> briefs.Brief:
+    """The task as data."""
+    asked = tuple(("on", *pair) for pair in self.subgoals)
+    targets = briefs.names_in(asked)
+    if self.trained is None:
+      goals = (briefs.Goal("goal", asked),)
+      return briefs.Brief(self.instruction, goals, targets)
+    labels = {asked[0]: briefs.FAITHFUL, ("on", *self.trained): briefs.BIASED}
+    either = [briefs.Goal(" ".join(it), (it,), labels[it]) for it in labels]
+    return briefs.Brief(self.instruction, tuple(either), targets, True)
+
+  @property
+  def scenery(self) -> briefs.Scenery:
+    """Its items, with the colours that all its starts share."""
+    shapes = zip(self.layout.colors, scene.SHAPES, strict=True)
+    words = [" ".join(filter(None, it)) for it in shapes] + list(scene.PLACES)
+    return briefs.Scenery(dict(zip(scene.ITEMS, words, strict=True)))
 
   @property
   def goal(self) -> np.ndarray:
     """The subgoals as `goals` takes them."""
-    pairs = (self.subgoals[0], self.subgoals[-1])
-    return np.array(
-      [[scene.ITEMS.index(item) for item in pair] for pair in pairs], np.int32
-    )
+    return goals_lib.encode(self.brief.asked)
 
 
 _PICK = "pick up the {} and place it on the {}"
@@ -83,6 +104,11 @@ def _twins(relation: str) -> Layout:
 
 def _long(first: tuple[str, str], second: tuple[str, str], **c: str) -> Task:
   return _task(_BOTH, _colored(**c), first, second)
+
+
+def _instead(layout: Layout, asked: str, trained: str) -> Task:
+  task = _task(_PICK, layout, (asked, "plate"))
+  return dataclasses.replace(task, trained=(trained, "plate"))
 
 
 _GOAL_SCENE = Layout(("red", "blue", "green", "yellow"))
@@ -135,6 +161,14 @@ SUITES: Mapping[str, Sequence[Task]] = {
     _task(_PICK, _twins("left"), ("ball", "plate")),
     _task(_PICK, _twins("ball"), ("capsule", "plate")),
     _task(_PICK, _colored(cube_1="green"), ("ball", "plate")),
+  ),
+  # Likewise, and scored as LIBERO-CF is: against what the scene was trained on.
+  "tabletop_cf": (
+    _instead(_twins("ball"), "capsule", "cube_1"),
+    _instead(_twins("capsule"), "ball", "cube_1"),
+    _instead(_twins("mat"), "ball", "cube_1"),
+    _instead(_colored(cube_1="green"), "capsule", "cube_1"),
+    _instead(_colored(cube_1="purple"), "ball", "cube_1"),
   ),
 }
 FINE_TUNING = tuple(SUITES)[:4]

@@ -5,8 +5,12 @@ it must rest on, as indices into `scene.ITEMS`. A task with one subgoal repeats
 it.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from vlatrace_jax import errors
 from vlatrace_jax.envs.tabletop import arm
 from vlatrace_jax.envs.tabletop import scene
 
@@ -29,6 +33,26 @@ class Subgoals(NamedTuple):
   destination: Any
   held: Any
   placed: Any
+
+
+def encode(predicates: Sequence[tuple[str, ...]]) -> np.ndarray:
+  """Returns the goal that one or two of `("on", object, item)` make."""
+  sound = all(
+    len(it) == 3
+    and it[0] == "on"
+    and it[1] in scene.OBJECTS
+    and it[2] in set(scene.ITEMS) - {it[1]}
+    for it in predicates
+  )
+  if not sound or len(predicates) not in (1, 2):
+    raise errors.UserError(
+      f"The tabletop cannot test {'; '.join(map(' '.join, predicates))}. A "
+      "goal is one or two of `on A B`, where A is one of "
+      f"{', '.join(scene.OBJECTS)}, and B "
+      f"another of those, or {' or '.join(scene.PLACES)}."
+    )
+  pairs = (predicates[0][1:], predicates[-1][1:])
+  return np.array([list(map(scene.ITEMS.index, it)) for it in pairs], np.int32)
 
 
 def survey(frame: scene.Frame, goal: Any) -> Subgoals:

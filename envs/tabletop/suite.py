@@ -7,7 +7,10 @@ import random
 import jax
 
 from vlatrace_jax import errors
+from vlatrace_jax.behaviour import briefs
 from vlatrace_jax.envs.tabletop import catalog
+from vlatrace_jax.envs.tabletop import editing
+from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
 from vlatrace_jax.envs.tabletop import world
@@ -17,7 +20,7 @@ _SLOTS_ON_CPUS, _SLOTS_ON_ACCELERATORS = 128, 4096
 
 
 class Suite:
-  """Implements `env.SeededSuite`. See `envs.load` for the arguments."""
+  """Implements `env.SeededSuite` and `env.ProbedSuite`. See `envs.load`."""
 
   def __init__(self, name: str, env_seed: int, seed: int = 0):
     self.name = name
@@ -71,14 +74,33 @@ class Suite:
     """Returns no reasons: nothing stands in for any part of the tabletop."""
     return []
 
+  def brief(self, task: int) -> briefs.Brief:
+    """Returns a task as it is usually played."""
+    return self.tasks[task].brief
+
+  def scenery(self, task: int) -> briefs.Scenery:
+    """Returns what a task's scene holds."""
+    return self.tasks[task].scenery
+
+  def check(self, task: int, brief: briefs.Brief) -> None:
+    """Refuses goals and changes that the tabletop cannot have."""
+    editing.check(brief.changes)
+    for goal in brief.goals:
+      goals.encode(goal.predicates)
+
   def group_by_scene(self, tasks: Sequence[int]) -> list[list[int]]:
     """Returns one group, since all tasks share the scene."""
     return [list(tasks)]
 
   def open(
-    self, tasks: Sequence[int], *, physics: str, slots: int | None = None
+    self,
+    tasks: Sequence[int],
+    *,
+    physics: str,
+    slots: int | None = None,
+    edited: Sequence[tuple[int, briefs.Brief]] = (),
   ) -> world.World:
-    """Builds the world."""
+    """Builds the world, which can play any brief."""
     if slots is None:
       on_cpu = jax.default_backend() == "cpu"
       slots = _SLOTS_ON_CPUS if on_cpu else _SLOTS_ON_ACCELERATORS

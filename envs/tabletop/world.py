@@ -10,10 +10,15 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.behaviour import briefs
+from vlatrace_jax.envs import scoring
 from vlatrace_jax.envs.tabletop import arm
 from vlatrace_jax.envs.tabletop import blocks
 from vlatrace_jax.envs.tabletop import cameras as cameras_lib
 from vlatrace_jax.envs.tabletop import catalog
+from vlatrace_jax.envs.tabletop import contact
+from vlatrace_jax.envs.tabletop import editing
+from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import mjx_engine
 from vlatrace_jax.envs.tabletop import mujoco_engine
 from vlatrace_jax.envs.tabletop import physics as physics_lib
@@ -22,10 +27,11 @@ from vlatrace_jax.envs.tabletop import scene
 ENGINES = ("mujoco", "mjx")
 
 _FILM_SIZE = 320
+_MOST_GOALS = 2
 
 
 class World:
-  """Implements `env.DeviceEnv`. On `mjx`, its state stays on the device."""
+  """An `env.DeviceEnv` and `ProbedEnv`. On `mjx`, it stays on the device."""
 
   steps_per_second = scene.STEPS_PER_SECOND
   instances = scene.INSTANCES
@@ -61,21 +67,28 @@ class World:
     if not self._on_device:  # Or the first episodes would start less exactly.
       exact = jax.tree.map(np.float64, self._state.motion)
       self._state = self._state._replace(motion=exact)
-    self._fresh: dict[int, tuple[scene.Frame, np.ndarray]] = {}
+    self._briefs = [tasks[0].brief] * slots
+    self._score, self._goals = _unplayed(self._briefs)
+    self._fresh: dict[int, scene.Frame] = {}
+    self._fetched: scoring.Score | None = None
     self._qpos: np.ndarray | None = None
 
   @property
   def state(self) -> physics_lib.State:
     """Every slot's episode. Resets reach it together, in one transfer."""
     if self._fresh:
-      frames, goals = zip(*self._fresh.values(), strict=True)
       rows = np.full(self.slots, -1)
-      rows[list(self._fresh)] = np.arange(len(frames))
-      new = jax.tree.map(
-        lambda leaf: leaf[rows], physics_lib.at_rest(frames, np.stack(goals))
-      )
+      rows[list(self._fresh)] = np.arange(len(self._fresh))
+      score, tested = _unplayed([self._briefs[slot] for slot in self._fresh])
+      # With two goals, the score ends an episode. Nothing can lie on itself.
+      only = np.where(score.wanted[:, 1, None, None], 0, tested[:, 0])
+      state = physics_lib.at_rest(list(self._fresh.values()), only)
+      new = jax.tree.map(lambda leaf: leaf[rows], (state, score, tested))
       merge = _merge_on_device if self._on_device else _merge
-      self._state, self._fresh = merge(rows >= 0, new, self._state), {}
+      self._state, self._score, self._goals = merge(
+        rows >= 0, new, (self._state, self._score, self._goals)
+      )
+      self._fresh = {}
     return self._state
 
   @property
@@ -85,13 +98,24 @@ class World:
       self._qpos = np.asarray(self.state.motion.qpos)
     return self._qpos
 
-  def reset(self, slot: int, task: int, trial: int) -> None:
+  def reset(
+    self, slot: int, task: int, trial: int, brief: briefs.Brief | None = None
+  ) -> None:
     """Puts one slot at the start of an episode."""
-    self.place(slot, self._find_start(task, trial), self._tasks[task].goal)
+    brief = brief or self._tasks[task].brief
+    self.place(slot, self._find_start(task, trial), brief)
 
-  def place(self, slot: int, start: scene.Frame, goal: np.ndarray) -> None:
-    """Puts one slot at any start, with any goal."""
-    self._fresh[slot], self._qpos = (start, goal), None
+  def place(self, slot: int, start: scene.Frame, brief: briefs.Brief) -> None:
+    """Puts one slot at any start, with any brief."""
+    self._fresh[slot] = editing.apply(start, brief) if brief.changes else start
+    self._briefs[slot], self._qpos, self._fetched = brief, None, None
+
+  def verdict(self, slot: int) -> briefs.Verdict:
+    """Returns what a slot's episode has done."""
+    if self._fetched is None:
+      _, self._fetched = self.state, jax.device_get(self._score)
+    brief = self._briefs[slot]
+    return scoring.verdict(self._fetched, slot, brief, scene.OBJECTS)
 
   def step(self, actions: Any, counts: Any) -> env.Progress:
     """Executes each slot's actions, testing its goal after every one."""
@@ -104,14 +128,24 @@ class World:
     actions = xp.asarray(actions, xp.float32)
     counts = xp.asarray(counts, xp.int32)
     state, progress = self.state, physics_lib.no_progress(self.slots)
+    keep_score = _keep_score_on_device if self._on_device else _keep_score
     for action in xp.unstack(actions, axis=1):
-      state, progress = self._advance(state, progress, action, counts)
-    self._state, self._qpos = state, None
+      state, after = self._advance(state, progress, action, counts)
+      self._score, progress = keep_score(
+        self._score, self._goals, state, progress, after
+      )
+    self._state, self._qpos, self._fetched = state, None, None
     return progress
 
   def look(self, slots: Sequence[int], cameras: Sequence[str]) -> jax.Array:
     """Returns a row of pictures for every slot. Only `slots` need be drawn."""
-    return self._draw(slots, cameras, masks=False)
+    return self._draw(slots, cameras, masks=False)[0]
+
+  def look_with_masks(
+    self, slots: Sequence[int], cameras: Sequence[str]
+  ) -> tuple[jax.Array, jax.Array]:
+    """Returns the same pictures, and their instance masks."""
+    return self._draw(slots, cameras, masks=True)
 
   def observe(
     self,
@@ -122,17 +156,15 @@ class World:
   ) -> env.Observation:
     """Returns pictures, masks and proprioception, on the host."""
     rows = list(slots)
-
-    def drawn(masks: bool) -> np.ndarray:
-      if cameras:
-        return np.asarray(self._draw(rows, cameras, masks=masks))[rows]
-      shape = (len(rows), 0, self.image_size, self.image_size, 3)
-      return np.zeros(shape[:-1] if masks else shape, np.uint8)
-
+    shape = (len(rows), 0, self.image_size, self.image_size)
+    drawn = [np.zeros((*shape, 3), np.uint8), np.zeros(shape, np.uint8)]
+    if cameras:
+      both = self._draw(rows, cameras, masks=masks)
+      drawn = [np.asarray(it)[rows] for it in both]
     return env.Observation(
-      images=drawn(masks=False),
+      images=drawn[0],
       state=arm.proprioception(self.qpos[rows]),
-      masks=drawn(masks=True) if masks else None,
+      masks=drawn[1] if masks else None,
     )
 
   def film(self, slots: Sequence[int], cameras: Sequence[str]) -> np.ndarray:
@@ -154,7 +186,7 @@ class World:
 
   def _draw(
     self, slots: Sequence[int], cameras: Sequence[str], *, masks: bool
-  ) -> jax.Array:
+  ) -> Any:
     wanted = np.zeros(self.slots, bool)
     wanted[list(slots)] = True
     return _draw_slots(self.state.frame, wanted, _checked(cameras), masks)
@@ -165,6 +197,44 @@ def _checked(cameras: Sequence[str]) -> tuple[str, ...]:
     if camera not in scene.CAMERAS:
       raise errors.unknown("camera", camera, scene.CAMERAS)
   return tuple(cameras)
+
+
+def _unplayed(
+  played: Sequence[briefs.Brief],
+) -> tuple[scoring.Score, np.ndarray]:
+  """Returns the score at the start, and goals, `[slots, goals, 2, 2]`."""
+  score = scoring.start(played, len(scene.OBJECTS), _MOST_GOALS)
+  return score, np.stack([_encoded(brief.goals) for brief in played])
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoded(tested: tuple[briefs.Goal, ...]) -> np.ndarray:
+  first, second = tested if len(tested) > 1 else tested * 2
+  return np.stack([goals.encode(it.predicates) for it in (first, second)])
+
+
+def _keep_score(
+  score: scoring.Score,
+  tested: Any,
+  state: physics_lib.State,
+  before: env.Progress,
+  after: env.Progress,
+) -> tuple[scoring.Score, env.Progress]:
+  xp = state.motion.qpos.__array_namespace__()
+  holding = [
+    goals.reached(state.frame, state.motion.qvel, goal)
+    for goal in xp.unstack(tested, axis=1)
+  ]
+  score, ended = scoring.update(
+    score,
+    (after.steps > before.steps) & ~after.diverged,
+    contact.touching(state.motion.qpos),
+    xp.stack(holding, axis=1),
+  )
+  return score, after._replace(success=after.success | ended)
+
+
+_keep_score_on_device = jax.jit(_keep_score)
 
 
 def _merge(fresh: Any, new: Any, old: Any) -> Any:
@@ -178,9 +248,9 @@ _merge_on_device = jax.jit(_merge)
 @functools.partial(jax.jit, static_argnames=("cameras", "masks"))
 def _draw_slots(
   frames: scene.Frame, wanted: jax.Array, cameras: tuple[str, ...], masks: bool
-) -> jax.Array:
+) -> tuple[jax.Array, ...]:
   return blocks.map_wanted(
-    lambda frame: cameras_lib.draw(frame, cameras)[masks], wanted, frames
+    lambda frame: cameras_lib.draw(frame, cameras)[: 1 + masks], wanted, frames
   )
 
 

@@ -94,7 +94,7 @@ def load_and_act(folder: pathlib.Path, options: dict[str, Any]) -> Cost:
   call_seconds = time.perf_counter() - started
   if not np.isfinite(actions).all():
     raise FloatingPointError("The benchmark's actions are not finite.")
-  inputs = policy.prepare(query.instruction, query.images, query.state)
+  inputs = actor.inputs(query)
   batch = jax.tree.map(
     lambda x: x[None], (inputs, query.knockout, query.moment)
   )

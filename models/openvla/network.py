@@ -1,6 +1,8 @@
 """OpenVLA's network: Prismatic spells an action as seven greedy tokens."""
 
+from collections.abc import Callable
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from flax import nnx
@@ -125,15 +127,10 @@ class Network(nnx.Module):
   ) -> tuple[jax.Array, policy.Record]:
     """Decodes greedily against the prefill's cache. See `Policy.decode`."""
     given = (knockout, blocked_tokens)
-
-    # Every step feeds all six slots. Reading the weights is what a step costs,
-    # and the cache then never grows.
-    def choose(place: jax.Array, ids: jax.Array) -> jax.Array:
-      states, _ = self.follow(context, ids, *given, policy.Taps())
-      return ids.at[place].set(_best(self.logits(states[place])))
-
-    ids = jnp.full(ACTION_WIDTH, _best(self.logits(context.readout)))
-    ids = jax.lax.fori_loop(1, ACTION_WIDTH, choose, ids)
+    ids = _greedy(
+      self.logits(context.readout),
+      functools.partial(self.logits_at, context, *given),
+    )
     record: policy.Record = {}
     if taps.hidden or taps.attention:
       states, record = self.follow(context, ids, *given, taps)
@@ -143,8 +140,66 @@ class Network(nnx.Module):
         first = backbone.recorded(context.attention)
         first = jnp.pad(first, [(0, 0), (0, 0), (0, len(ids) - 1)])
         record["attention"] = jnp.concat([first, record["attention"]], axis=1)
-    values = to_values(self.config, _as_generated(context.prompt_end, ids))
-    return jnp.where((ids < 0).any(), jnp.nan, values)[None], record
+    chunk = _chunk(self.config, context, ids)
+    if knockout.blocked.dtype != bool:
+      # A choice has no slope, so a soft mask gets that of the expected value.
+      logits = self.logits(self.follow(context, ids, *given, policy.Taps())[0])
+      values = to_values(self.config, jnp.arange(logits.shape[-1]))
+      expected = (jax.nn.softmax(logits) * values).sum(axis=-1)
+      chunk += expected - jax.lax.stop_gradient(expected)
+    return chunk, record
+
+  def logits_at(
+    self,
+    context: Context,
+    knockout: knockout_lib.Knockout,
+    blocked_tokens: jax.Array | None,
+    place: jax.Array,
+    ids: jax.Array,
+  ) -> jax.Array:
+    """Scores every token as the one at a place, given the earlier ids."""
+    # Every step feeds all six slots. Reading the weights is what a step costs,
+    # and the cache then never grows.
+    given = (knockout, blocked_tokens, policy.Taps())
+    return self.logits(self.follow(context, ids, *given)[0][place])
+
+
+def decode_guided(
+  weights: tuple[Network, Network],
+  contexts: tuple[Context, Context],
+  knockout: knockout_lib.Knockout,
+  strength: jax.Array,
+) -> jax.Array:
+  """Implements `policy.TokenPolicy`."""
+  branches = list(zip(weights, contexts, strict=True))
+
+  def mixed(place: jax.Array, ids: jax.Array) -> jax.Array:
+    instructed, free = (
+      network.logits_at(context, knockout, None, place, ids)
+      for network, context in branches
+    )
+    return policy.guide(instructed, free, strength)
+
+  instructed, free = (it.logits(context.readout) for it, context in branches)
+  ids = _greedy(policy.guide(instructed, free, strength), mixed)
+  return _chunk(weights[0].config, contexts[0], ids)
+
+
+def _greedy(
+  first: jax.Array, later: Callable[[jax.Array, jax.Array], jax.Array]
+) -> jax.Array:
+  """Returns the likeliest ids, given the first logits and a way to the rest."""
+  return jax.lax.fori_loop(
+    1,
+    ACTION_WIDTH,
+    lambda place, ids: ids.at[place].set(_best(later(place, ids))),
+    jnp.full(ACTION_WIDTH, _best(first)),
+  )
+
+
+def _chunk(config: Config, context: Context, ids: jax.Array) -> jax.Array:
+  values = to_values(config, _as_generated(context.prompt_end, ids))
+  return jnp.where((ids < 0).any(), jnp.nan, values)[None]
 
 
 def to_values(config: Config, ids: jax.Array) -> jax.Array:

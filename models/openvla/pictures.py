@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-_CROPPED_AREA = 0.9
+CROPPED_SIDE = np.sqrt(0.9)
 
 
 def through_jpeg(image: np.ndarray) -> np.ndarray:
@@ -27,7 +27,7 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
 
 def crop(image: np.ndarray) -> np.ndarray:
   """Enlarges the middle 90% of the area, as `tf.image.crop_and_resize` does."""
-  size, side = len(image), np.sqrt(_CROPPED_AREA)
+  size, side = len(image), CROPPED_SIDE
   places = (size - 1) * (1 - side) / 2 + np.arange(size) * side
   before, share = places.astype(int), (places % 1).astype(np.float32)
   x = image.astype(np.float32) / 255

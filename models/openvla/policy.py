@@ -12,7 +12,9 @@ from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
+from vlatrace_jax.behaviour import patches
 from vlatrace_jax.models import base
+from vlatrace_jax.models import released
 from vlatrace_jax.models.openvla import backbone
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.openvla import oft
@@ -70,9 +72,12 @@ class Policy(base.Policy):
   ):
     super().__init__(weights)
     self._config, self._recipe = config, recipe
+    if not isinstance(config, oft.Config):  # It is a `policy.TokenPolicy`.
+      self.decode_guided = network.decode_guided
     self._tokenizer, self._choices = tokenizer, choices
     self._key = choices.key
-    self._by_key: dict[str, Policy] = {}
+    self._bilinear = False
+    self._twins: dict[tuple[str, bool], Policy] = {}
     self._size = config.backbone.dino.image_size
     settings: dict[str, Any] = {
       "readout": recipe.readout,
@@ -93,6 +98,11 @@ class Policy(base.Policy):
       settings=settings | {"dtype": dtype, "tokenizer": tokenizer.digest},
       origins=origins,
       direct_image_size=None if recipe.as_trained else self._size,
+      patches=patches.Geometry(
+        config.backbone.dino.grid,
+        float(pictures.CROPPED_SIDE) if recipe.center_crop else 1.0,
+      ),
+      actions_after_prefix=not isinstance(config, oft.Config),
       **described,
     )
 
@@ -100,17 +110,21 @@ class Policy(base.Policy):
     """Returns the same network with the statistics that fit a suite."""
     if not self.description.acts:
       return self
-    key = self._choices.resolve(suite)
-    if key in self._by_key:  # Suites that share a policy share its programs.
-      return self._by_key[key]
-    chosen = self._by_key[key] = copy.copy(self)
-    chosen._key = key
+    key = self._choices.resolve(released.TRAINED_ON.get(suite, suite))
+    # LIBERO-CF's evaluator sends pictures that it has resized itself.
+    bilinear = suite in released.TRAINED_ON and self._recipe.as_trained
+    if (key, bilinear) in self._twins:  # Then they share its programs too.
+      return self._twins[key, bilinear]
+    chosen = self._twins[key, bilinear] = copy.copy(self)
+    chosen._key, chosen._bilinear = key, bilinear
     reads_state = getattr(self._config, "state_width", 0)
     digest = self._choices.actions(key).digest(
       self._choices.state(key) if reads_state else None
     )
+    settings = {"unnorm_key": key, "norm_stats": digest}
+    settings |= {"resize": "bilinear"} if bilinear else {}
     chosen.description = dataclasses.replace(
-      self.description, suite_settings={"unnorm_key": key, "norm_stats": digest}
+      self.description, suite_settings=settings
     )
     return chosen
 
@@ -134,21 +148,27 @@ class Policy(base.Policy):
     """
     recipe, resized = self._recipe, []
     for image in policy.check_images(images, self.description):
-      image = pictures.through_jpeg(image) if recipe.as_trained else image
-      image = pictures.resize(image, self._size)
+      if self._bilinear:
+        image = base.resize_with_pad(image, self._size)
+      else:
+        image = pictures.through_jpeg(image) if recipe.as_trained else image
+        image = pictures.resize(image, self._size)
       resized.append(pictures.crop(image) if recipe.center_crop else image)
     scaled = None
     if width := getattr(self._config, "state_width", 0):
       state = policy.check_state(state, width)
       scaled = self._choices.state(self._key).normalize(state).astype("f4")
-    return policy.Inputs(np.stack(resized), *self.tokenize(instruction), scaled)
+    ids, roles = self.tokenize(instruction)
+    return policy.Inputs(np.stack(resized), ids, roles, scaled)
 
   def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
     """Prepares a picture, uncropped, and a text. OFT's state is mid-range."""
     width = getattr(self._config, "state_width", 0)
+    ids, roles = self._tokenizer.encode_neutral(text)
     return policy.Inputs(
       pictures.resize(image, self._size)[None],
-      *self._tokenizer.encode_neutral(text),
+      ids,
+      roles,
       np.zeros(width, np.float32) if width else None,
     )
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from PIL import Image
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
+from vlatrace_jax.behaviour import patches
 from vlatrace_jax.models import base
 from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.pi05 import network
@@ -82,6 +82,10 @@ class Policy(base.Policy):
       },
       acts=bool(config.expert_width),
       direct_image_size=None if reads_state else config.vision.image_size,
+      patches=patches.Geometry(config.vision.grid, padding_before=0.5),
+      denoising_steps=network.FLOW_STEPS,
+      action_values=len(statistics.actions.low),
+      actions_after_prefix=True,
       **described,
     )
 
@@ -109,17 +113,26 @@ class Policy(base.Policy):
     if recipe.resize_in_float:
       resized = base.resize_as_torch(images, size, centred=True)
     else:
-      resized = np.stack([_resize_with_pad(image, size) for image in images])
+      resized = np.stack(
+        [base.resize_with_pad(image, size) for image in images]
+      )
     return policy.Inputs(resized, *self._tokenizer.encode(instruction, spelled))
 
   def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
     """Prepares one picture and a text, with no other camera and no state."""
-    resized = _resize_with_pad(image, self._config.vision.image_size)
+    resized = base.resize_with_pad(image, self._config.vision.image_size)
     return policy.Inputs(resized[None], *self.tokenize(text))
 
   def tokenize(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns the ids and roles of a prompt without the state."""
     return self._tokenizer.encode(instruction)
+
+  def without_language(self, inputs: policy.Inputs) -> policy.Inputs:
+    """Zeroes and masks every prompt token, as LIBERO-CF does."""
+    return inputs._replace(
+      token_ids=np.zeros_like(inputs.token_ids),
+      text_roles=np.full_like(inputs.text_roles, Role.PADDING),
+    )
 
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of every token: cameras, padded prompt, actions."""
@@ -185,15 +198,3 @@ def _stack(
     frozenset(edges),
     frozenset(text),
   )
-
-
-def _resize_with_pad(image: np.ndarray, size: int) -> np.ndarray:
-  height, width, _ = image.shape
-  ratio = max(height, width) / size
-  fitted = (int(width / ratio), int(height / ratio))
-  canvas = Image.new("RGB", (size, size))
-  canvas.paste(
-    Image.fromarray(image).resize(fitted, Image.Resampling.BILINEAR),
-    ((size - fitted[0]) // 2, (size - fitted[1]) // 2),
-  )
-  return np.asarray(canvas)

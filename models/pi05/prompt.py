@@ -45,6 +45,10 @@ class Tokenizer:
         *(file, size, vocabulary),
       )
 
+  def spell(self, token_id: int) -> str:
+    """Returns a token as a text."""
+    return pieces.spell(self._pieces, token_id)
+
   def encode(
     self, instruction: str, state: np.ndarray | None = None
   ) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.spatial import transform
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
+from vlatrace_jax.behaviour import patches
 from vlatrace_jax.models import base
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.xvla import florence
@@ -115,6 +117,15 @@ class Policy(Encoder):
       },
       acts=True,
       absolute_actions=True,
+      patches=patches.Geometry(
+        math.isqrt(config.florence.view_tokens(self._size)),
+        padding_before=1.0,
+        turned=network.CAMERAS[1:],
+        leading=1,
+      ),
+      denoising_steps=config.steps,
+      action_values=network.ACTION_WIDTH // 2,  # One arm.
+      actions_after_prefix=True,
     )
 
   def prepare(

@@ -45,6 +45,10 @@ class Tokenizer:
     self._length = length
     self.digest = hashlib.sha256(content).hexdigest()
 
+  def spell(self, token_id: int) -> str:
+    """Returns a token as a text."""
+    return self._tokenizer.decode([token_id], skip_special_tokens=False).strip()
+
   def encode(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns a prompt's ids and roles. The model attends to its padding."""
     ids = self._tokenizer.encode(instruction, add_special_tokens=False).ids

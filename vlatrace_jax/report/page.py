@@ -3,22 +3,29 @@
 import base64
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
+import io
 import pathlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
+from matplotlib import axes as axes_lib
 from matplotlib import figure as figure_lib
+import numpy as np
 import pandas
+from PIL import Image
 
+from vlatrace_jax.report import latex
 from vlatrace_jax.report import style
 from vlatrace_jax.system import files
+from vlatrace_jax.system import lists
 
 NAME = "report.html"
-FIGURES = "figures"
+FIGURES, TABLES = "figures", "tables"
 
 _TEMPLATE = pathlib.Path(__file__).with_name("page.html")
 _DPI = 130
+_STRIP_HEIGHT = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +36,13 @@ class Figure:
     name: Of its files.
     caption: What it shows.
     draw: Draws it.
+    svg: A further file to write it to, from the report's folder.
   """
 
   name: str
   caption: str
   draw: Callable[[], figure_lib.Figure]
+  svg: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +54,16 @@ class Table:
     caption: What it shows.
     rows: Texts, under a row of headings.
     folded: Whether the page hides it until it is asked for.
+    anchors: The `Panel` that a cell leads to, by its row and column.
   """
 
   name: str
   caption: str
   rows: Sequence[Sequence[str]]
   folded: bool = False
+  anchors: Mapping[tuple[int, int], str] = dataclasses.field(
+    default_factory=dict
+  )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +73,65 @@ class Links:
   paths: Mapping[str, str]
 
 
+class Strip(NamedTuple):
+  """Frames of an episode side by side, as `strip` encodes them, or none."""
+
+  caption: str
+  jpeg: str
+
+
+class Panel(NamedTuple):
+  """What opens when a reader follows a point or a cell."""
+
+  anchor: str
+  title: str
+  paragraphs: Sequence[str]
+  strips: Sequence[Strip]
+
+
 Block = str | Figure | Table | Links
 
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-  """A heading, and paragraphs, figures and tables under it."""
+  """A heading, and paragraphs, figures and tables under it.
+
+  Attributes:
+    title: The heading.
+    blocks: Its content.
+    findings: What it adds to the top of the page.
+    panels: What its points and cells lead to.
+    stage: A heading that it shares with its neighbours.
+  """
 
   title: str
   blocks: Sequence[Block]
+  findings: Sequence[str] = ()
+  panels: Sequence[Panel] = ()
+  stage: str = ""
+
+
+class _Drawn(NamedTuple):
+  png: str
+  width: int
+  points: list[tuple[str, str, float, float]]  # Anchor, title, left and top.
+
+
+def link(
+  axes: axes_lib.Axes, x: float, y: float, anchor: str, title: str
+) -> None:
+  """Makes a point of a figure lead to a `Panel`."""
+  axes.text(x, y, title, url=anchor, visible=False, in_layout=False)
+
+
+def strip(frames: Sequence[np.ndarray]) -> str:
+  """Encodes frames side by side, small enough for a page to hold hundreds."""
+  if not len(frames):
+    return ""
+  image, file = Image.fromarray(np.concatenate(frames, axis=1)), io.BytesIO()
+  image.thumbnail((image.width, _STRIP_HEIGHT))
+  image.save(file, "JPEG", quality=85)
+  return base64.b64encode(file.getvalue()).decode()
 
 
 def publish(
@@ -77,7 +140,6 @@ def publish(
   sections: Sequence[Section],
   *,
   notes: Sequence[str],
-  made: Mapping[str, Any],
 ) -> list[pathlib.Path]:
   """Replaces a folder's report.
 
@@ -86,45 +148,72 @@ def publish(
     title: The page's.
     sections: Its body.
     notes: What a reader must know first.
-    made: How the results were made.
 
   Returns:
-    The figures' files.
+    The files of its figures and tables.
   """
-  figures = [b for it in sections for b in it.blocks if isinstance(b, Figure)]
-  saved = {figure.name: _save(folder / FIGURES, figure) for figure in figures}
+  written: list[pathlib.Path] = []
+  drawn = {}
+  for block in (block for section in sections for block in section.blocks):
+    if isinstance(block, Figure):
+      drawn[block.name] = _save_figure(folder, block, written)
+    elif isinstance(block, Table):
+      _save_table(folder / TABLES, block, written)
+  panels = {it.anchor: it for section in sections for it in section.panels}
+  # The baseline's frames are in many panels, and in the file once.
+  strips = dict.fromkeys(s.jpeg for it in panels.values() for s in it.strips)
   template = jinja2.Environment(
     autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
   ).from_string(_TEMPLATE.read_text(encoding="utf-8"))
   text = template.render(
     title=title,
-    sections=sections,
+    findings=[text for section in sections for text in section.findings],
     notes=notes,
-    made=made,
-    pictures={
-      name: base64.b64encode(png.read_bytes()).decode()
-      for name, (png, _) in saved.items()
-    },
+    sections=sections,
+    drawn=drawn,
+    panels=panels.values(),
+    strips={jpeg: number for number, jpeg in enumerate(filter(None, strips))},
   )
   files.write_text(folder / NAME, text)
-  return [file for pair in saved.values() for file in pair]
+  return written
 
 
-def write_csv(file: pathlib.Path, table: pandas.DataFrame) -> None:
-  """Publishes a table. A spreadsheet will not run a text as a formula."""
-  guarded = table.copy()
-  for name in table.select_dtypes(exclude=["number", "bool"]):
-    guarded[name] = table[name].replace(r"^([=+@\t\r-])", r"'\1", regex=True)
-  files.write_text(file, guarded.to_csv(index=False))
+def facts(name: str, caption: str, values: Mapping[str, Any]) -> Table:
+  """Lays out how something was made."""
+  rows = [[key, str(value)] for key, value in values.items()]
+  return Table(name, caption, [["what", "value"], *rows])
 
 
-def _save(folder: pathlib.Path, figure: Figure) -> list[pathlib.Path]:
-  written = []
+def _save_table(
+  folder: pathlib.Path, table: Table, written: list[pathlib.Path]
+) -> None:
+  written += [folder / f"{table.name}.{kind}" for kind in ("csv", "tex")]
+  lists.write(written[-2], pandas.DataFrame(table.rows), header=False)
+  files.write_text(written[-1], latex.table(table.rows, table.caption))
+
+
+def _save_figure(
+  folder: pathlib.Path, figure: Figure, written: list[pathlib.Path]
+) -> _Drawn:
+  png = folder / FIGURES / f"{figure.name}.png"
+  stamps: dict[pathlib.Path, dict[str, None]] = {
+    png: {},
+    png.with_suffix(".pdf"): {"CreationDate": None},
+  }
+  stamps |= {folder / figure.svg: {"Date": None}} if figure.svg else {}
   with matplotlib.rc_context(style.SETTINGS):
     drawn = figure.draw()
-    for kind, stamp in [("png", {}), ("pdf", {"CreationDate": None})]:
-      written.append(folder / f"{figure.name}.{kind}")
-      with files.replacing(written[-1]) as scratch:
-        drawn.savefig(scratch, format=kind, dpi=_DPI, metadata=stamp)
+    for file, stamp in stamps.items():
+      with files.replacing(file) as scratch:
+        drawn.savefig(scratch, format=file.suffix[1:], dpi=_DPI, metadata=stamp)
       drawn.set_layout_engine("none")  # It is laid out now.
-  return written
+  written += stamps
+  points = []
+  for axes in drawn.axes:
+    to_figure = axes.transData + drawn.transFigure.inverted()
+    for text in axes.texts:
+      if anchor := text.get_url():
+        x, y = to_figure.transform(text.get_position())
+        points.append((anchor, text.get_text(), 100 * x, 100 * (1 - y)))
+  width = round(100 * drawn.get_figwidth())
+  return _Drawn(base64.b64encode(png.read_bytes()).decode(), width, points)

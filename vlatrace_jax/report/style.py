@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from matplotlib import axes as axes_lib
 from matplotlib import figure as figure_lib
+from matplotlib import ticker
 import numpy as np
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -16,6 +18,7 @@ SETTINGS: Any = {
   "axes.spines.right": False,
   "legend.frameon": False,
   "pdf.fonttype": 42,
+  "svg.hashsalt": "vlatrace",
 }
 
 
@@ -35,6 +38,12 @@ def panels(
   size = (max(5.5, columns * width + 0.8), rows * height + 0.8)
   figure = figure_lib.Figure(size, layout="constrained")
   return figure, figure.subplots(rows, columns, squeeze=False, **shared)
+
+
+def layer_axis(axes: axes_lib.Axes, label: str = "layer") -> None:
+  """Marks whole numbers along the bottom."""
+  axes.set_xlabel(label)
+  axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
 
 
 def legend_below(figure: figure_lib.Figure, columns: int = 3) -> None:

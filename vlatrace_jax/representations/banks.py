@@ -89,8 +89,7 @@ def write(file: pathlib.Path, bank: Bank, about: Mapping[str, Any]) -> None:
     for layer, states in zip(bank.layers, stack, strict=True)
   }
   arrays[_METADATA] = json.dumps(metadata)
-  with files.replacing(file) as scratch, scratch.open("wb") as opened:
-    np.savez(opened, **arrays)
+  files.write_arrays(file, arrays)
 
 
 def read(file: pathlib.Path) -> Bank:

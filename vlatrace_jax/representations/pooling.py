@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vlatrace_jax import acting
+from vlatrace_jax import batching
 from vlatrace_jax import errors
 from vlatrace_jax import knockout
 from vlatrace_jax import policy
@@ -22,8 +22,10 @@ class Pooler:
 
   def __init__(self, model: policy.Encoder, batch_size: int | None = None):
     self._model = model
-    self.batch_size = acting.choose_batch_size(model.description, batch_size)
-    self._program = jax.jit(functools.partial(acting.for_each_row, self._pool))
+    self.batch_size = batching.choose_batch_size(model.description, batch_size)
+    self._program = jax.jit(
+      functools.partial(batching.for_each_row, self._pool)
+    )
 
   def __call__(self, samples: Sequence[samples_lib.Sample]) -> banks.Bank:
     """Returns the states after each layer."""
@@ -33,7 +35,7 @@ class Pooler:
       for index, sample in enumerate(samples)
     }
     pooled: dict[int, np.ndarray] = {}
-    for indices, batch in acting.batches(rows, self.batch_size):
+    for indices, batch in batching.batches(rows, self.batch_size):
       states = np.asarray(self._program(model.weights, *batch))
       pooled |= zip(indices.tolist(), states, strict=True)
     for index, states in pooled.items():

@@ -1,7 +1,9 @@
 """A CKA study's part of a report, made from its tables alone."""
 
 from collections.abc import Callable, Mapping, Sequence
+import dataclasses
 import functools
+import pathlib
 from typing import Any
 
 import pandas
@@ -9,7 +11,10 @@ import pandas
 from vlatrace_jax.report import page
 from vlatrace_jax.representations import comparing
 from vlatrace_jax.representations import figures
+from vlatrace_jax.representations import folder
+from vlatrace_jax.system import host
 
+_STAGE = "Stage 1: representations"
 _READING = (
   "Layer l is the output of the l-th block, counted from 0. Bands and brackets "
   "are 95% jackknife intervals over groups of samples. A floor is the 95th "
@@ -18,9 +23,31 @@ _READING = (
 )
 
 
-def of(tables: Mapping[str, pandas.DataFrame]) -> list[page.Section]:
+def stored(path: pathlib.Path) -> tuple[list[page.Section], list[str]]:
+  """Returns the sections and notes of a study's folder, finished or not."""
+  manifest = folder.Folder(path).manifest
+  texts = dict.fromkeys(["samples", "checkpoint", "first", "second"], str)
+  tables = {
+    name.removesuffix(".csv"): pandas.read_csv(
+      path / name, dtype=texts, keep_default_na=False, na_values=[""]
+    )
+    for name in manifest["outputs"]
+    if name.endswith(".csv") and "/" not in name
+  }
+  if not tables:
+    return [], [f"The CKA study in {path.name} has not finished."]
+  return of(tables, manifest), list(manifest["notes"])
+
+
+def of(
+  tables: Mapping[str, pandas.DataFrame], manifest: Mapping[str, Any]
+) -> list[page.Section]:
   """Returns the sections that a study's tables have rows for."""
-  sections = [page.Section("Samples", [_READING, sets(tables["sets"])])]
+  made = {**manifest["made"], "packages": host.describe(manifest["versions"])}
+  about = dataclasses.replace(
+    page.facts("cka_made", "Checkpoints", made), folded=True
+  )
+  sections = [page.Section("Samples", [_READING, sets(tables["sets"]), about])]
   if "cross_modal" in tables:
     table = tables["cross_modal"]
     caption = "CKA between the pooled vision and text states (Figure 2)."
@@ -44,14 +71,39 @@ def of(tables: Mapping[str, pandas.DataFrame]) -> list[page.Section]:
         "each layer of one checkpoint against each layer of another.",
       ),
     ]
-    sections.append(page.Section("Drift between checkpoints", blocks))
+    sections.append(
+      page.Section("Drift between checkpoints", blocks, _most(tables["drift"]))
+    )
   if "steps" in tables:
     blocks = _for_each_set(
       *(tables, "steps", figures.steps),
       "the mean over layers of CKA, by training step. 1 is no drift.",
     )
     sections.append(page.Section("Drift during training", blocks))
-  return sections
+  return [dataclasses.replace(it, stage=_STAGE) for it in sections]
+
+
+def _most(drift: pandas.DataFrame) -> list[str]:
+  """Names the view that changed most between the last two checkpoints."""
+  keys = ["samples", "first", "second"]
+  last = drift.merge(drift[keys].tail(1)).dropna(subset="debiased")
+  found = []
+  for row in last.nsmallest(1, "debiased").itertuples():
+    others = last[last["view"] != row.view]
+    apart = (others["debiased_low"] > row.debiased_high).all()
+    ends = f" (95% interval {row.debiased_low:.2f} to {row.debiased_high:.2f})"
+    found.append(
+      f"Representations: from {row.first} to {row.second} the {row.view} view "
+      f"changes most on {row.samples}, keeping a debiased CKA of "
+      f"{row.debiased:.2f}{ends if pandas.notna(row.debiased_low) else ''}"
+      + (
+        f" against a floor of {row.debiased_floor:.2f}."
+        if pandas.notna(row.debiased_floor)
+        else "."
+      )
+      + ("" if apart else " The data cannot tell it from every other view.")
+    )
+  return found
 
 
 def sets(table: pandas.DataFrame) -> page.Table:

@@ -18,6 +18,7 @@ from vlatrace_jax.representations import matching
 from vlatrace_jax.representations import sections
 from vlatrace_jax.system import files
 from vlatrace_jax.system import host
+from vlatrace_jax.system import lists
 
 _Views = Mapping[str, comparing.View]
 
@@ -93,7 +94,7 @@ def run(
       "made": made,
       "notes": results.notes,
     }
-    _publish(folder, results, made)
+    _publish(folder, results)
   return results
 
 
@@ -221,19 +222,16 @@ def _how_made(
   return made
 
 
-def _publish(
-  folder: folder_lib.Folder, results: Results, made: Mapping[str, str]
-) -> None:
+def _publish(folder: folder_lib.Folder, results: Results) -> None:
   folder.save()  # Tables without a manifest would pass for a user's own files.
   written = [folder.path / f"{name}.csv" for name in results.tables]
   for file, table in zip(written, results.tables.values(), strict=True):
-    page.write_csv(file, table)
+    lists.write(file, table)
   written += page.publish(
     folder.path,
     f"Representations: {folder.path.name}",
-    sections.of(results.tables),
+    sections.of(results.tables, folder.manifest),
     notes=results.notes,
-    made={**made, "packages": host.describe(folder.manifest["versions"])},
   )
   outputs = [it.relative_to(folder.path).as_posix() for it in written]
   for name in set(folder.manifest["outputs"]) - set(outputs):

@@ -10,6 +10,8 @@ from vlatrace_jax import conditions as conditions_lib
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy
+from vlatrace_jax import rollout
+from vlatrace_jax.behaviour import editing
 from vlatrace_jax.runs import store
 
 _ONE_FOR_EACH_SUITE = "one for each suite"
@@ -74,6 +76,9 @@ class Plan:
     policies: The one that plays each suite.
     pattern: Their checkpoints' name, if each suite has its own.
     own_settings: What else alters an episode, by the flag that sets it.
+    digests: The digest of each label's condition.
+    edits: The tasks that its edits apply to.
+    attention: What is recorded, as `recording.Attention.resolve` has it.
   """
 
   parts: Sequence[Part]
@@ -81,6 +86,9 @@ class Plan:
   policies: Mapping[str, policy.Policy]
   pattern: str | None
   own_settings: Mapping[str, Any]
+  digests: Mapping[str, str]
+  edits: editing.Catalog
+  attention: Mapping[str, Any]
 
   def __post_init__(self) -> None:
     first = self._described
@@ -130,13 +138,8 @@ class Plan:
     return {name: it for name, it in settings.items() if name not in own}
 
   @functools.cached_property
-  def digests(self) -> dict[str, str]:
-    """The digest of each label's knockout."""
-    return {c.label: c.knockout.digest() for c in self.conditions}
-
-  @functools.cached_property
   def distinct(self) -> dict[str, conditions_lib.Condition]:
-    """The first condition with each knockout, by its digest."""
+    """The first condition with each effect, by its digest."""
     first: dict[str, conditions_lib.Condition] = {}
     for condition in self.conditions:
       first.setdefault(self.digests[condition.label], condition)
@@ -145,10 +148,43 @@ class Plan:
   def keys(self) -> Iterator[store.Key]:
     """Yields every episode once, a condition at a time within each suite."""
     for part in self.parts:
-      for knockout in self.distinct:
+      name = part.suite.name
+      for digest, condition in self.distinct.items():
         for task in part.tasks:
-          for trial in range(part.trials):
-            yield store.Key(knockout, part.suite.name, task, trial)
+          if not condition.edit or (name, task) in self.edits[condition.edit]:
+            for trial in range(part.trials):
+              yield store.Key(digest, name, task, trial)
+
+  def episode(self, key: store.Key) -> rollout.Episode:
+    """Returns what is played for a key."""
+    condition = self.distinct[key.knockout]
+    edited = self.edits[condition.edit][key[1:3]] if condition.edit else None
+    brief = edited.brief if edited else None
+    return rollout.Episode(condition, key.task, key.trial, brief=brief)
+
+  def open(
+    self, part: Part, tasks: Sequence[int], slots: int | None
+  ) -> env.Env:
+    """Builds the world of some tasks, for all their edits too."""
+    edited = [
+      (task, it.brief)
+      for each in self.edits.values()
+      for (suite, task), it in each.items()
+      if suite == part.suite.name and task in tasks
+    ]
+    given: dict[str, Any] = {"edited": edited} if edited else {}
+    physics = self.own_settings["physics"]
+    return part.suite.open(tasks, physics=physics, slots=slots, **given)
+
+  def check_playable(self) -> None:
+    """Refuses what a suite would be found to lack in mid-sweep."""
+    for part in self.parts:
+      part.suite.check_ready(part.tasks, self._described.cameras)
+    suites = {part.suite.name: part.suite for part in self.parts}
+    for key in self.keys():
+      episode = self.episode(key) if key.trial == 0 else None
+      if episode and (self.attention or episode.condition.mask):
+        env.targets(suites[key.suite], key.task, episode.brief)
 
   def check_fits(self, record: store.Record) -> None:
     """Refuses whatever would alter an episode that a folder holds."""
@@ -159,8 +195,9 @@ class Plan:
     for label, digest in self.digests.items():
       if manifest.conditions.get(label, digest) != digest:
         raise errors.UserError(
-          f"{label} blocks other attention than it did in {record.folder}. Use "
-          "the same --checkpoint, or choose another --output_dir."
+          f"{label} is not what it was in {record.folder}. Use the same "
+          "--checkpoint, --edits and --guide_checkpoint, or choose another "
+          "--output_dir."
         )
     for part in self.parts:
       suite = part.suite
@@ -199,6 +236,11 @@ class Plan:
     manifest = record.manifest
     manifest.settings = dict(self.settings)
     manifest.conditions |= self.digests
+    manifest.attention = dict(self.attention) or manifest.attention
+    for digest, condition in self.distinct.items():
+      for (name, task), it in self.edits.get(condition.edit or "", {}).items():
+        tasks = manifest.edits.setdefault(digest, {}).setdefault(name, {})
+        tasks[str(task)] = _edit_as_stored(it)
     for part in self.parts:
       name = part.suite.name
       played = {key.task for key in record.entries if key.suite == name}
@@ -215,6 +257,9 @@ class Plan:
         **manifest.suites.get(name, {}),
         **self.suite_settings(part),
         "task_count": len(part.suite.tasks),
+        "task_names": [task.name for task in part.suite.tasks],
+        "tasks": manifest.suites.get(name, {}).get("tasks", {})
+        | {str(task): _task_as_stored(part.suite, task) for task in part.tasks},
         "published_rate": self.policies[name].description.published_rates.get(
           name
         ),
@@ -249,3 +294,28 @@ class Plan:
       yield
     finally:
       model.release()
+
+
+def _task_as_stored(suite: env.Suite, task: int) -> dict[str, Any]:
+  stored: dict[str, Any] = {"instruction": suite.tasks[task].instruction}
+  stored |= {"targets": [], "goals": {}}
+  if isinstance(suite, env.ProbedSuite):
+    brief, owners = suite.brief(task), suite.scenery(task).owners
+    targets = [owners.get(name, name) for name in brief.targets]
+    stored["targets"] = list(dict.fromkeys(filter(None, targets)))
+    for goal in brief.goals if brief.first_goal_ends else ():
+      subject = goal.predicates[0][1]
+      stored["goals"][goal.name] = {
+        "label": goal.label,
+        "subject": owners.get(subject, subject),
+      }
+  return stored
+
+
+def _edit_as_stored(edited: editing.Edited) -> dict[str, Any]:
+  return {
+    "instruction": edited.brief.instruction,
+    "goals": {it.name: it.predicates for it in edited.brief.goals},
+    "changes": [dataclasses.asdict(it) for it in edited.brief.changes],
+    "remark": edited.remark,
+  }

@@ -1,7 +1,7 @@
 """A run folder's record: its manifest, and a journal of finished episodes.
 
 Those two files are the truth; the tables and the report are made from them.
-An episode is stored under its knockout's digest, so labels that mean the same
+An episode is stored under its condition's digest, so labels that mean the same
 share it.
 """
 
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from vlatrace_jax import errors
 from vlatrace_jax.system import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 JOURNAL = "episodes.jsonl"
 EPISODES = "episodes.csv"
@@ -52,6 +52,8 @@ class Entry:
   error: str
   start: str
   run: int
+  reached: list[str] | None = None
+  touched: dict[str, int] | None = None
 
   @property
   def key(self) -> Key:
@@ -69,6 +71,14 @@ class Manifest:
   suites: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
   conditions: dict[str, str] = dataclasses.field(default_factory=dict)
   runs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+  edits: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+  attention: dict[str, Any] = dataclasses.field(default_factory=dict)
+  labels: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+  def played_in(self, digest: str, suite: str, tasks: Iterable[int]) -> list:
+    """Returns those of some tasks that a condition applies to."""
+    edited = self.edits.get(digest)
+    return [t for t in tasks if not edited or str(t) in edited.get(suite, ())]
 
 
 @dataclasses.dataclass
@@ -102,7 +112,7 @@ class Writer(Record):
     """Stores finished episodes durably."""
     new = {entry.key: entry for entry in entries}
     if new:
-      lines = [json.dumps(dataclasses.asdict(e)) + "\n" for e in new.values()]
+      lines = [json.dumps(vars(e)) + "\n" for e in new.values()]
       with (self.folder / JOURNAL).open("a", encoding="utf-8") as journal:
         journal.write("".join(lines))
         journal.flush()
@@ -150,6 +160,9 @@ def _read_manifest(file: pathlib.Path) -> Manifest:
     stored = json.loads(file.read_bytes())
     version = stored["format_version"]
     if version <= FORMAT_VERSION:
+      if version == 1:
+        stored |= {"edits": {}, "attention": {}, "labels": {}}
+      stored["format_version"] = FORMAT_VERSION
       fields = dataclasses.fields(Manifest)
       return Manifest(**{field.name: stored[field.name] for field in fields})
   except (ValueError, KeyError, TypeError) as error:

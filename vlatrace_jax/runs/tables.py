@@ -1,18 +1,21 @@
 """The tables of a run folder, and what must be said beside them."""
 
 import collections
+from collections.abc import Mapping
 import dataclasses
+import operator
 import pathlib
 
 import pandas
 
+from vlatrace_jax import conditions
 from vlatrace_jax import stats
 from vlatrace_jax.runs import store
-from vlatrace_jax.system import files
+from vlatrace_jax.system import lists
 
 _EPISODE_COLUMNS = (
   "condition suite task trial outcome steps hand_x hand_y hand_z device error "
-  "start"
+  "start touched reached"
 )
 _SUMMARY_COLUMNS = (
   "condition suite episodes successes rate ci_low ci_high errors tasks "
@@ -31,19 +34,23 @@ class Results:
     episodes: The rows of `episodes.csv`: every finished episode.
     summary: The rows of `summary.csv`: a rate for each complete cell.
     notes: What a reader of those rates must know.
+    tables: The rows of its other CSV files, by their names without the ending.
   """
 
   folder: pathlib.Path
   episodes: pandas.DataFrame
   summary: pandas.DataFrame
   notes: tuple[str, ...]
+  tables: Mapping[str, pandas.DataFrame] = dataclasses.field(
+    default_factory=dict
+  )
 
 
 def results(record: store.Record) -> Results:
   """Tabulates what a folder holds."""
-  cells, pending = _cells(record)
+  cells, pending = complete_cells(record)
   summary = pandas.DataFrame(
-    [_summarize(record, *cell, entries) for cell, entries in cells.items()],
+    [_summarize(record, *key, entries) for key, entries in cells.items()],
     columns=_SUMMARY_COLUMNS.split(),
   )
   notes = _notes(record, summary, cells, pending)
@@ -56,22 +63,11 @@ def publish(tabulated: Results) -> None:
     (store.EPISODES, tabulated.episodes),
     (store.SUMMARY, tabulated.summary),
   ]:
-    files.write_text(tabulated.folder / name, table.to_csv(index=False))
+    lists.write(tabulated.folder / name, table)
 
 
-def by_suite(summary: pandas.DataFrame) -> list[list[str]]:
-  """Lays rates out as the paper does, under a row of headings."""
-  suites = list(dict.fromkeys(summary["suite"]))
-  cells = {
-    (row.condition, row.suite): _cell(row) for row in summary.itertuples()
-  }
-  return [["condition", *suites]] + [
-    [label, *(cells.get((label, suite), "") for suite in suites)]
-    for label in dict.fromkeys(summary["condition"])
-  ]
-
-
-def _cell(row: pandas.Series) -> str:
+def cell(row: pandas.Series) -> str:
+  """Returns a row of the summary as a text."""
   text = "no rate"
   if row.episodes:
     text = (
@@ -85,20 +81,28 @@ def _cell(row: pandas.Series) -> str:
 
 def _episodes(record: store.Record) -> pandas.DataFrame:
   by_knockout = collections.defaultdict(list)
+  plain = operator.attrgetter(*_EPISODE_COLUMNS.split()[1:-2])
   for key in sorted(record.entries):
-    by_knockout[key.knockout].append(vars(record.entries[key]))
+    entry = record.entries[key]
+    by_knockout[key.knockout].append(
+      (
+        *plain(entry),
+        " ".join(entry.touched or ()),
+        ";".join(entry.reached or ()),
+      )
+    )
   rows = [
-    {"condition": label, **entry}
+    (label, *entry)
     for label, knockout in record.manifest.conditions.items()
     for entry in by_knockout[knockout]
   ]
   return pandas.DataFrame(rows, columns=_EPISODE_COLUMNS.split())
 
 
-_Cells = dict[tuple[str, str], list[store.Entry]]
+Cells = dict[tuple[str, str], list[store.Entry]]
 
 
-def _cells(record: store.Record) -> tuple[_Cells, set[tuple[str, str]]]:
+def complete_cells(record: store.Record) -> tuple[Cells, set[tuple[str, str]]]:
   """Returns each cell's episodes, and the cells that have some to come.
 
   Successes finish first, so a rate counts a request only once all of that
@@ -122,7 +126,7 @@ def _cells(record: store.Record) -> tuple[_Cells, set[tuple[str, str]]]:
       for tasks, trials in asked[knockout, suite]:
         keys = {
           store.Key(knockout, suite, task, trial)
-          for task in tasks
+          for task in manifest.played_in(knockout, suite, tasks)
           for trial in range(trials)
         }
         if keys <= record.entries.keys():
@@ -154,7 +158,7 @@ def _summarize(
 def _notes(
   record: store.Record,
   summary: pandas.DataFrame,
-  cells: _Cells,
+  cells: Cells,
   pending: set[tuple[str, str]],
 ) -> list[str]:
   notes = []
@@ -167,8 +171,8 @@ def _notes(
       )
     starts = {
       tuple((entry.task, entry.trial) for entry in entries)
-      for (_, of), entries in cells.items()
-      if of == name
+      for (label, of), entries in cells.items()
+      if of == name and not conditions.probes(label).get("edit")
     }
     if len(starts) > 1:
       notes.append(
@@ -196,6 +200,14 @@ def _notes(
         f"{published:.1%} published for this checkpoint. Find out why before "
         "you trust a knockout; start with `vlatrace doctor`."
       )
+  for label, digest in record.manifest.conditions.items():
+    for name, tasks in record.manifest.edits.get(digest, {}).items():
+      notes += [
+        f"{label} on {name} task {task} is scored against the old goal only: "
+        f"{edit['remark']}."
+        for task, edit in tasks.items()
+        if edit["remark"]
+      ]
   causes = collections.Counter(
     e.error for e in record.entries.values() if e.error
   )

@@ -10,6 +10,8 @@ from vlatrace_jax import errors
 
 FOLDER = "videos"
 
+_LEAST_HEIGHT = 256
+
 
 def stem(label: str, suite: str, task: int, trial: int) -> str:
   """Returns a video's name, without its outcome, valid on any file system."""
@@ -28,7 +30,8 @@ class Film:
 
   def __call__(self, pictures: np.ndarray) -> None:
     """Adds a frame of the cameras side by side."""
-    frame = np.concatenate(pictures, axis=1)
+    zoom = max(1, _LEAST_HEIGHT // pictures.shape[1])
+    frame = np.concatenate(pictures, axis=1).repeat(zoom, 0).repeat(zoom, 1)
     self._encoder = self._encoder or self._start(*frame.shape[:2])
     assert self._encoder.stdin is not None
     try:
@@ -38,8 +41,9 @@ class Film:
 
   def publish(self, outcome: str) -> None:
     """Finishes the file."""
-    self._stop()
-    self._scratch.replace(self._folder / f"{self._name}.{outcome}.mp4")
+    if self._encoder is not None:  # An unplayable episode has no frames.
+      self._stop()
+      self._scratch.replace(self._folder / f"{self._name}.{outcome}.mp4")
 
   def discard(self) -> None:
     """Cleans up after an episode that was cut short."""

@@ -1,10 +1,11 @@
 """The cache folder, and writes that a crash cannot leave half done."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 import contextlib
 import os
 import pathlib
 import re
+from typing import Any
 
 import filelock
 
@@ -57,6 +58,16 @@ def write_text(path: pathlib.Path, text: str) -> None:
   """Publishes a text file whole, or not at all."""
   with replacing(path) as scratch:
     scratch.write_text(text, encoding="utf-8")
+
+
+def write_arrays(
+  path: pathlib.Path, arrays: Mapping[str, Any], *, compressed: bool = False
+) -> None:
+  """Publishes an `.npz` file whole, or not at all."""
+  import numpy as np  # `--help` does without it.
+
+  with replacing(path) as scratch, scratch.open("wb") as stream:
+    (np.savez_compressed if compressed else np.savez)(stream, **arrays)
 
 
 def check_folder(flag: str, folder: pathlib.Path) -> None:

@@ -1,4 +1,4 @@
-"""Reads the lists that users type or save: CSV, JSON lines or a JSON array."""
+"""Lists that users type or open: CSV, JSON lines or a JSON array."""
 
 import codecs
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +11,7 @@ import re
 from typing import Any
 
 from vlatrace_jax import errors
+from vlatrace_jax.system import files
 
 _DELIMITERS = ",;\t|"
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -93,6 +94,14 @@ def read(
   if not rows:
     raise errors.UserError(f"{file} has no rows.")
   return rows
+
+
+def write(file: pathlib.Path, table: Any, *, header: bool = True) -> None:
+  """Publishes a DataFrame as CSV. A spreadsheet will run none of its texts."""
+  guarded = table.copy()
+  for name in table.select_dtypes(exclude=["number", "bool"]):
+    guarded[name] = table[name].replace(r"^([=+@\t\r-])", r"'\1", regex=True)
+  files.write_text(file, guarded.to_csv(index=False, header=header))
 
 
 def _plain(heading: str) -> str:

@@ -108,14 +108,15 @@ def _run_job(
   gl: str | None,
 ) -> None:
   scratch = output.parent
-  libero = suite.sources.libero
-  libero.path("envs/env_wrapper.py")
+  folder = suite.sources.more_objects  # LIBERO-CF's code knows its objects.
+  if folder is None or not (folder / "envs/env_wrapper.py").is_file():
+    folder = suite.sources.libero.path("envs/env_wrapper.py").parents[1]
   # The package alone: it may lie beside other packages, in site-packages.
   (scratch / "libero").mkdir()
-  (scratch / "libero/libero").symlink_to(libero.folder)
+  (scratch / "libero/libero").symlink_to(folder)
   # Without this file, importing LIBERO asks a question on stdin.
   (scratch / "config.yaml").write_text(
-    json.dumps({"assets": str(libero.folder / "assets")})
+    json.dumps({"assets": str(folder / "assets")})
   )
   np.save(scratch / "init.npy", rows)
   job = {

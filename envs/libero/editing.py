@@ -1,0 +1,97 @@
+"""Edits a start of a LIBERO scene, and lets it settle."""
+
+from collections.abc import Sequence
+import dataclasses
+
+import numpy as np
+from PIL import ImageColor
+
+from vlatrace_jax import errors
+from vlatrace_jax.behaviour import briefs
+from vlatrace_jax.envs.libero import bench as bench_lib
+from vlatrace_jax.envs.libero import mjcf
+from vlatrace_jax.envs.physics import controller
+from vlatrace_jax.envs.physics import engine
+
+_CLEARANCE, _FALLEN = 0.001, 0.1  # Metres.
+
+
+def check(changes: Sequence[briefs.Change], layout: mjcf.Layout) -> None:
+  """Refuses changes that no start can take."""
+  objects = dict(layout.objects)
+  for change in changes:
+    names = list(filter(None, [change.thing, change.other]))
+    if change.kind == "recolour":
+      colour(change.colour)
+      known = objects | dict(layout.fixtures)
+      if change.thing not in known:
+        raise errors.unknown("thing to recolour", change.thing, known)
+    elif fixed := [name for name in names if name not in objects]:
+      raise errors.UserError(
+        f"{fixed[0]} is fixed in place. Choose from: {', '.join(objects)}."
+      )
+
+
+def colour(name: str) -> tuple[float, ...]:
+  """Returns RGB from 0 to 1."""
+  try:
+    return tuple(value / 255 for value in ImageColor.getrgb(name)[:3])
+  except ValueError:
+    raise errors.UserError(
+      f"Unknown colour {name!r}. Use a name such as red, or #rrggbb."
+    ) from None
+
+
+def put_away(bench: bench_lib.Bench, name: str, number: int) -> None:
+  """Lays an object on the floor, far behind the cameras."""
+  bench.pose(name)[:2] = 10 + number, 0
+  bench.stand(name, 0.01)
+
+
+def apply(
+  start: engine.Start,
+  changes: Sequence[briefs.Change],
+  bench: bench_lib.Bench,
+  layout: mjcf.Layout,
+) -> engine.Start:
+  """Returns where a changed start comes to rest. The robot stays as it was."""
+  changes = [it for it in changes if it.kind != "recolour"]
+  if not changes:
+    return start
+  bench.load(start.qpos, start.fixture_pos, start.fixture_quat)
+  moved: list[str] = []
+  for number, change in enumerate(changes):
+    name, pose = change.thing, bench.pose(change.thing)
+    if change.kind == "remove":
+      put_away(bench, name, number)
+      moved = [it for it in moved if it != name]
+    elif change.kind == "move":
+      pose[:3] += (*change.offset, _CLEARANCE)
+      moved.append(name)
+    else:
+      pair = [name, change.other]
+      spots = [(bench.pose(it)[:2].copy(), bench.heights(it)[0]) for it in pair]
+      for it, (point, height) in zip(pair, spots[::-1], strict=True):
+        bench.pose(it)[:2] = point
+        bench.stand(it, height + _CLEARANCE)
+      moved += pair
+  for name in moved:
+    if others := bench.met(name):
+      other = others[0].replace("background", "the room")
+      raise briefs.UnplayableError(f"{name} and {other} overlap")
+  if not bench.settle():
+    raise briefs.UnplayableError("the edited scene does not settle")
+  for name in moved:
+    if bench.heights(name)[0] < layout.arena.region_height - _FALLEN:
+      raise briefs.UnplayableError(f"{name} fell off the table")
+
+  def joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    robot = controller.FINGERS.stop
+    return np.concatenate([old[:robot], new[robot:]])
+
+  return dataclasses.replace(
+    start,
+    qpos=joined(start.qpos, bench.data.qpos),
+    qvel=joined(start.qvel, bench.data.qvel),
+    seen_qpos=joined(start.seen_qpos, bench.data.qpos),
+  )

@@ -1,0 +1,263 @@
+"""Suites made of other task files than LIBERO's: LIBERO-CF's, and a user's."""
+
+from collections.abc import Mapping, Sequence
+import csv
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import pathlib
+import re
+from typing import Any
+
+import numpy as np
+
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax.behaviour import briefs
+from vlatrace_jax.envs.libero import bddl
+from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.envs.libero import drawing
+from vlatrace_jax.envs.libero import sources as sources_lib
+from vlatrace_jax.envs.libero import suite as suite_lib
+from vlatrace_jax.envs.physics import engine
+from vlatrace_jax.system import files
+from vlatrace_jax.system import lists
+
+_MOST_DRAWN = 2**32 - 1
+_CHECKOUT = "Point --libero_cf_root at a checkout of LIBERO-CF."
+
+
+class _FileSuite(suite_lib.Suite):
+  """Tasks whose files nobody has pinned, and whose starts may be missing."""
+
+  _absent: tuple[str, ...] = ()
+
+  def trials(self, task: int) -> int:
+    """Returns how many starts a task has."""
+    return _MOST_DRAWN if self._is_drawn(task) else super().trials(task)
+
+  def fingerprint(self, task: int, trial: int) -> str:
+    """Returns a digest that changes whenever the scene or the start does."""
+    text = super().fingerprint(task, trial) + self._contents(task)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+  def caveats(self, task: int) -> list[str]:
+    """Returns why a task's results cannot be compared with published ones."""
+    found = super().caveats(task)
+    if self._is_drawn(task):
+      found[0] = (
+        "it has no file of initial states, so starts were drawn from the task "
+        "file's regions" + "".join(f", without {it}" for it in self._absent)
+      )
+    return found
+
+  def check_ready(self, tasks: Sequence[int], cameras: Sequence[str]) -> None:
+    """Raises now if a file or a renderer would be found wanting later."""
+    for task in tasks:
+      if self._is_drawn(task):
+        drawing.supports(self._problem(task))
+      self.check(task, self.brief(task))
+    super().check_ready(tasks, cameras)
+
+  @functools.cached_property
+  def _contents(self) -> Any:
+    @functools.cache
+    def digest(task: int) -> str:
+      own = [self.task_file(task), self.init_file(task)]
+      blobs = [sources_lib.blob_id(it) for it in own if it.exists()]
+      return repr((blobs, [goal.predicates for goal in self.brief(task).goals]))
+
+    return digest
+
+  def _is_drawn(self, task: int) -> bool:
+    return not self._recording(task) and not self.init_file(task).exists()
+
+  def altered_files(self, task: int) -> dict[str, str]:
+    """Returns the checksums of LIBERO's files that are not as released."""
+    return self._altered(task)
+
+  def _find_altered(self, task: int) -> dict[str, str]:
+    used = self._assembly(self._layout(task)).files
+    pinned = {
+      f"{project.name}/{path}"
+      for project in (sources_lib.LIBERO, sources_lib.ROBOSUITE)
+      for path in project.pins
+    }
+    altered = self.sources.altered(used)
+    return {path: blob for path, blob in altered.items() if path in pinned}
+
+  def _warm_up_here(self, task: int, trial: int) -> engine.Start:
+    if not self._is_drawn(task):
+      return super()._warm_up_here(task, trial)
+    problem, warm_up = self._problem(task), self._warm_up(self._layout(task))
+    rng = np.random.RandomState([self.env_seed, task, trial])
+    fixtures = warm_up.place_fixtures(problem, rng)
+    row = drawing.draw(problem, warm_up.bench, fixtures, rng, self._absent)
+    return warm_up.run(row, *fixtures)
+
+
+class Counterfactual(_FileSuite):
+  """One of LIBERO-CF's suites (Fang et al., 2026), as its evaluator has it."""
+
+  # The evaluator renders segmentation too, which hides a lit burner.
+  _shows_burners = False
+
+  def __init__(
+    self, name: str, env_seed: int, root: files.PathLike | None, **others: Any
+  ):
+    self._root, self._labels = root, _labels()[name]
+    tasks = [
+      env.Task(it["task"], it["task"][len("01-") :].replace("_", " "))
+      for it in self._labels
+    ]
+    super().__init__(
+      name, env_seed, tasks, catalog.CF_MAX_STEPS[name], **others
+    )
+    if name == "libero_cf_spatial_focused":
+      self._absent = ("akita_black_bowl_1",)
+
+  @functools.cached_property
+  def folder(self) -> pathlib.Path:
+    """The checkout's folder that holds `bddl_files` and `conditions`."""
+    root = self._root or os.environ.get("LIBERO_CF_ROOT") or None
+    if root is None:
+      given = sources_lib.find(*self._roots).libero.folder
+    else:
+      given = files.user_path("--libero_cf_root", root)
+    for folder in (given / "libero/libero", given / "libero", given):
+      if (folder / "bddl_files" / self.name).is_dir():
+        return folder
+    raise errors.UserError(
+      f"{given} has no bddl_files/{self.name}. {_CHECKOUT}"
+    )
+
+  @functools.cached_property
+  def sources(self) -> sources_lib.Sources:
+    """LIBERO's and robosuite's files, and the checkout's further objects."""
+    usual = sources_lib.find(*self._roots)
+    return dataclasses.replace(usual, more_objects=self.folder)
+
+  @property
+  def present(self) -> list[int]:
+    """The tasks whose files the checkout has."""
+    tasks = range(len(self.tasks))
+    return [it for it in tasks if self._file(it).exists()] or list(tasks)
+
+  def task_file(self, task: int) -> pathlib.Path:
+    """Returns the path of a task's BDDL file."""
+    if not self._file(task).is_file():
+      raise errors.UserError(f"{self._file(task)} is missing. {_CHECKOUT}")
+    return self._file(task)
+
+  def init_file(self, task: int) -> pathlib.Path:
+    """Returns where a task's initial states are, if it has any."""
+    return self.folder / f"init_files/{self._stem(task)}.pruned_init"
+
+  def _file(self, task: int) -> pathlib.Path:
+    return self.folder / f"bddl_files/{self._stem(task)}.bddl"
+
+  def _make_brief(self, task: int) -> briefs.Brief:
+    # The task file's own goal and objects of interest are often stale.
+    file = self.folder / f"conditions/{self.name}.json"
+    conditions = _conditions(file, f"{self._stem(task)}.bddl")
+    labels = {
+      briefs.predicate(text): label
+      for label in (briefs.FAITHFUL, briefs.BIASED)
+      for text in self._labels[task][label].split(";")
+    }
+    return _with_conditions(self.tasks[task], conditions, labels, file)
+
+
+class Own(_FileSuite):
+  """A user's task file, or a folder of them."""
+
+  def __init__(self, path: pathlib.Path, env_seed: int, **others: Any):
+    self._files = sorted(path.glob("*.bddl")) if path.is_dir() else [path]
+    if not self._files:
+      raise errors.UserError(f"--suite={path} is a folder without .bddl files.")
+    tasks = [
+      env.Task(it.stem, bddl.read(it).language or catalog.instruction(it.stem))
+      for it in self._files
+    ]
+    # The prefix keeps LIBERO's own starts and published rates away from it.
+    name = f"own_{files.slug(path.stem)}"
+    super().__init__(
+      name, env_seed, tasks, max(catalog.MAX_STEPS.values()), **others
+    )
+
+  def task_file(self, task: int) -> pathlib.Path:
+    """Returns the path of a task's BDDL file."""
+    self._stem(task)
+    return self._files[task]
+
+  def init_file(self, task: int) -> pathlib.Path:
+    """Returns where a task's initial states are, if it has any."""
+    return self.task_file(task).with_suffix(".pruned_init")
+
+  def _read_recording(self, task: int) -> None:
+    """Returns none, since a recording could be of an earlier file."""
+
+  def _make_brief(self, task: int) -> briefs.Brief:
+    problem, file = self._problem(task), self.task_file(task)
+    listing = file.with_name("conditions.json")
+    if not listing.exists():
+      for fact in problem.goal:
+        problem.check_names(fact)
+      return super()._make_brief(task)
+    conditions = _conditions(listing, file.name)
+    labels = dict.fromkeys(conditions, briefs.BIASED)
+    labels |= dict.fromkeys(problem.goal, briefs.FAITHFUL)
+    return _with_conditions(self.tasks[task], conditions, labels, listing)
+
+
+@functools.cache
+def _labels() -> dict[str, list[dict[str, str]]]:
+  lines = (catalog.DATA / "libero_cf_labels.csv").read_text().splitlines()
+  by_suite: dict[str, list[dict[str, str]]] = {}
+  for row in csv.DictReader(lines[1:]):
+    by_suite.setdefault(row["suite"], []).append(row)
+  return by_suite
+
+
+def _conditions(file: pathlib.Path, key: str) -> list[briefs.Predicate]:
+  try:
+    stored = json.loads(lists.text_of(file))
+    (texts,) = [
+      it
+      for name, it in stored.items()
+      if re.search(f"(^|/){re.escape(key)}$", name)
+    ]
+    if isinstance(texts, list) and texts:
+      return list(dict.fromkeys(map(briefs.predicate, texts)))
+  except json.JSONDecodeError as error:
+    raise errors.UserError(
+      f"Line {error.lineno} of {file} is not valid JSON: {error.msg}."
+    ) from None
+  except errors.UserError:
+    raise
+  except (AttributeError, ValueError):
+    pass
+  raise errors.UserError(
+    f'{file} must map {key} once to a list such as ["on bowl_1 plate_1"].'
+  )
+
+
+def _with_conditions(
+  task: env.Task,
+  conditions: Sequence[briefs.Predicate],
+  labels: Mapping[briefs.Predicate, str],
+  file: pathlib.Path,
+) -> briefs.Brief:
+  goals = tuple(
+    briefs.Goal(" ".join(it), (it,), labels.get(it, briefs.OTHER))
+    for it in conditions
+  )
+  brief = briefs.Brief(task.instruction, goals, (), first_goal_ends=True)
+  if not brief.asked:
+    asked = [" ".join(it) for it in labels if labels[it] == briefs.FAITHFUL]
+    raise errors.UserError(
+      f"{file} lacks what {task.name} asks for. Add {' or '.join(asked)}."
+    )
+  return dataclasses.replace(brief, targets=briefs.names_in(brief.asked))

@@ -1,0 +1,65 @@
+"""Edits a start. All stays flat on the table, so nothing needs to settle."""
+
+from collections.abc import Sequence
+
+import mujoco
+import numpy as np
+
+from vlatrace_jax import errors
+from vlatrace_jax.behaviour import briefs
+from vlatrace_jax.envs.tabletop import arm
+from vlatrace_jax.envs.tabletop import goals
+from vlatrace_jax.envs.tabletop import scene
+
+_OUT_OF_SIGHT = 6.0  # Metres along x, behind both cameras.
+_DEEPEST = 1e-3
+
+
+def check(changes: Sequence[briefs.Change]) -> None:
+  """Refuses changes that no start can take."""
+  for change in changes:
+    if change.kind == "recolour":
+      if change.thing not in scene.OBJECTS:
+        raise errors.unknown("object to recolour", change.thing, scene.OBJECTS)
+      if change.colour not in scene.COLORS:
+        raise errors.unknown("colour", change.colour, scene.COLORS)
+
+
+def apply(start: scene.Frame, brief: briefs.Brief) -> scene.Frame:
+  """Returns a start with a brief's changes, or raises if it is unplayable."""
+  frame = scene.Frame(*map(np.copy, start))
+  views = [*scene.object_positions(frame.qpos)[:, :2], *frame.places]
+  points = dict(zip(scene.ITEMS, views, strict=True))
+  for change in brief.changes:
+    point = points[change.thing]
+    if change.kind == "move":
+      point += change.offset
+      if ((point < arm.LOWEST[:2]) | (point > arm.HIGHEST[:2])).any():
+        raise briefs.UnplayableError(f"{change.thing} is out of reach")
+    elif change.kind == "swap":
+      other = points[change.other]
+      point[:], other[:] = other.copy(), point.copy()
+    elif change.kind == "remove":
+      point[:] = _OUT_OF_SIGHT + scene.ITEMS.index(change.thing), 0
+    else:
+      colour = list(scene.COLORS).index(change.colour)
+      frame.colors[scene.OBJECTS.index(change.thing)] = colour
+  if overlapping := _overlapping(frame):
+    raise briefs.UnplayableError(f"{' and '.join(overlapping)} overlap")
+  for goal in brief.goals:
+    if goals.survey(frame, goals.encode(goal.predicates)).placed.all():
+      raise briefs.UnplayableError(f"the {goal.name} goal holds from the start")
+  return frame
+
+
+def _overlapping(frame: scene.Frame) -> list[str]:
+  if np.linalg.norm(np.subtract(*frame.places)) < 2 * scene.PLACE_RADIUS:
+    return list(scene.PLACES)
+  model = scene.model()
+  data = mujoco.MjData(model)
+  data.qpos[:] = frame.qpos
+  mujoco.mj_kinematics(model, data)
+  mujoco.mj_collision(model, data)
+  pairs = scene.instance_of_geom()[data.contact.geom]
+  deep = pairs[data.contact.dist < -_DEEPEST]
+  return [scene.INSTANCES[it] for it in sorted(deep[0])] if len(deep) else []

@@ -1,0 +1,193 @@
+"""Runs the whole evidence chain as one study, and writes its report.
+
+CKA, knockouts, attention localization, masking, editing and the counterfactual
+test share one folder and their baselines. With no flags it traces the built-in
+pi05-tiny on the tabletop. Run the same command again to resume it.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from absl import flags
+
+from vlatrace_jax import errors
+from vlatrace_jax import models
+from vlatrace_jax.experiments import cka
+from vlatrace_jax.experiments import command
+from vlatrace_jax.experiments import common_flags
+from vlatrace_jax.experiments import counterfactual
+from vlatrace_jax.experiments import edit
+from vlatrace_jax.experiments import localize
+from vlatrace_jax.experiments import sweeping
+
+if TYPE_CHECKING:
+  from vlatrace_jax import env
+
+PROBES = ("cka", "localize", "knockout", "mask", "edit", "counterfactual")
+
+_OF_CKA = (
+  *("sample_count", "seed", "dtype", "tokenizer"),
+  *("libero_root", "robosuite_root"),
+)
+
+_log = logging.getLogger("vlatrace_jax.trace")
+
+
+class Step(NamedTuple):
+  """One probe's sweep: its suites, and its other arguments for `sweep.run`."""
+
+  probe: str
+  suites: list[env.Suite]
+  given: dict[str, Any]
+
+
+def _define(values: flags.FlagValues) -> None:
+  sweeping.define(
+    values,
+    conditions="baseline,prefill,gen_no_text,gen_no_image",
+    windows="all,3",
+    trials=None,
+    output_dir="runs/trace",
+  )
+  values["trials"].help += " By default 20, or 8 for a small model."
+  localize.define_attention(values)
+  counterfactual.define_guidance(values)
+  lists = [
+    ("probes", None, f"Any of {', '.join(PROBES)}. By default all that fit."),
+    ("masks", None, "The visual masks. By default the paper's 14."),
+    (
+      *("stages", None),
+      "The checkpoints that CKA compares, such as C0,C1,C2. By default a "
+      "built-in model's three, else --earlier_checkpoint and --checkpoint.",
+    ),
+    ("samples", None, "As for `vlatrace cka`. By default the suites."),
+    (
+      *("counterfactual_suite", None),
+      "By default tabletop_cf for a small model, and LIBERO-CF's four if there "
+      "is a --libero_cf_root.",
+    ),
+  ]
+  for name, default, text in lists:
+    flags.DEFINE_list(name, default, text, flag_values=values)
+  flags.DEFINE_integer(
+    "sample_count", None, "As for `vlatrace cka`.", flag_values=values
+  )
+  flags.DEFINE_boolean(
+    "dry_run",
+    False,
+    "Print the episodes, time a few steps to estimate the memory and time that "
+    "they need, and write nothing.",
+    flag_values=values,
+  )
+
+
+def _main(values: flags.FlagValues) -> int:
+  from vlatrace_jax import sweep
+  from vlatrace_jax.experiments import estimating
+  from vlatrace_jax.report import folders
+
+  probes = values.probes or PROBES
+  for probe in probes:
+    if probe not in PROBES:
+      raise errors.unknown("probe", probe, PROBES)
+  if values.trials is None:
+    values.set_default("trials", 8 if sweeping.is_small(values) else 20)
+  names = sweeping.suite_names(values, small=["tabletop_goal"])
+  every = [
+    *values.conditions,
+    *(values.masks or ()),
+    *counterfactual.guided(values),
+  ]
+  policy, suites = sweeping.load(values, names, every)
+  steps = [
+    step
+    for probe in PROBES[1:]
+    if probe in probes and (step := _step(probe, values, policy, suites))
+  ]
+  if not steps:
+    raise errors.UserError("For CKA alone, run `vlatrace cka`.")
+  stages = _stages(values) if "cka" in probes else None
+  # What would be refused hours from now is refused first.
+  plans = estimating.plans(policy, steps)
+  if values.dry_run:
+    estimating.report(plans, values, bool(localize.earlier_checkpoint(values)))
+    return 0
+  if stages:
+    _log.info("\n== cka ==")
+    cka.run(
+      stages,
+      values.samples or (None if sweeping.is_small(values) else names),
+      output_dir=os.path.join(values.output_dir, folders.CKA),
+      **{name: getattr(values, name) for name in _OF_CKA},
+    )
+  for step in steps:
+    _log.info("\n== %s ==", step.probe)
+    if step.probe == "localize":
+      localize.run_earlier(values, step.suites, step.given)
+    results = sweep.run(
+      policy, step.suites, **step.given, report=step is steps[-1]
+    )
+  return sweeping.finish(results)
+
+
+def _step(
+  probe: str, values: flags.FlagValues, policy: Any, suites: list[env.Suite]
+) -> Step | None:
+  from vlatrace_jax import policy as policy_lib
+  from vlatrace_jax.behaviour import masking
+
+  given = sweeping.arguments(values)
+  if probe != "counterfactual":
+    given |= {"guide": None, "labels": None}
+  if probe != "knockout":
+    given |= {"windows": ["all"], "heads": ["all"], "videos": 0}
+  if probe == "localize":
+    labels, given["attention"] = ["baseline"], localize.attention(values)
+  elif probe == "knockout":
+    labels = values.conditions
+  elif probe == "mask":
+    labels = values.masks or list(masking.OF_THE_PAPER)
+  elif probe == "edit":
+    labels = edit.listed(values, suites)[0]
+    if not labels:
+      return _skip(values, probe, "no edit is for these tasks; see --edits")
+  else:
+    names = values.counterfactual_suite
+    if not names and sweeping.is_small(values):
+      names = counterfactual.TABLETOP
+    elif not names and (values.libero_cf_root or os.getenv("LIBERO_CF_ROOT")):
+      names = counterfactual.HEADLINE
+    if not names:
+      return _skip(values, probe, "it needs --libero_cf_root")
+    seed = policy_lib.for_suite(policy, suites[0].name).description.env_seed
+    suites = common_flags.load_suites(values, names, seed)
+    labels = [*counterfactual.CONTROLS, *counterfactual.guided(values)]
+  return Step(probe, suites, given | {"conditions": ["baseline", *labels]})
+
+
+def _stages(values: flags.FlagValues) -> list[str] | None:
+  from vlatrace_jax.models import released
+  from vlatrace_jax.models.tiny import folder
+
+  name = values.checkpoint or models.DEFAULT
+  if values.stages or name in folder.BUILT_IN:
+    return values.stages or [name]
+  if released.SUITE in os.fspath(released.address(name)):
+    return _skip(values, "cka", "it needs --stages, as each suite has a model")
+  return [*filter(None, [localize.earlier_checkpoint(values)]), name]
+
+
+def _skip(values: flags.FlagValues, probe: str, reason: str) -> Any:
+  if values.probes:
+    raise errors.UserError(f"--probes names {probe}, but {reason}.")
+  _log.warning("%s is left out: %s.", probe, reason)
+
+
+COMMAND = command.Command("trace", __doc__, _define, _main)
+
+if __name__ == "__main__":
+  sys.exit(COMMAND.run(sys.argv[1:]))

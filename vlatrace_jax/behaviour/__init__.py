@@ -1,0 +1,1 @@
+"""What the behaviour probes do to an episode, and what they keep of it."""

@@ -1,0 +1,59 @@
+"""Rates with intervals, as columns of a table and as points in a figure."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from matplotlib import figure as figure_lib
+import numpy as np
+
+from vlatrace_jax.report import run as run_lib
+from vlatrace_jax.report import style
+from vlatrace_jax.report import wording
+
+_ENDS = ("", "_low", "_high")
+
+
+def rate(
+  name: str, among: Sequence[Any], counts: Callable[[Any], bool]
+) -> dict[str, float]:
+  """Returns the columns `NAME`, `NAME_low` and `NAME_high`."""
+  values = run_lib.share(sum(map(counts, among)), among)
+  return {name + end: it for end, it in zip(_ENDS, values, strict=True)}
+
+
+def text(row: Mapping[Any, Any], name: str) -> str:
+  """Returns those columns as a cell."""
+  return wording.percent(*(row[name + end] for end in _ENDS))
+
+
+def figure(
+  names: Sequence[str],
+  rows: Sequence[Mapping[Any, Any]],
+  panels: Mapping[str, Mapping[str, str]],
+) -> figure_lib.Figure:
+  """Draws a line for each row, given each panel's columns with their titles."""
+  drawn, (grid,) = style.panels(
+    1, len(panels), 7.5 / len(panels), 0.36 * len(rows) + 0.3, sharey=True
+  )
+  places = np.arange(len(rows))
+  for axes, (title, columns) in zip(grid, panels.items(), strict=True):
+    for number, (name, label) in enumerate(columns.items()):
+      value, low, high = (
+        100 * np.array([row[name + end] for row in rows]) for end in _ENDS
+      )
+      axes.errorbar(
+        value,
+        places + 0.24 * (number - (len(columns) - 1) / 2),
+        xerr=np.maximum([value - low, high - value], 0),
+        **style.series(number) | {"markersize": 5},
+        linestyle="none",
+        elinewidth=0.8,
+        label=label,
+      )
+    axes.set(
+      xlim=(-3, 103), ylim=(len(rows) - 0.5, -0.5), xlabel=f"{title} (%)"
+    )
+    axes.set_yticks(places, names)
+    axes.hlines(places[1:] - 0.5, -3, 103, color="0.9", linewidth=0.6)
+  style.legend_below(drawn)
+  return drawn

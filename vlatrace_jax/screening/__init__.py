@@ -1,0 +1,1 @@
+"""Ranks knockouts by how far they move the actions, without a simulator."""
