@@ -15,12 +15,15 @@ from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
 
+_PROBES = ("attention", "libero_attention", "trace", "report", "screen")
+
 
 def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_list(
     "parts",
     "libero",
-    "Any of libero, tabletop, tabletop_memory, cka, and for a family at full "
+    "Any of libero, tabletop, tabletop_memory, cka, attention, "
+    "libero_attention, trace, report, screen, and for a family at full "
     "size full_size (π0.5), full_size_openvla and full_size_xvla. Those write "
     "random weights, need up to 16 GB of disk and 20 GB of memory, and run in "
     "bfloat16 unless --dtype is given.",
@@ -150,12 +153,20 @@ def _cka(values: flags.FlagValues) -> None:
   )
 
 
+def _probes(name: str, _: flags.FlagValues) -> None:
+  from vlatrace_jax.experiments.benchmarks import probes
+
+  for line in getattr(probes, name)():
+    print(line, flush=True)
+
+
 def _main(values: flags.FlagValues) -> int:
   parts: dict[str, Callable[[flags.FlagValues], None]] = {
     "libero": _libero,
     "tabletop": _tabletop,
     "tabletop_memory": _tabletop_memory,
     "cka": _cka,
+    **{name: functools.partial(_probes, name) for name in _PROBES},
     "full_size": functools.partial(_full_size, "pi05"),
     "full_size_openvla": functools.partial(_full_size, "openvla"),
     "full_size_xvla": functools.partial(_full_size, "xvla"),

@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 
 from tests import torch_files
+from vlatrace_jax import acting
+from vlatrace_jax import conditions
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models.checkpoints import random_shards
@@ -64,8 +66,9 @@ def write_oft(folder, key="libero_spatial_no_noops", step="latest"):
   return folder
 
 
-def write_xvla(folder):
-  xvla.write(folder, XVLA, catalog.all_instructions(), image_size=64, horizon=4)
+def write_xvla(folder, image_size=64):
+  sentences = catalog.all_instructions()
+  xvla.write(folder, XVLA, sentences, image_size=image_size, horizon=4)
   return folder
 
 
@@ -74,3 +77,14 @@ WRITERS = {
   "openvla_oft": write_oft,
   "xvla": write_xvla,
 }
+
+
+def query(policy, label="baseline", text="open the drawer", seed=0):
+  described, rng = policy.description, np.random.RandomState(seed)
+  return acting.Query(
+    text,
+    rng.randint(0, 256, (len(described.cameras), 32, 32, 3), np.uint8),
+    np.linspace(0, 1, 8),
+    conditions.parse(label, described.stack).knockout,
+    acting.moment(0, "", 0, 0, 0),
+  )

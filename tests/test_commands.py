@@ -24,7 +24,8 @@ def test_help_shows_one_commands_flags_without_loading_jax(name):
     check=True,
   )
   assert done.stdout.startswith(f"Usage: vlatrace {name}")
-  assert ("--windows" in done.stdout) == (name == "knockout")
+  assert ("--windows" in done.stdout) == ("--physics" in done.stdout)
+  assert ("--family" in done.stdout) == (name == "train")
   imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
   assert "absl.flags" in imported
   assert not {"jax", "mujoco", "numpy"} & imported
@@ -127,6 +128,25 @@ def test_bad_input_is_named_and_nothing_is_written(
     ("train --family=openvla --planted_layer=1", "needs an action expert"),
     ("train --stages=c2 --checkpoint=openvla-tiny/c1", "--family=openvla"),
     ("train --stages=c2 --checkpoint=nowhere", "is no small model"),
+    ("knockout --top=3", "--top needs --ranking"),
+    ("knockout --ranking=nowhere", "Run `vlatrace screen` first"),
+    ("knockout --flagfile=table1", "The built-in ones are"),
+    ("mask --conditions=target_grey", "condition 'target_grey'"),
+    ("edit --conditions=edit=ketchup", "is for libero_10 task 0"),
+    ("edit --conditions=edit=blue_cub", "Did you mean 'blue_cube'"),
+    ("edit --suite=tabletop_long", "No edit of the built-in list"),
+    ("edit --edits=nowhere.csv", "does not exist"),
+    ("localize --layers=6", "from 0 to 5"),
+    ("localize --checkpoint=openvla-tiny --camera=wrist", "--camera 'wrist'"),
+    ("counterfactual --guidance=high", "a weight such as"),
+    ("counterfactual --guide_checkpoint=pi05-tiny/c1", "need each other"),
+    ("screen --conditions=target_black", "Only knockouts are screened"),
+    ("screen --methods=fast", "method 'fast'"),
+    ("trace --probes=masks", "Did you mean 'mask'"),
+    ("trace --masks=arm", "condition 'arm'"),
+    ("trace --probes=edit --suite=tabletop_long", "no edit is for these"),
+    ("report", "Name a run folder"),
+    ("report nowhere", "is no run folder"),
     ("download calvin", "download 'calvin'"),
     ("settle --suite=libero_10 --tasks=12", "task=12"),
     ("benchmark --parts=speed", "part 'speed'"),

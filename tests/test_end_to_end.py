@@ -65,7 +65,7 @@ def test_an_installed_sweep_compiles_nothing_for_more_conditions(
     return {file.name for file in (tmp_path / "cache/programs").iterdir()}
 
   programs = sweep("--conditions=baseline --videos=1")
-  assert any("act_on_batch" in name for name in programs)
+  assert any("for_each_row" in name for name in programs)
   assert sweep("--conditions=prefill+gen_no_image --windows=all,1") == programs
   folder = tmp_path / "runs/knockout"
   episodes = pandas.read_csv(folder / store.EPISODES)

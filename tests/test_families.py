@@ -44,21 +44,10 @@ def actor(request, folders):
   return acting.Actor(policy, 1), policy
 
 
-def query(policy, label, text="open the drawer", seed=0):
-  described, rng = policy.description, np.random.RandomState(seed)
-  return acting.Query(
-    text,
-    rng.randint(0, 256, (len(described.cameras), 32, 32, 3), np.uint8),
-    np.linspace(0, 1, 8),
-    conditions.parse(label, described.stack).knockout,
-    acting.moment(0, "", 0, 0, 0),
-  )
-
-
 def test_a_batch_of_mixed_prompts_and_knockouts_equals_single_runs(actor):
   alone, policy = actor
   queries = [
-    query(policy, label, "put the bowl on the plate " * repeats, seed)
+    families.query(policy, label, "put the bowl on the plate " * repeats, seed)
     for seed, (label, repeats) in enumerate(
       [
         ("baseline", 1),
@@ -82,7 +71,9 @@ def test_cutting_every_path_removes_the_pictures_exactly(actor):
     "xvla": None,
   }[policy.description.family]
   for label in filter(None, ["baseline", "gen_no_image", blind]):
-    chunks = alone.act([query(policy, label, seed=seed) for seed in range(8)])
+    chunks = alone.act(
+      [families.query(policy, label, seed=seed) for seed in range(8)]
+    )
     assert (np.ptp(chunks, axis=0).max() == 0) == (label == blind), label
 
 
@@ -92,7 +83,7 @@ def test_bfloat16_stays_close(folders):
       models.load(folders[name], dtype=it) for it in ("float32", "bfloat16")
     ]
     exact, rough = (
-      acting.Actor(it).act([query(it, "baseline")])[0] for it in both
+      acting.Actor(it).act([families.query(it, "baseline")])[0] for it in both
     )
     assert 0 < np.abs(exact - rough)[:, :3].max() < 0.1
     assert both[0].digest == both[1].digest
@@ -134,7 +125,9 @@ def test_openvlas_tokens_and_values():
 def test_a_broken_network_gives_no_action(folders):
   policy = models.load(folders["openvla"])
   policy.weights.head[...] = policy.weights.head[...].at[5].set(jnp.nan)
-  assert np.isnan(acting.Actor(policy).act([query(policy, "baseline")])).all()
+  assert np.isnan(
+    acting.Actor(policy).act([families.query(policy, "baseline")])
+  ).all()
 
 
 def test_a_window_counts_the_layers_of_its_own_stack(folders):

@@ -43,10 +43,12 @@ def test_prompts_come_from_file_names_in_the_benchmarks_order():
   )
 
 
+@pytest.mark.parametrize("env_seed", [0, 7])
 @pytest.mark.parametrize("name", SHIPPED)
-def test_fifty_distinct_starts_are_shipped_for_every_task(name):
-  suite = envs.load(name)
+def test_fifty_distinct_starts_are_shipped_for_every_task(name, env_seed):
+  suite = envs.load(name, env_seed)
   for task in range(10):
+    assert starts.path(starts.SHIPPED, name, env_seed, task).exists()
     assert suite.trials(task) == 50
     every = [suite.start(task, trial) for trial in range(50)]
     assert len({start.qpos.tobytes() for start in every}) == 50

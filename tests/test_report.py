@@ -13,8 +13,8 @@ from vlatrace_jax import envs
 from vlatrace_jax import stats
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import starts
-from vlatrace_jax.runs import curves
-from vlatrace_jax.runs import report
+from vlatrace_jax.report import curves
+from vlatrace_jax.report import folders
 from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
 
@@ -85,7 +85,7 @@ def test_curves_plot_each_rate_at_its_layer_and_leave_gaps_open(folder):
   summary = sweep.read(folder).summary
   summary["rate"] = summary["ci_low"] = summary["ci_high"] = np.arange(5) / 10
   (axes,) = curves.draw(
-    summary[summary["condition"] != "gen_no_image@1w1"], "toy"
+    summary[summary["condition"] != "gen_no_image@1w1"], "toy", {}
   ).axes
   levels = {line.get_label(): line.get_ydata()[0] for line in axes.lines}
   assert (levels["baseline"], levels["all layers"]) == (0, 10)
@@ -97,15 +97,12 @@ def test_curves_plot_each_rate_at_its_layer_and_leave_gaps_open(folder):
 def test_the_report_has_rates_and_curves_and_keeps_text_as_text(folder):
   record = store.read(folder)
   record.manifest.runs[0]["origins"]["checkpoint"] = "<script>{{ 7 * 7 }}"
-  results = tables.results(record)
-  report.publish(record, results)
+  results = folders.publish(record)
   page = (folder / store.REPORT).read_text()
   assert "&lt;script&gt;{{ 7 * 7 }}" in page
   assert "<script>" not in page and "<b>" not in page
-  assert "data:image/svg+xml" in page
-  assert all(
-    cell in page for row in tables.by_suite(results.summary) for cell in row
-  )
+  assert "data:image/png" in page and (folder / "layers_toy.svg").exists()
+  assert all(tables.cell(row) in page for row in results.summary.itertuples())
 
 
 def test_a_released_checkpoint_far_below_its_published_rate_is_noted(

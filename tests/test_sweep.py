@@ -3,6 +3,7 @@
 import itertools
 import json
 import pathlib
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,7 +23,7 @@ EPISODES = 2 * 3 * 3
 
 
 def run(policy, folder, suite=None, **options):
-  options = {"conditions": CONDITIONS, "trials": 3, **options}
+  options = {"conditions": CONDITIONS, "trials": 3, "report": False} | options
   return sweep.run(policy, suite or toy.Suite(), output_dir=folder, **options)
 
 
@@ -33,7 +34,7 @@ def tables(folder):
 
 
 def contents(folder):
-  return {file.name: file.read_bytes() for file in folder.glob("[!.]*")}
+  return {it: it.read_bytes() for it in folder.rglob("[!.]*") if it.is_file()}
 
 
 def stop_after(steps):
@@ -53,9 +54,7 @@ def unbroken(policy, tmp_path_factory):
 
 @pytest.fixture
 def stored(unbroken, tmp_path):
-  for name, content in contents(unbroken.folder).items():
-    (tmp_path / name).write_bytes(content)
-  return tmp_path
+  return shutil.copytree(unbroken.folder, tmp_path, dirs_exist_ok=True)
 
 
 def test_the_tables_agree_with_each_other(unbroken):

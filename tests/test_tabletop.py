@@ -84,6 +84,7 @@ def test_starts_stay_as_run_folders_have_stored_them():
     "d12bf87d797e",
     "efbb4a17faae",
     "ce9c64d6a470",
+    "0b3103d1ef55",
   ]
 
 

@@ -42,7 +42,8 @@ _JOINTS = {
   ("turnon", "flat_stove"): (goals.STOVE_ON_FROM, 2.1),
 }
 _ARM_NOISE, _FINGERS = 0.02, (0.020833, -0.020833)
-_ABOVE, _JITTER, _TRIES = 0.05, 0.01, 100
+_ABOVE, _JITTER = 0.05, 0.01  # Metres.
+_TRIES, _FRESH_STARTS = 10, 100
 
 
 def supports(problem: bddl.Problem) -> dict[str, bddl.Predicate]:
@@ -98,21 +99,25 @@ def draw(
   bench.load(model.qpos0, *fixtures)
   arm = rng.normal(controller.HOME_POSTURE, _ARM_NOISE)
   data.qpos[: controller.FINGERS.stop] = *arm, *_FINGERS
-  for number, name in enumerate(problem.objects):
-    bench.pose(name)[3:] = _upright(problem.objects[name], rng)
-    editing.put_away(bench, name, number)
   for verb, name, *_ in problem.initial:
     if span := _JOINTS.get(
       (verb, problem.fixtures.get(problem.owner(name), ""))
     ):
       data.qpos[goals.joints_of(problem, model, name)] = rng.uniform(*span)
-  for name, fact in supports(problem).items():
-    if name not in absent and not any(
-      _try_to_place(problem, bench, fact, rng) for _ in range(_TRIES)
-    ):
-      raise problem.error(fact, f"{name} finds no room at {fact[2]}")
-  bench.settle()
-  return np.concatenate([[0], data.qpos, np.zeros(model.nv)])
+  facts = [it for name, it in supports(problem).items() if name not in absent]
+  for _ in range(_FRESH_STARTS):  # One object may leave the next no room.
+    for number, name in enumerate(problem.objects):
+      bench.pose(name)[3:] = _upright(problem.objects[name], rng)
+      editing.put_away(bench, name, number)
+    for fact in facts:
+      if not any(
+        _try_to_place(problem, bench, fact, rng) for _ in range(_TRIES)
+      ):
+        break
+    else:
+      bench.settle()
+      return np.concatenate([[0], data.qpos, np.zeros(model.nv)])
+  raise problem.error(fact, f"{fact[1]} finds no room at {fact[2]}")
 
 
 def _upright(category: str, rng: np.random.RandomState) -> tuple[float, ...]:

@@ -25,13 +25,17 @@ def touching(qpos: Any) -> Any:
   xp = qpos.__array_namespace__()
   hand = arm.pose(qpos)
   half_yaw, zero = hand[:, 3] / 2, xp.zeros_like(hand[:, 3])
-  turn = _matrix(xp.stack([xp.cos(half_yaw), zero, zero, xp.sin(half_yaw)], -1))
+  turn = _matrix(
+    xp.stack([xp.cos(half_yaw), zero, zero, xp.sin(half_yaw)], axis=-1)
+  )
   free = qpos[:, scene.ROBOT_JOINTS :].reshape(len(qpos), -1, 7)
   # In the hand's frame. Sums, since a GPU would round a matrix product.
   offsets = (free[..., :3] - hand[:, None, :3])[..., None] * turn[:, None]
   axes = _matrix(free[..., 3:])[..., None, :] * turn[:, None, ..., None]
   axes = axes.sum(axis=2)[:, None]  # [slots, 1, objects, hand's, object's]
-  slid = xp.concat([qpos[:, 4:6, None] * _SLIDES, 0 * hand[:, None, :3]], 1)
+  slid = xp.concat(
+    [qpos[:, 4:6, None] * _SLIDES, 0 * hand[:, None, :3]], axis=1
+  )
   apart = offsets.sum(axis=2)[:, None] - (_CENTRES + slid)[:, :, None]
   halves = _HALVES[:, None]
   along_hand = (

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+import mujoco
 import numpy as np
 import pytest
 from scipy.spatial import transform
@@ -171,3 +172,32 @@ def test_settling_reaches_the_recorded_start(recording):
   ):
     if step == WARM_UP - 1:
       np.testing.assert_allclose(settled["seen_qpos"][0], shown, atol=1e-6)
+
+
+def test_touch_in_the_stored_states(recording):
+  stored, found = recording.stored, []
+  with recording.open() as world:
+    things = list(world.instances[1:-3])
+    bench, start = world._bench, recording.start
+    for qpos, qvel in zip(stored["qpos"], stored["qvel"], strict=True):
+      bench.load(qpos, start.fixture_pos, start.fixture_quat)
+      # A step's contacts are those from before its last substep.
+      back = -bench.model.opt.timestep
+      mujoco.mj_integratePos(
+        bench.model, bench.data.qpos, np.float64(qvel), back
+      )
+      mujoco.mj_forward(bench.model, bench.data)
+      found.append(bench.data.sensordata[: len(things)] > 0)
+    world.place(0, recording.task, start)
+    for action in stored["actions"][WARM_UP:]:
+      world.step(action[None, None], np.ones(1, int))
+    replayed = world.verdict(0).touched
+  names, theirs = stored["object_names"].tolist(), stored["gripper_touch"]
+  ours = np.array(found)[:, [things.index(name) for name in names]]
+  agreement = (ours == theirs).all(axis=1).mean()
+  print(f"\n{recording.name}: touch agrees on {agreement:.1%} of steps")
+  assert agreement >= 0.98
+  firsts = {name: first(it) for name, it in zip(names, theirs.T, strict=True)}
+  assert replayed.keys() & names == {
+    k for k, v in firsts.items() if v is not None
+  }

@@ -56,7 +56,9 @@ def sections(run: run_lib.Run, stages: Stages) -> list[page.Section]:
   cells = table.groupby(["condition", "suite"], sort=False)
   for number, ((label, suite), rows) in enumerate(cells):
     name, about = f"{suite}_{number}" if number else suite, f"{suite}, {label}"
-    caption = f"{about}: mean (deviation), then chance (Tables 3 and 13)."
+    caption = (
+      f"{about}: means, with their standard deviations (Tables 3 and 13)."
+    )
     blocks.append(
       page.Table(f"localization_{name}", caption, _numbers(rows), number > 0)
     )
@@ -98,7 +100,7 @@ def sections(run: run_lib.Run, stages: Stages) -> list[page.Section]:
 def _method(settings: Mapping[str, Any]) -> str:
   steps = wording.span(settings["denoising_steps"])
   rule = {
-    "area": "it covers a tenth of, and at least the one that it covers most",
+    "area": "of which it covers a tenth, and at least the one it covers most",
     "pixel": "whose one sampled pixel it holds",
   }
   return (
@@ -115,18 +117,20 @@ def _method(settings: Mapping[str, Any]) -> str:
 def _numbers(rows: pandas.DataFrame) -> list[list[str]]:
   rows = rows[(rows["task"] == ALL) & (rows["layer"] == MEAN)]
   keys = ["checkpoint", "phase", "region"]
-  return [[*keys, *TITLES.values()]] + [
-    [*key, *map(_cell, group.itertuples())]
+  return [
+    [*keys, *(it for name in TITLES.values() for it in (name, "chance"))]
+  ] + [
+    [*key, *(it for row in group.itertuples() for it in _cells(row))]
     for key, group in rows[rows["region"].isin(_REGIONS)].groupby(
       keys, sort=False
     )
   ]
 
 
-def _cell(row: Any) -> str:
+def _cells(row: Any) -> list[str]:
   if math.isnan(row.mean):
-    return "none"
-  return f"{row.mean:.3f} ({row.std:.3f}), chance {row.chance:.3f}"
+    return ["none", "none"]
+  return [f"{row.mean:.3f} ({row.std:.3f})", f"{row.chance:.3f}"]
 
 
 def _finding(pooled: pandas.DataFrame) -> list[str]:

@@ -105,7 +105,9 @@ def _overlay(
     heatmap / (heatmap.max() or 1), view["edges"][camera], image.shape
   )
   tint = matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3]
-  return (0.45 * image + 0.55 * tint).astype(np.uint8)
+  cover = np.nan_to_num(0.2 + 0.55 * heat, nan=0.8)[..., None]
+  dimmed = 0.35 * (image + image.mean(axis=-1, keepdims=True))
+  return ((1 - cover) * dimmed + cover * tint).astype(np.uint8)
 
 
 def _pictures(rows: int, columns: int) -> tuple[figure_lib.Figure, np.ndarray]:
@@ -180,6 +182,7 @@ def _on_words(views: Views, camera: int) -> figure_lib.Figure:
   most = max(view["on_words"].max(initial=1e-9) for view in views.values())
   for (axes,), (name, view) in zip(grid, views.items(), strict=True):
     axes.set(title=name, ylabel="step")
+    axes.locator_params("y", integer=True)
     if len(view["words"]):
       extent = (-0.5, len(view["words"]) - 0.5, view["steps"][-1] + 1, 0)
       shown = axes.imshow(

@@ -58,7 +58,7 @@ def publish(record: store.Record) -> Results:
   run, folder = run_lib.Run(record), record.folder
   found = results(run)
   sections, notes = _of_run(run, found, folder)
-  page.publish(folder, folder.name, sections, notes=notes)
+  page.publish(folder, f"Trace: {folder.name}", sections, notes=notes)
   return dataclasses.replace(
     found,
     findings=tuple(text for it in sections for text in it.findings),
@@ -101,7 +101,7 @@ def rebuild(
     )
   if len(runs) > 1:
     sections.insert(0, making.side_by_side(runs))
-  page.publish(target, ", ".join(names), sections, notes=notes)
+  page.publish(target, f"Trace: {', '.join(names)}", sections, notes=notes)
   return [text for section in sections for text in section.findings]
 
 

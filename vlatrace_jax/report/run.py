@@ -48,8 +48,9 @@ class Run:
     ]
 
   def suites(self, labels: Collection[str]) -> list[str]:
-    """Returns the suites in which any of some labels has a rate."""
-    found = {suite for label, suite in self.cells if label in labels}
+    """Returns the suites of some labels, or the baseline's if it is alone."""
+    others = set(labels) - {BASELINE} or labels
+    found = {suite for label, suite in self.cells if label in others}
     return [suite for suite in self.manifest.suites if suite in found]
 
   def task(self, suite: str, task: int) -> Mapping[str, Any]:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 import math
 from typing import Any
 
+from vlatrace_jax import stats
+
 
 def percent(value: float, low: float = math.nan, high: float = math.nan) -> str:
   """Returns a share as a percentage, with any interval."""
@@ -30,7 +32,8 @@ def effect(row: Any) -> str:
     )
   text = (
     f"is undecided on {row.suite}: a drop of {100 * row.drop:.0f} points (95% "
-    f"interval {100 * row.drop_low:.0f} to {100 * row.drop_high:.0f})"
+    f"interval {100 * row.drop_low:.0f} to {100 * row.drop_high:.0f}"
+    f"{', before correcting for the others' if row.p < stats.ALPHA else ''})"
   )
   if not math.isnan(row.trials_needed):
     text += f", which about {row.trials_needed:.0f} trials a task would resolve"
@@ -47,6 +50,8 @@ def overall(rows: Sequence[Any], what: str) -> list[str]:
   if not rows:
     return []
   decided, top = sum(row.decided for row in rows), strongest(rows)
+  if len(rows) == 1:
+    return [f"{what}: {top.condition} {effect(top)}."]
   count = f"{decided} of {len(rows)} comparisons show"
   if not decided:
     count = f"the data cannot decide whether any of {len(rows)} comparisons has"

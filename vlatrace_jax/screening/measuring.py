@@ -39,7 +39,7 @@ class Screener:
     )
     self.generate, self.whole = (
       jax.jit(functools.partial(batching.for_each_row, function))
-      for function in (self._generate, self._whole)
+      for function in (self._generate, self.act)
     )
     self._slopes = jax.jit(self._find_slopes, static_argnames="shared")
     self._noise = jax.jit(acting.noise, static_argnames="shape")
@@ -113,7 +113,8 @@ class Screener:
     described = self._described
     return chunk[: described.replan_steps, : described.action_values]
 
-  def _whole(self, given: Any, knockout: Knockout, noise: Any) -> jax.Array:
+  def act(self, given: Any, knockout: Knockout, noise: Any) -> jax.Array:
+    """Maps weights with inputs to actions, sharing nothing."""
     context, _ = self._policy.encode(given[0], given[1], knockout)
     return self._generate((given[0], context), knockout, noise)
 
@@ -121,7 +122,7 @@ class Screener:
     self, weights: Any, inputs: Any, moment: Any, *, shared: bool
   ) -> Knockout:
     noise = acting.noise(moment, self._described.noise_shape)
-    act, given = self._whole, inputs
+    act, given = self.act, inputs
     if shared:
       act, given = self._generate, self.prefix(weights, inputs)
 

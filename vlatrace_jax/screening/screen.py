@@ -112,7 +112,7 @@ def run(
     ranking = _rank(screened, methods, changes, seen)
     lists.write(path / folder_lib.RANKING, ranking)
     shown, notes = sections.stored(path)
-    page.publish(path, path.name, shown, notes=notes)
+    page.publish(path, f"Screen: {path.name}", shown, notes=notes)
   return ranking
 
 

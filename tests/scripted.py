@@ -1,0 +1,56 @@
+"""Stands a script that knows the true state in for a sweep's policy."""
+
+import numpy as np
+
+from vlatrace_jax import rollout
+from vlatrace_jax.envs.tabletop import expert
+from vlatrace_jax.envs.tabletop import goals
+
+
+def on_the_tabletop(monkeypatch, aim):
+  """`aim` maps an episode to the predicates that the expert pursues."""
+
+  def plan(actor, world, live, queries):
+    chosen = np.zeros((world.slots, 2, 2), int)
+    for index, slot in live.items():
+      chosen[index] = goals.encode(aim(slot.episode))
+    return expert.act(world.state.frame, chosen)[:, None]
+
+  monkeypatch.setattr(rollout, "_plan", plan)
+
+
+def in_libero(monkeypatch, thing, container):
+  """Grasps a thing from above, and drops it into a container."""
+  scripts = {}
+
+  def script(world, index):
+    def hand():
+      return world.observe([index], ()).state[0, :3]
+
+    def place(name):
+      first = world.model.joint(f"{name}_joint0").qposadr[0]
+      return world.qpos[index, first : first + 3].copy()
+
+    start, end = place(thing), place(container)
+    legs = [
+      ([*start[:2], 0.25], -1, 35),
+      (start + np.array([0, 0, 0.015]), -1, 35),
+      (start + np.array([0, 0, 0.015]), 1, 12),
+      ([*start[:2], 0.33], 1, 30),
+      ([*end[:2], 0.3], 1, 50),
+      ([*end[:2], 0.14], 1, 25),
+      ([*end[:2], 0.14], -1, 999),
+    ]
+    for point, grip, steps in legs:
+      for _ in range(steps):
+        yield [*np.clip((point - hand()) / 0.06, -0.8, 0.8), 0, 0, 0, grip]
+
+  def plan(actor, world, live, queries):
+    actions = np.zeros((world.slots, 1, 7))
+    for index, slot in live.items():
+      if not slot.steps:
+        scripts[index] = script(world, index)
+      actions[index] = next(scripts[index])
+    return actions
+
+  monkeypatch.setattr(rollout, "_plan", plan)

@@ -1,0 +1,223 @@
+"""Edit lists, edited starts, and scoring against both goals."""
+
+import contextlib
+import json
+
+import numpy as np
+import pytest
+
+from tests import libero_files
+from tests import scripted
+from vlatrace_jax import envs
+from vlatrace_jax import errors
+from vlatrace_jax import models
+from vlatrace_jax import sweep
+from vlatrace_jax.behaviour import briefs
+from vlatrace_jax.behaviour import edit_lists
+from vlatrace_jax.behaviour import editing
+from vlatrace_jax.envs.tabletop import scene
+
+HEADER = "id,task,type,instruction,object,replacement,goal,dx,colour"
+CLEAN = (
+  f"{HEADER}\nblue,0,instruction,,red cube,blue cube\nfar,1,move,,ball,,,0.05\n"
+)
+
+
+def resolved(tmp_path, content, suite="tabletop_goal", name="edits.csv"):
+  file = tmp_path / name
+  file.write_bytes(content if isinstance(content, bytes) else content.encode())
+  return editing.resolve(edit_lists.read(file), [envs.load(suite)])
+
+
+@pytest.mark.parametrize(
+  "saved",
+  [
+    CLEAN.replace(",", ";").replace("0.05", "0,05"),
+    CLEAN.replace(",", "\t").encode("utf-16"),
+    "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    CLEAN.replace(HEADER, HEADER.upper()).replace("move", "Move"),
+    "My edits,,\n\n" + CLEAN.replace("\n", "\n,,,\n").replace(",0,", ", 0.0 ,"),
+  ],
+)
+def test_lists_as_people_save_them(tmp_path, saved):
+  assert resolved(tmp_path, saved) == resolved(tmp_path, CLEAN)
+
+
+def test_the_authors_format(tmp_path):
+  said = "put the red cube on the plate"
+  rows = [
+    {"edit_type": "instruction_replace", "task_id": 0}
+    | {"edited_instruction": "put the blue cube on the plate"}
+    | {"target_object": "red_cube", "replacement_object": "blue_cube"},
+    {"edit_type": "object_replace", "task_id": "", "edited_instruction": said}
+    | {"target_object": "cube_1", "replacement_object": "ball"},
+    {
+      "edit_type": "attribute_replace",
+      "task_id": "t0",
+      "edited_instruction": said,
+    }
+    | {"target_object": "cube_1", "target_attributes": {"color": "Cyan"}},
+  ]
+  rows = [
+    {"edit_id": f"edit {number}", "base_instruction": said, "metadata": {}}
+    | row
+    for number, row in enumerate(rows)
+  ]
+  found = resolved(tmp_path, "\n".join(map(json.dumps, rows)), name="a.jsonl")
+  assert found == resolved(tmp_path, json.dumps({"edits": rows}), name="a.json")
+  worded, swapped, painted = (
+    it["tabletop_goal", 0].brief for it in found.values()
+  )
+  assert worded.asked == (("on", "cube_2", "plate"),) and not worded.changes
+  assert swapped.changes == (briefs.Change("swap", "cube_1", "ball"),)
+  assert painted.changes == (
+    briefs.Change("recolour", "cube_1", colour="cyan"),
+  )
+
+
+@pytest.mark.parametrize(
+  ("row", "message"),
+  [
+    (
+      "a,0,remove,,teapot",
+      "'teapot' is absent from the scene, which has cube_1",
+    ),
+    ("a,0,remove,,cube", "could be cube_1 or cube_2"),
+    ("a,9,remove,,ball", "has no task '9'"),
+    ("a,,remove,,ball", "the task is missing"),
+    ("a,0,shift,,ball", "Unknown type 'shift'"),
+    ("a,0,scene_replace,lift", "does not say what changes"),
+    ("a,0,move,,ball", "needs dx or dy"),
+    ("a,0,move,,ball,,,5 cm", "Write metres"),
+    ("a,0,move,,ball,,,5", "Write metres"),
+    ("a,0,,lift,ball,,,0.1", "dx is for the type move"),
+    ("a,0,swap,,ball,ball", "with itself"),
+    ("a,0,recolour,,ball,,,,pink", "Unknown colour 'pink'"),
+    ("a,0,,,cube_1,cube_2", "does not say 'cube_1'"),
+    ("a,0,,lift,ball,capsule", "ball is not part of the task's goal"),
+    ("a,0,,lift,,,under ball mat", "cannot test under ball mat"),
+    ("a,0,,put the red cube on the plate", "as they are"),
+    ("blue,0,instruction,,red cube,blue cube", "repeats line 2"),
+  ],
+)
+def test_a_bad_row_is_refused_with_its_line(tmp_path, row, message):
+  with pytest.raises(errors.UserError, match=f"At line 4 of .*{message}"):
+    resolved(tmp_path, CLEAN + row)
+
+
+@pytest.mark.parametrize("obeys", [True, False])
+def test_an_episode_is_scored_against_both_goals(tmp_path, monkeypatch, obeys):
+  suite = envs.load("tabletop_goal")
+  scripted.on_the_tabletop(
+    monkeypatch,
+    lambda it: (it.brief if obeys and it.brief else suite.brief(it.task)).asked,
+  )
+  (tmp_path / "edits.csv").write_text(
+    CLEAN + "ghost,0,,,red cube,teapot\nonto,0,move,,cube_1,,,0.2"
+  )
+  given = {"edits": tmp_path / "edits.csv", "output_dir": tmp_path / "run"}
+  given |= {"conditions": ["baseline", "edit=blue", "edit=ghost", "edit=onto"]}
+  results = sweep.run(models.load(), suite, tasks=[0, 2], trials=6, **given)
+  blue, ghost, onto = results.tables["edits"].itertuples()
+  assert (blue.unedited, blue.old, blue.new) == (1, not obeys, obeys)
+  assert blue.touched_first == f"cube_{1 + obeys} 6"
+  assert ghost.old == 1 and np.isnan(ghost.new) and "absent" in ghost.remark
+  assert onto.errors and "out of reach" in str(results.notes)
+  assert "'teapot' is absent" in str(results.notes)
+  assert results.summary["episodes"].tolist()[:2] == [12, 6]
+  assert "not paired" not in str(results.notes)
+
+  (tmp_path / "edits.csv").write_text(CLEAN.replace("blue cube", "green ball"))
+  with pytest.raises(errors.UserError, match="edit=blue is not what it was"):
+    sweep.run(models.load(), suite, **given | {"conditions": ["edit=blue"]})
+
+
+def edited(suite, task, *changes, physics="mujoco"):
+  """Returns the world with a usual start in slot 0, and an edited one in 1."""
+  usual = suite.brief(task)
+  brief = briefs.Brief("", usual.goals, (), False, changes)
+  world = suite.open([task], physics=physics, slots=2, edited=[(task, brief)])
+  world.reset(0, task, 0)
+  world.reset(1, task, 0, brief)
+  return contextlib.closing(world)
+
+
+def test_the_tabletops_layout_edits():
+  suite = envs.load("tabletop_goal")
+  with edited(
+    *(suite, 0, briefs.Change("swap", "cube_1", "ball")),
+    briefs.Change("remove", "cube_2"),
+    briefs.Change("recolour", "capsule", colour="cyan"),
+  ) as world:
+    before, after = scene.object_positions(world.qpos)
+    np.testing.assert_array_equal(after[[2, 0]], before[[0, 2]])
+    masks = world.observe([1], ["main", "wrist"], masks=True).masks
+    assert world.instances.index("cube_2") not in masks
+    assert world.state.colors[:, 3].tolist() == [3, 5]
+  onto = tuple((before[2] - before[0])[:2] + 0.01)
+  with pytest.raises(briefs.UnplayableError, match="cube_1 and ball overlap"):
+    edited(suite, 0, briefs.Change("move", "cube_1", offset=onto))
+
+
+@libero_files.needed
+def test_table_5_is_built_in():
+  suite = envs.load("libero_10")
+  catalog = editing.resolve(edit_lists.read(edit_lists.BUILT_IN), [suite])
+  found = [it[suite.name, task] for task, it in enumerate(catalog.values())]
+  assert len(found) == 7
+  assert (
+    found[2].brief.instruction == "turn on the stove and put the frypan on it"
+  )
+  new = [
+    set(briefs.names_in(it.brief.asked))
+    - set(briefs.names_in(suite.brief(task).asked))
+    for task, it in enumerate(found)
+  ]
+  assert new == [
+    *({"ketchup_1"}, {"milk_1"}, {"chefmate_8_frypan_1"}, set()),
+    *({"red_coffee_mug_1"}, {"white_yellow_mug_1"}, {"red_coffee_mug_1"}),
+  ]
+  assert [bool(it.remark) for it in found] == [task == 3 for task in range(7)]
+
+
+@libero_files.needed
+def test_liberos_layout_edits():
+  suite, bowl, bottle = (
+    envs.load("libero_goal"),
+    "akita_black_bowl_1",
+    "wine_bottle_1",
+  )
+
+  def place(world, name):
+    first = world.model.joint(f"{name}_joint0").qposadr[0]
+    return world.qpos[:, first : first + 3]
+
+  with edited(
+    *(suite, 8, briefs.Change("swap", bowl, "cream_cheese_1")),
+    briefs.Change("move", "plate_1", offset=(0.04, 0.03)),
+    briefs.Change("remove", bottle),
+    briefs.Change("recolour", "plate_1", colour="blue"),
+  ) as world:
+    bowls, plates = place(world, bowl).copy(), place(world, "plate_1").copy()
+    cheese = place(world, "cream_cheese_1")[0]
+    np.testing.assert_allclose(bowls[1], [*cheese[:2], bowls[0, 2]], atol=2e-3)
+    np.testing.assert_allclose(
+      plates[1] - plates[0], [0.04, 0.03, 0], atol=2e-3
+    )
+    np.testing.assert_array_equal(world.qpos[0, :9], world.qpos[1, :9])
+    seen = world.observe([1, 0], ["main"], masks=True)
+    shown = [world.instances.index(bottle) in it for it in seen.masks]
+    assert shown == [False, True]
+    painted, plain = (
+      image[mask == world.instances.index("plate_1")].mean(axis=0)
+      for image, mask in zip(seen.images, seen.masks, strict=True)
+    )
+    assert painted[2] > 4 * painted[0] and plain[2] < plain[0] * 1.1
+    world.step(np.tile([0.0] * 6 + [-1], (2, 5, 1)), np.full(2, 5))
+    np.testing.assert_allclose(place(world, bowl), bowls, atol=5e-4)  # At rest.
+  for offset, message in [
+    (plates[0] - bowls[0], "overlap"),
+    ((0.9, 0), "fell"),
+  ]:
+    with pytest.raises(briefs.UnplayableError, match=message):
+      edited(suite, 8, briefs.Change("move", bowl, offset=tuple(offset[:2])))

@@ -1,0 +1,141 @@
+"""The manual's commands and examples, and the papers' flagfiles, made small."""
+
+import doctest
+import json
+import pathlib
+import re
+import shutil
+
+from absl import flags
+import numpy as np
+from PIL import Image
+import pytest
+
+from tests import libero_files
+from tests.parity import reference
+from vlatrace_jax import envs
+from vlatrace_jax import sweep
+from vlatrace_jax.experiments import cli
+from vlatrace_jax.experiments import flagfile
+from vlatrace_jax.report import page
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# They need a network or minutes, and have tests of their own.
+ONLY_PARSED = ("download", "settle", "train", "doctor", "benchmark")
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch, checkpoint):
+  """Holds small stand-ins for what the manual's reader would have."""
+  monkeypatch.chdir(tmp_path)
+  monkeypatch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+  for name in ("pi05_libero/C2", "TRAINING_RUN/10", "TRAINING_RUN/20"):
+    shutil.copytree(checkpoint, name)
+  shutil.copytree(ROOT / "tests/fixtures/training_v1", "runs/planted")
+  images = tmp_path / "coco/val2017"
+  images.mkdir(parents=True)
+  stored = {"images": [], "annotations": []}
+  for number, pixels in enumerate(
+    np.random.randint(0, 255, (5, 9, 9, 3), "u1")
+  ):
+    Image.fromarray(pixels).save(images / f"{number}.jpg")
+    stored["images"].append({"id": number, "file_name": f"{number}.jpg"})
+    caption = {
+      "id": number,
+      "image_id": number,
+      "caption": "bowl " * (number + 1),
+    }
+    stored["annotations"].append(caption)
+  (tmp_path / "coco/annotations").mkdir()
+  (tmp_path / "coco/annotations/captions_val2017.json").write_text(
+    json.dumps(stored)
+  )
+
+
+def parsed(name, arguments):
+  command = __import__(
+    f"vlatrace_jax.experiments.{name}", fromlist=[name]
+  ).COMMAND
+  values = flags.FlagValues()
+  command.define(values)
+  command._parse(values, arguments)
+  return values
+
+
+def run_small(name, arguments, *more):
+  values, small = parsed(name, arguments), []
+  if name in ONLY_PARSED:
+    return
+  if name == "cka":
+    small = ["--sample_count=4"]
+    if values.samples:
+      for suite in values.samples[1:]:
+        envs.load(suite)
+      samples = values.samples[0].replace("libero_10", "tabletop_goal")
+      small.append(f"--samples={samples}")
+    if len(values.checkpoint) == 3:
+      small.append(
+        "--checkpoint=pi05_libero/C2,TRAINING_RUN/10,TRAINING_RUN/20"
+      )
+  elif name != "report":
+    small = ["--tasks=0", "--trials=1", "--max_steps=1", "--batch_size=2"]
+    suites = [envs.load(it).name for it in values.suite or ["tabletop_goal"]]
+    small.append(f"--suite={suites[0]}")
+    if suites[0].startswith("libero"):
+      small += ["--checkpoint=pi05_libero/C2", "--windows=all"]
+    if suites[0].startswith("libero_cf"):
+      if not (reference.ROOT and (reference.ROOT / "libero_cf").is_dir()):
+        return
+      small += [f"--libero_cf_root={reference.ROOT}/libero_cf", "--tasks=2"]
+    if name == "trace":
+      small += ["--sample_count=4", "--masks=arm_black", "--samples=tabletop"]
+      small += ["--stages=TRAINING_RUN/10,TRAINING_RUN/20"]
+  assert cli.main([name, *arguments, *small, *more]) == 0, arguments
+
+
+@pytest.mark.slow
+@libero_files.needed
+@pytest.mark.parametrize("file", PAGES, ids=lambda it: it.name)
+def test_a_pages_commands_and_examples_run(file, workplace):
+  text = file.read_text()
+  for kind, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
+    if kind == "csv" and block.startswith("id,"):
+      pathlib.Path("edits.csv").write_text(block)
+    elif kind == "python":
+      exec(block, {})
+    elif kind == "sh":
+      for line in re.findall(r"^vlatrace (.*?)(?: &&)?$", block, re.M):
+        name, *arguments = line.split()
+        run_small(name, arguments)
+  for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+    assert (file.parent / link).exists(), link
+
+
+def test_the_localization_example():
+  file = str(ROOT / "docs/behaviour.md")
+  outcome = doctest.testfile(file, module_relative=False, encoding="utf-8")
+  assert outcome.attempted and not outcome.failed
+
+
+@pytest.mark.slow
+@libero_files.needed
+@pytest.mark.parametrize(
+  "name", ["cka", "knockout", "localize", "mask", "edit", "counterfactual"]
+)
+def test_the_papers_flagfiles_run(name, workplace):
+  files = sorted(flagfile.SHIPPED.glob("*.flags"))
+  commands = [re.match(r"# vlatrace (\w+):", it.read_text())[1] for it in files]
+  assert name in commands and set(commands) <= cli.COMMANDS.keys()
+  for file in [
+    it for it, of in zip(files, commands, strict=True) if of == name
+  ]:
+    # In one folder, what the studies share is played once.
+    more, given = ["--output_dir=shared"], [f"--flagfile={file.stem}"]
+    if name != "cka":
+      windows = parsed(name, given).windows
+      more += [f"--windows={','.join(windows)}", "--batch_size=16"]
+      more += ["--suite=libero_10"] * (name in ("mask", "knockout"))
+    run_small(name, given, *more)
+    if name not in ("cka", "counterfactual"):
+      assert not sweep.read("shared").summary["errors"].any()

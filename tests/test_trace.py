@@ -1,0 +1,149 @@
+"""The whole chain in one command, and its report in a browser."""
+
+import contextlib
+import csv
+import io
+import pathlib
+import shutil
+
+import pandas
+from playwright import sync_api
+import pytest
+
+from vlatrace_jax import rollout
+from vlatrace_jax import sweep
+from vlatrace_jax.experiments import cli
+from vlatrace_jax.report import latex
+from vlatrace_jax.runs import store
+from vlatrace_jax.system import files
+
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+HOSTILE = "=1+1 <img src=x onerror=alert(1)> $\\bad_{&%# red cube"
+
+
+def command(line):
+  with contextlib.redirect_stdout(io.StringIO()) as printed:
+    assert cli.main(line.split()) == 0
+  return printed.getvalue()
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+  root = tmp_path_factory.mktemp("trace")
+  with (root / "edits.csv").open("w", newline="") as file:
+    csv.writer(file).writerows(
+      [["id", "task", "instruction"], ["odd", 0, HOSTILE]]
+    )
+  line = (
+    f"trace --output_dir={root}/run --edits={root}/edits.csv --tasks=0 "
+    "--trials=2 --conditions=gen_no_image --masks=target_black "
+    "--sample_count=20"
+  )
+  estimate = command(f"{line} --dry_run")
+  assert not (root / "run").exists()
+  command(line)
+  return root / "run", line, estimate
+
+
+def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
+  traced, monkeypatch
+):
+  folder, line, estimate = traced
+  played = [len(store.read(it).entries) for it in (folder, folder / "earlier")]
+  # The baseline, 7 knockouts, a mask, an edit, and 3 counterfactual conditions.
+  assert played == [2 * 13, 2]
+  assert ["all", "28", "1400"] in [row.split() for row in estimate.splitlines()]
+  assert "Memory: about" in estimate and "Time: about" in estimate
+  assert set(sweep.read(folder).tables) == {
+    *("tasks", "paired", "edits", "counterfactual", "predicates"),
+    *("localization", "attention_mass"),
+  }
+  for png in (folder / "figures").glob("*.png"):
+    assert png.with_suffix(".pdf").exists()
+  monkeypatch.setattr(rollout, "play", None)
+  said = command(line)
+  assert "the data cannot decide" in said and "Representations:" in said
+
+
+def test_a_users_text_stays_text_in_csv_and_latex(traced):
+  folder = traced[0]
+  for name in ("edits.csv", "tables/edits.csv"):
+    assert pandas.read_csv(folder / name)["edit"][0] == f"'{HOSTILE}"
+  assert (
+    r"{=1+1 \textless{}img src=x onerror=alert(1)\textgreater{} "
+    r"\$\textbackslash{}bad\_\{\&\%\# red cube}"
+  ) in (folder / "tables/edits.tex").read_text()
+  assert "\\\\\n{[1]}" in latex.table([["a"], ["b"], ["[1]"]], "")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="No chromium")
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_reader_follows_a_point_to_its_episodes(traced, tmp_path, width):
+  alone = pathlib.Path(shutil.copy(traced[0] / store.REPORT, tmp_path))
+  with sync_api.sync_playwright() as playwright:
+    browser = playwright.chromium.launch(
+      executable_path=shutil.which("chromium"),
+      args=["--host-resolver-rules=MAP * ~NOTFOUND"],
+    )
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    complaints, requests = [], []
+    for event in ("console", "pageerror", "dialog"):
+      page.on(event, lambda it: complaints.append(it))
+    page.on("request", lambda it: requests.append(it.url))
+    page.goto(alone.as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.get_by_text(HOSTILE, exact=True).count() == 1
+    assert page.locator("h2").count() == 4
+
+    panel = page.locator(".panel:visible")
+    assert panel.count() == 0
+    page.get_by_title("gen_no_image@4w3").click()
+    assert panel.locator("h3").inner_text() == "gen_no_image@4w3"
+    without, with_it = panel.get_by_role("img").all()
+    assert without.get_attribute("aria-label").startswith("baseline: success")
+    assert with_it.get_attribute("aria-label").startswith(
+      "gen_no_image@4w3: fail"
+    )
+    assert without.screenshot() != with_it.screenshot()
+    panel.get_by_text("Close").click()
+    assert panel.count() == 0
+    browser.close()
+  assert not complaints
+  assert {it for it in requests if not it.startswith("data:")} == {
+    alone.as_uri()
+  }
+
+
+def test_runs_of_every_format_side_by_side_while_one_is_written(
+  tmp_path, monkeypatch, capsys
+):
+  monkeypatch.chdir(tmp_path)
+  for name in ("run_v1", "run_v2", "screen_v1"):
+    shutil.copytree(FIXTURES / name, name)
+  journal = tmp_path / "run_v1" / store.JOURNAL
+  journal.write_text("".join(journal.read_text().splitlines(True)[:-1]))
+  (tmp_path / "run_v1" / store.EPISODES).unlink()
+  with files.locked("", tmp_path / "run_v1"):
+    assert "runs/report/report.html" in command("report run_v1")
+    command("report run_v1 run_v2 screen_v1")
+  page = (tmp_path / "runs/report" / store.REPORT).read_text()
+  assert "run_v1: Cells with episodes still to run: 1" in page
+  assert "Side by side" in page and "Open-loop screening" in page
+  assert not (tmp_path / "run_v1" / store.REPORT).exists()
+  assert cli.main(["report", "run_v1", "--output_dir=run_v2"]) == 2
+  assert "could be overwritten" in capsys.readouterr().err
+
+
+def test_a_version_2_folder_opens_whole():
+  results = sweep.read(FIXTURES / "run_v2")
+  found = {"summary": results.summary, "episodes": results.episodes}
+  for name, table in (found | dict(results.tables)).items():
+    file = FIXTURES / "run_v2" / f"{name}.csv"
+    if name != "localization":
+      read_back = pandas.read_csv(io.StringIO(table.to_csv(index=False)))
+      stored = pandas.read_csv(file)
+      pandas.testing.assert_frame_equal(read_back[stored.columns], stored)
+  mass = results.tables["localization"].query(
+    "phase == 'full' & layer == 'mean' & region == 'object' & metric == 'mass'"
+  )["mean"]
+  assert mass.iloc[0] == pytest.approx(0.12299, abs=1e-4)
