@@ -13,7 +13,6 @@ import tempfile
 import time
 from typing import Any
 
-from flax import nnx
 import numpy as np
 from scipy import stats
 
@@ -21,15 +20,13 @@ from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import knockout
 from vlatrace_jax import models
-from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments import report as report_command
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import process
-from vlatrace_jax.models import base
-from vlatrace_jax.models.pi05 import network
+from vlatrace_jax.experiments.benchmarks import throughput
 from vlatrace_jax.models.pi05 import synthetic
 from vlatrace_jax.runs import store
 from vlatrace_jax.screening import measuring
@@ -106,19 +103,8 @@ def screen() -> Iterator[str]:
 
 def screening_flops() -> tuple[int, int]:
   """Counts both ways to the baseline and two knockouts at each of 18 layers."""
-  config = network.FULL_SIZE
-  stack = knockout.Stack(
-    config.language.depth, config.language.heads, frozenset()
-  )
-  policy: Any = base.Policy(base.Weights(lambda: (None, "")))
-  policy.description = dataclasses.replace(
-    models.load().description,
-    stack=stack,
-    noise_shape=(10, config.action_width),
-  )
-  weights = nnx.eval_shape(lambda: network.Network(config, rngs=nnx.Rngs(0)))
-  ids = np.ones(32, np.int32)
-  inputs = policy_lib.Inputs(np.zeros((2, 224, 224, 3), np.uint8), ids, ids)
+  policy, weights, (inputs, *_) = throughput.at_full_size("pi05")
+  stack = policy.description.stack
   count = 1 + 2 * stack.depth
   batch = (
     knockout.Knockout(np.stack([knockout.none(stack).blocked] * count)),
@@ -146,7 +132,11 @@ def invent_run(folder: pathlib.Path, trials: int) -> int:
   with store.writing(folder) as writer:
     manifest = writer.manifest
     manifest.conditions = {it.label: it.digest({}) for it in swept}
-    about = {"task_count": 10, "published_rate": None, "caveats": {}}
+    about: dict[str, Any] = {
+      "task_count": 10,
+      "published_rate": None,
+      "caveats": {},
+    }
     manifest.suites = dict.fromkeys(suites, about)
     manifest.runs = [
       {"conditions": list(manifest.conditions), "trials": trials}
@@ -160,7 +150,10 @@ def invent_run(folder: pathlib.Path, trials: int) -> int:
         store.Entry(
           *(digest, suite, task, trial),
           outcome="success" if rng.random() < chance else "failure",
-          **{f"hand_{axis}": rng.random() for axis in "xyz"} | alike,
+          hand_x=rng.random(),
+          hand_y=rng.random(),
+          hand_z=rng.random(),
+          **alike,
         )
         for suite in suites
         for task in range(10)
