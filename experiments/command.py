@@ -6,6 +6,7 @@ answers at once.
 
 from collections.abc import Callable, Sequence
 import dataclasses
+import io
 import logging
 import os
 import signal
@@ -138,6 +139,8 @@ def _set_up_process() -> None:
   handler.setFormatter(_Formatter())
   log.handlers, log.propagate = [handler], False
   log.setLevel(logging.INFO)
+  if isinstance(sys.stdout, io.TextIOWrapper):  # Its locale may be ASCII.
+    sys.stdout.reconfigure(errors="backslashreplace")
   # Only the rendering processes may load OpenGL, which can fail at import.
   os.environ.setdefault("VLATRACE_GL", os.environ.get("MUJOCO_GL", ""))
   os.environ["MUJOCO_GL"] = "disable"

@@ -7,6 +7,7 @@ edits of the tabletop.
 from __future__ import annotations
 
 from collections.abc import Sequence
+import logging
 import sys
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,13 @@ def listed(
   from vlatrace_jax.runs import planning
 
   wanted = common_flags.tasks(values)
-  catalog = editing.resolve(planning.read_edits(values.edits), suites)
+  rows, names = planning.read_edits(values.edits), [it.name for it in suites]
+  for row in rows if values.edits else ():
+    if row.suite not in ("", *names):
+      logging.getLogger("vlatrace_jax").warning(
+        "The edit at %s is left out: it is for %s.", row.place, row.suite
+      )
+  catalog = editing.resolve(rows, suites)
   tasks = {
     name: {task for _, task in edited if wanted is None or task in wanted}
     for name, edited in catalog.items()

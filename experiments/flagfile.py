@@ -29,20 +29,26 @@ def expand(
     if flag not in ("--flagfile", "-flagfile"):
       expanded.append(argument)
       continue
-    file = files.user_path("--flagfile", value if equals else next(waiting, ""))
-    shipped = SHIPPED / f"{file.stem}.flags"
-    if not file.exists() and file.parent == pathlib.Path.cwd():
-      if not shipped.exists():
-        names = sorted(it.stem for it in SHIPPED.glob("*.flags"))
-        raise errors.UserError(
-          f"--flagfile={file} cannot be read: there is no such file. The "
-          f"built-in ones are {', '.join(names)}."
-        )
-      file = shipped
+    name = value if equals else next(waiting, "")
+    file = _find(name, built_in=any(it.parent == SHIPPED for it in within))
     if file in within:
       raise errors.UserError(f"The flagfile {file} includes itself.")
     expanded += expand(_read(file), (*within, file))
   return expanded
+
+
+def _find(name: str, *, built_in: bool) -> pathlib.Path:
+  """Returns a user's file, or else the built-in one of that name."""
+  file = files.user_path("--flagfile", name)
+  if (file.is_file() and not built_in) or not re.fullmatch(r"\w+", name):
+    return file
+  shipped = {it.stem: it for it in sorted(SHIPPED.glob("*.flags"))}
+  if name not in shipped:
+    raise errors.UserError(
+      f"--flagfile={file} cannot be read: there is no such file. The built-in "
+      f"ones are {', '.join(shipped)}."
+    )
+  return shipped[name]
 
 
 def _read(file: pathlib.Path) -> list[str]:

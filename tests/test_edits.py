@@ -43,6 +43,11 @@ def test_lists_as_people_save_them(tmp_path, saved):
   assert resolved(tmp_path, saved) == resolved(tmp_path, CLEAN)
 
 
+def test_a_misspelled_column_is_pointed_out(tmp_path, caplog):
+  resolved(tmp_path, CLEAN.replace(",goal,", ",gaol,"))
+  assert "'gaol'" in caplog.text and "Did you mean 'goal'" in caplog.text
+
+
 def test_the_authors_format(tmp_path):
   said = "put the red cube on the plate"
   rows = [
@@ -85,6 +90,7 @@ def test_the_authors_format(tmp_path):
     ("a,0,remove,,cube", "could be cube_1 or cube_2"),
     ("a,9,remove,,ball", "has no task '9'"),
     ("a,,remove,,ball", "the task is missing"),
+    ("a,0,,lift\x1b[0m", "control character"),
     ("a,0,shift,,ball", "Unknown type 'shift'"),
     ("a,0,scene_replace,lift", "does not say what changes"),
     ("a,0,move,,ball", "needs dx or dy"),

@@ -3,8 +3,10 @@
 import contextlib
 import csv
 import io
+import os
 import pathlib
 import shutil
+from unittest import mock
 
 import pandas
 from playwright import sync_api
@@ -22,7 +24,10 @@ HOSTILE = "=1+1 <img src=x onerror=alert(1)> $\\bad_{&%# red cube"
 
 
 def command(line):
-  with contextlib.redirect_stdout(io.StringIO()) as printed:
+  with (
+    contextlib.redirect_stdout(io.StringIO()) as printed,
+    mock.patch.dict(os.environ),
+  ):
     assert cli.main(line.split()) == 0
   return printed.getvalue()
 

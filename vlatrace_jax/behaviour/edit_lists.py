@@ -88,7 +88,8 @@ def read(file: pathlib.Path) -> list[Edit]:
 
 
 def _edit(row: lists.Row) -> Edit:
-  name, task = row.text("id"), row.text("task") or row.text("base_instruction")
+  name = row.text("id")
+  task = row.number_or_name("task") or row.text("base_instruction").lower()
   if not name or not task:
     raise row.error(f"the {'task' if name else 'id'} is missing. Fill it in.")
   kind, colour = _type(row), _colour(row)
@@ -117,7 +118,7 @@ def _edit(row: lists.Row) -> Edit:
   return Edit(
     # Labels are split at commas, plus signs and at signs.
     id=re.sub(r"[^\w.-]+", "_", name),
-    suite=(row.text("suite") or _nested(row, "metadata", "dataset")).lower(),
+    suite=_suite(row),
     task=task,
     base_instruction=row.text("base_instruction"),
     instruction=row.text("instruction"),
@@ -126,6 +127,11 @@ def _edit(row: lists.Row) -> Edit:
     change=change,
     place=row.place,
   )
+
+
+def _suite(row: lists.Row) -> str:
+  dataset = _nested(row, "metadata", "dataset").lower().replace("-", "_")
+  return row.text("suite").lower() or dataset * dataset.startswith("libero_")
 
 
 def _type(row: lists.Row) -> str:
@@ -156,7 +162,7 @@ def _nested(row: lists.Row, column: str, key: str) -> str:
 
 def _metres(row: lists.Row, column: str) -> float:
   try:
-    value = float(row.text(column).replace(",", ".") or 0)
+    value = float(row.text(column).replace(",", ".").replace("−", "-") or 0)
   except ValueError:
     value = math.nan
   if not abs(value) <= _FARTHEST:

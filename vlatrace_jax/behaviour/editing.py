@@ -65,10 +65,8 @@ def digest(edits: Sequence[Edit], name: str) -> str:
 
 
 def _tasks(edit: Edit, suite: env.Suite) -> list[int]:
-  wanted, base = edit.task.lower(), edit.base_instruction.lower().rstrip(".")
-  # A spreadsheet may have made 3.0 of 3.
-  if match := re.fullmatch(r"(?:t|task[ _]?)?(\d+)(?:\.0)?", wanted, re.ASCII):
-    wanted = str(int(match[1]))
+  wanted = re.sub(r"^(t|task[ _]?)(?=\d+$)", "", edit.task)  # The paper's t3.
+  base = edit.base_instruction.lower().rstrip(".")
   return [
     number
     for number, task in enumerate(suite.tasks)

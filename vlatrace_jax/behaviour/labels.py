@@ -20,7 +20,7 @@ def read(file: pathlib.Path, suites: Mapping[str, Mapping[str, Any]]) -> Labels:
   columns = {**_COLUMNS, **dict.fromkeys(_GIVEN, ())}
   found: Labels = {}
   for row in lists.read(file, columns, [[name] for name in columns]):
-    suite, name = row.text("suite").lower(), row.text("task").lower()
+    suite, name = row.text("suite").lower(), row.number_or_name("task")
     if not (suite and name and row.text(briefs.FAITHFUL)):
       raise row.error("it needs a suite, a task and a faithful predicate.")
     stored = suites.get(suite, {})

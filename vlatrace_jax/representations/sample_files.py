@@ -116,7 +116,7 @@ def _listed(
       sample = _of_file(
         row.text("id") or f"{image} {row.text(kind)}",
         choice.prompt(_TEMPLATES[kind], row.text(kind)),
-        row.text(group[0]).lower() if group else "",
+        row.number_or_name(group[0]) if group else "",
         folder / pathlib.Path(image).expanduser(),
       )
     except errors.UserError as error:

@@ -4,8 +4,10 @@ import codecs
 from collections.abc import Iterator, Mapping, Sequence
 import csv
 import dataclasses
+import difflib
 import io
 import json
+import logging
 import pathlib
 import re
 from typing import Any
@@ -37,7 +39,14 @@ class Row:
     value = self.cells.get(name, "")
     if isinstance(value, (list, dict, bool)):
       raise self.error(f"{name} is {json.dumps(value)}; it must be a text.")
-    return " ".join(str(value).split())
+    text = " ".join(str(value).split())
+    if re.search(r"[\x00-\x1f]", text):
+      raise self.error(f"{name} holds a control character: {text!r}.")
+    return text
+
+  def number_or_name(self, name: str) -> str:
+    """Returns a cell in lower case. A spreadsheet may have made 3.0 of 3."""
+    return re.sub(r"^0*(\d+)(\.0*)?$", r"\1", self.text(name).lower())
 
   def error(self, problem: str) -> errors.UserError:
     """Returns an error that says where this row is."""
@@ -81,18 +90,26 @@ def read(
     entries = _json_entries(file, text)
   else:
     entries = _csv_entries(file, text, names, needed)
-  rows = []
+  rows, ignored = [], set()
   for place, pairs in entries:
     cells: dict[str, Any] = {}
     row = Row(f"{place} of {file}", cells)
     for heading, value in pairs:
       name = names.get(_plain(heading))
       blank = value is None or (isinstance(value, str) and not value.strip())
-      if name and not blank and cells.setdefault(name, value) != value:
+      if name is None:
+        ignored.add(_plain(heading))
+      elif not blank and repr(cells.setdefault(name, value)) != repr(value):
         raise row.error(f"two columns give the {name}. Keep one of them.")
     rows.append(row)
   if not rows:
     raise errors.UserError(f"{file} has no rows.")
+  unused = set(columns).difference(*(row.cells for row in rows))
+  for heading in sorted(ignored):
+    for close in difflib.get_close_matches(heading, unused, 1, cutoff=0.75):
+      logging.getLogger(__name__).warning(
+        "The column %r of %s is ignored. Did you mean %r?", heading, file, close
+      )
   return rows
 
 
