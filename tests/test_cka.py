@@ -13,6 +13,7 @@ import pytest
 
 from vlatrace_jax import cka
 from vlatrace_jax import errors
+from vlatrace_jax.cka import grams
 
 both_estimators = pytest.mark.parametrize("debiased", [False, True])
 both_forms = pytest.mark.parametrize(
@@ -323,3 +324,10 @@ def test_the_manuals_examples():
   page = pathlib.Path(__file__).parents[1] / "docs/cka.md"
   outcome = doctest.testfile(str(page), module_relative=False, encoding="utf-8")
   assert outcome.attempted > 10 and not outcome.failed
+
+
+def test_a_large_gram_matrix_is_put_together_from_its_parts():
+  features = np.random.default_rng(0).standard_normal((2, 67, 2000), np.float32)
+  np.testing.assert_allclose(
+    grams.linear(features), features @ features.swapaxes(1, 2), atol=2e-3
+  )

@@ -16,7 +16,7 @@ from vlatrace_jax.experiments.benchmarks import process
 
 SHAPE = (32, 200, 4096)
 
-_REPEATS = 5
+_REPEATS = 15
 # Runs in the peer's own environment, since we never import PyTorch.
 _PEER = f"""
 import statistics, sys, timeit
@@ -42,15 +42,16 @@ class Comparison(NamedTuple):
 def measure(
   shape: tuple[int, int, int] = SHAPE, peer_python: str | None = None
 ) -> Comparison:
-  """Times each on the same host arrays, leaving out compilation."""
+  """Times each on the same values in its own arrays, but not compilation."""
   x, y = both = np.random.default_rng(0).standard_normal(
     (2, *shape), np.float32
   )
   y += x
   peer, theirs = _ckatorch(peer_python, both) if peer_python else (None, [])
-  results = np.asarray(cka.layerwise(x, y))
+  held = jax.device_put((x, y))
+  results = np.asarray(cka.layerwise(*held))
   ours = timeit.repeat(
-    lambda: np.asarray(cka.layerwise(x, y)), number=1, repeat=_REPEATS
+    lambda: np.asarray(cka.layerwise(*held)), number=1, repeat=_REPEATS
   )
   started = timeit.default_timer()
   expected = [_formula(a, b) for a, b in zip(x, y, strict=True)]
@@ -64,8 +65,11 @@ def accumulate(batches: int) -> list[int]:
   step = jax.jit(cka.Accumulator.add)
   sums, peaks = cka.Accumulator.empty(SHAPE[:1]), []
   rng = np.random.default_rng(0)
+  # One batch throughout, or the allocator's luck would hide ours.
+  x, y = jax.device_put(
+    tuple(rng.standard_normal((2, SHAPE[0], 40, SHAPE[2]), np.float32))
+  )
   for done in range(1, 10 * batches + 1):
-    x, y = rng.standard_normal((2, SHAPE[0], 40, SHAPE[2]), np.float32)
     sums = jax.block_until_ready(step(sums, x, y))
     if done in (batches, 10 * batches):
       peaks.append(process.peak_bytes())

@@ -64,7 +64,15 @@ def standardize(features: ArrayLike) -> tuple[jax.Array, jax.Array]:
 
 def linear(standardized: jax.Array) -> jax.Array:
   """Returns the samples' inner products, `[..., samples, samples]`."""
-  return einsum("...if,...jf->...ij", standardized, standardized)
+  products = functools.partial(einsum, "...if,...jf->...ij")
+  if math.prod(standardized.shape[-2:]) < _CHUNK // 4:
+    return products(standardized, standardized)
+  # The matrix is symmetric, so one of its quarters need not be computed.
+  half = standardized.shape[-2] // 2
+  first, second = standardized[..., :half, :], standardized[..., half:, :]
+  top = products(first, standardized)
+  bottom = [jnp.swapaxes(top[..., half:], -1, -2), products(second, second)]
+  return jnp.concatenate([top, jnp.concatenate(bottom, axis=-1)], axis=-2)
 
 
 def center(gram: jax.Array, debiased: bool) -> jax.Array:
