@@ -16,6 +16,7 @@ from vlatrace_jax.behaviour import briefs
 from vlatrace_jax.behaviour import edit_lists
 from vlatrace_jax.behaviour import editing
 from vlatrace_jax.envs.tabletop import scene
+from vlatrace_jax.runs import store
 
 HEADER = "id,task,type,instruction,object,replacement,goal,dx,colour"
 CLEAN = (
@@ -124,7 +125,7 @@ def test_an_episode_is_scored_against_both_goals(tmp_path, monkeypatch, obeys):
   given = {"edits": tmp_path / "edits.csv", "output_dir": tmp_path / "run"}
   given |= {"conditions": ["baseline", "edit=blue", "edit=ghost", "edit=onto"]}
   results = sweep.run(models.load(), suite, tasks=[0, 2], trials=6, **given)
-  blue, ghost, onto = results.tables["edits"].itertuples()
+  blue, ghost, onto = results.tables["edit_rates"].itertuples()
   assert (blue.unedited, blue.old, blue.new) == (1, not obeys, obeys)
   assert blue.touched_first == f"cube_{1 + obeys} 6"
   assert ghost.old == 1 and np.isnan(ghost.new) and "absent" in ghost.remark
@@ -136,6 +137,18 @@ def test_an_episode_is_scored_against_both_goals(tmp_path, monkeypatch, obeys):
   (tmp_path / "edits.csv").write_text(CLEAN.replace("blue cube", "green ball"))
   with pytest.raises(errors.UserError, match="edit=blue is not what it was"):
     sweep.run(models.load(), suite, **given | {"conditions": ["edit=blue"]})
+
+
+def test_a_users_list_is_never_overwritten(tmp_path):
+  opened = (models.load(), envs.load("tabletop_goal"))
+  given = {"conditions": ["edit=blue"], "trials": 1, "output_dir": tmp_path}
+  (tmp_path / "tasks.csv").write_text(CLEAN)
+  with pytest.raises(errors.UserError, match="would be overwritten"):
+    sweep.run(*opened, edits=tmp_path / "tasks.csv", **given)
+  (tmp_path / "tasks.csv").rename(tmp_path / "edits.csv")
+  written = sweep.run(*opened, edits=tmp_path / "edits.csv", **given).tables
+  assert (tmp_path / "edits.csv").read_text() == CLEAN
+  assert written.keys() <= set(store.TABLES)
 
 
 def edited(suite, task, *changes, physics="mujoco"):

@@ -59,10 +59,7 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
   assert played == [2 * 13, 2]
   assert ["all", "28", "1400"] in [row.split() for row in estimate.splitlines()]
   assert "Memory: about" in estimate and "Time: about" in estimate
-  assert set(sweep.read(folder).tables) == {
-    *("tasks", "paired", "edits", "counterfactual", "predicates"),
-    *("localization", "attention_mass"),
-  }
+  assert set(sweep.read(folder).tables) == set(store.TABLES)
   for png in (folder / "figures").glob("*.png"):
     assert png.with_suffix(".pdf").exists()
   monkeypatch.setattr(rollout, "play", None)
@@ -72,7 +69,7 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
 
 def test_a_users_text_stays_text_in_csv_and_latex(traced):
   folder = traced[0]
-  for name in ("edits.csv", "tables/edits.csv"):
+  for name in ("edit_rates.csv", "tables/edits.csv"):
     assert pandas.read_csv(folder / name)["edit"][0] == f"'{HOSTILE}"
   assert (
     r"{=1+1 \textless{}img src=x onerror=alert(1)\textgreater{} "

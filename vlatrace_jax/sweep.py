@@ -93,6 +93,12 @@ def run(
     videos=videos,
   )
   folder = files.user_path("--output_dir", output_dir)
+  ours = [folder / f"{name}.csv" for name in store.TABLES]
+  for flag, given in [("--edits", edits), ("--labels", labels)]:
+    if given is not None and files.user_path(flag, given) in ours:
+      raise errors.UserError(
+        f"{flag}={given} would be overwritten by a table of results. Rename it."
+      )
   if physics == "auto":
     physics = stored_settings(folder).get("physics", physics)
   request = planning.Request(

@@ -22,7 +22,7 @@ _RATES = {"unedited": "unedited", "old": "old goal", "new": "new goal"}
 
 
 def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
-  """Returns the rows of `edits.csv`, if there are any."""
+  """Returns the rows of `edit_rates.csv`, if there are any."""
   rows = []
   labels = run.labels("edit")
   for (label, suite), entries in run.cells.items():
@@ -44,16 +44,16 @@ def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
         | {"same_goal": edit["goals"].get("new") == edit["goals"]["old"]}
         | {"touched_first": _touched_first(played), "remark": edit["remark"]}
       )
-  return {"edits": pandas.DataFrame(rows)} if rows else {}
+  return {"edit_rates": pandas.DataFrame(rows)} if rows else {}
 
 
 def sections(
   run: run_lib.Run, found: Mapping[str, pandas.DataFrame]
 ) -> list[page.Section]:
   """Returns the section, if the run has edits."""
-  if "edits" not in found:
+  if "edit_rates" not in found:
     return []
-  records = found["edits"].to_dict("records")
+  records = found["edit_rates"].to_dict("records")
   rows = [["condition", "task", "edit", *_RATES.values(), "touched first"]]
   anchors = {}
   for row in records:

@@ -23,6 +23,11 @@ JOURNAL = "episodes.jsonl"
 EPISODES = "episodes.csv"
 SUMMARY = "summary.csv"
 REPORT = "report.html"
+# The other CSV files that a report may write.
+TABLES = (
+  *("tasks", "paired", "edit_rates", "counterfactual", "predicates"),
+  *("localization", "attention_mass"),
+)
 OUTCOMES = ("success", "failure", "error")
 
 
@@ -123,7 +128,8 @@ class Writer(Record):
 def read(folder: pathlib.Path) -> Record:
   """Reads a folder, even while it is written. A new one reads as empty."""
   if not (folder / MANIFEST).exists():
-    for name in (JOURNAL, EPISODES, SUMMARY, REPORT):
+    tables = [f"{name}.csv" for name in TABLES]
+    for name in (JOURNAL, EPISODES, SUMMARY, REPORT, *tables):
       if (folder / name).exists():
         raise errors.UserError(
           f"{folder} holds {name} but no {MANIFEST}, so it is no run of ours "
