@@ -127,7 +127,7 @@ def test_an_episode_is_scored_against_both_goals(tmp_path, monkeypatch, obeys):
   results = sweep.run(models.load(), suite, tasks=[0, 2], trials=6, **given)
   blue, ghost, onto = results.tables["edit_rates"].itertuples()
   assert (blue.unedited, blue.old, blue.new) == (1, not obeys, obeys)
-  assert blue.touched_first == f"cube_{1 + obeys} 6"
+  assert blue.touched_first == f"cube_{1 + obeys} (6)"
   assert ghost.old == 1 and np.isnan(ghost.new) and "absent" in ghost.remark
   assert onto.errors and "out of reach" in str(results.notes)
   assert "'teapot' is absent" in str(results.notes)

@@ -112,7 +112,7 @@ def _touched_first(entries: Sequence[store.Entry]) -> str:
     )
 
   counts = collections.Counter(first(it.touched or {}) for it in entries)
-  return ", ".join(f"{name} {count}" for name, count in counts.most_common())
+  return ", ".join(f"{name} ({count})" for name, count in counts.most_common())
 
 
 def _figure(records: Sequence[Mapping[Any, Any]]) -> figure_lib.Figure:
