@@ -23,7 +23,7 @@ def _define(values: flags.FlagValues) -> None:
     "parts",
     "libero",
     "Any of libero, tabletop, tabletop_memory, cka, attention, "
-    "libero_attention, trace, report, screen, throughput, and for a family at "
+    "libero_attention, trace, report, screen, and for a family at "
     "full size full_size (π0.5), full_size_openvla and full_size_xvla. Those "
     "write random weights, need up to 16 GB of disk and 20 GB of memory, and "
     "run in bfloat16 unless --dtype is given.",
@@ -160,20 +160,12 @@ def _probes(name: str, _: flags.FlagValues) -> None:
     print(line, flush=True)
 
 
-def _throughput(_: flags.FlagValues) -> None:
-  from vlatrace_jax.experiments.benchmarks import throughput
-
-  for line in throughput.measure():
-    print(line, flush=True)
-
-
 def _main(values: flags.FlagValues) -> int:
   parts: dict[str, Callable[[flags.FlagValues], None]] = {
     "libero": _libero,
     "tabletop": _tabletop,
     "tabletop_memory": _tabletop_memory,
     "cka": _cka,
-    "throughput": _throughput,
     **{name: functools.partial(_probes, name) for name in _PROBES},
     "full_size": functools.partial(_full_size, "pi05"),
     "full_size_openvla": functools.partial(_full_size, "openvla"),

@@ -14,7 +14,10 @@ def _private_cache(tmp_path_factory):
   with pytest.MonkeyPatch.context() as patch:
     for variable, folder in libero_files.ROOTS.items():
       patch.setenv(variable, str(folder))
-    patch.setenv("VLATRACE_CACHE", str(tmp_path_factory.mktemp("cache")))
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share their programs.
+      root = root.parent
+    patch.setenv("VLATRACE_CACHE", str(root / "cache"))
     compilation.keep_programs()  # Many tests compile the same policy.
     yield
 

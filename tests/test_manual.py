@@ -89,8 +89,9 @@ def run_small(name, arguments, *more):
         return
       small += [f"--libero_cf_root={reference.ROOT}/libero_cf", "--tasks=2"]
     if name == "trace":
-      small += ["--sample_count=4", "--masks=arm_black", "--samples=tabletop"]
-      small += ["--stages=TRAINING_RUN/10,TRAINING_RUN/20"]
+      small += ["--masks=arm_black", "--windows=all"]
+      # Other tests run the probes that take long to compile.
+      small += ["--probes=knockout,mask,edit"]
   assert cli.main([name, *arguments, *small, *more]) == 0, arguments
 
 

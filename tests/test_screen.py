@@ -53,6 +53,7 @@ def test_changes_are_those_of_unshared_knockouts(family):
   assert [*map(screener.shares_prefix, knockouts)] == [shares, False, shares]
 
 
+@pytest.mark.slow
 def test_slopes_are_those_of_a_slightly_soft_mask(family):
   policy, screener, knockouts = family
   query = families.query(policy)
@@ -77,6 +78,7 @@ def test_sharing_the_prefix_saves_fifteen_times_the_arithmetic():
   assert unshared >= 15 * shared > 15 * 2.6e12
 
 
+@pytest.mark.slow
 def test_it_finds_the_planted_layer_and_hands_it_to_a_sweep(
   tmp_path, monkeypatch, capsys
 ):

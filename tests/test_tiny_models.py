@@ -154,7 +154,11 @@ def test_the_command_needs_no_flags(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-  ("name", "least"), [("pi05-tiny", 0.85), ("openvla-tiny", 0.6)]
+  ("name", "least"),
+  [
+    ("pi05-tiny", 0.85),
+    pytest.param("openvla-tiny", 0.6, marks=pytest.mark.lengthy),
+  ],
 )
 def test_it_succeeds_on_both_engines_but_not_blind(name, least, tmp_path):
   policy, everywhere = models.load(name), catalog.FINE_TUNING

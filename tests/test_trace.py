@@ -19,6 +19,8 @@ from vlatrace_jax.report import latex
 from vlatrace_jax.runs import store
 from vlatrace_jax.system import files
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 HOSTILE = "=1+1 <img src=x onerror=alert(1)> $\\bad_{&%# red cube"
 

@@ -13,6 +13,7 @@ import tempfile
 import time
 from typing import Any
 
+from flax import nnx
 import numpy as np
 from scipy import stats
 
@@ -20,13 +21,15 @@ from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import knockout
 from vlatrace_jax import models
+from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments import report as report_command
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import process
-from vlatrace_jax.experiments.benchmarks import throughput
+from vlatrace_jax.models import base
+from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
 from vlatrace_jax.runs import store
 from vlatrace_jax.screening import measuring
@@ -103,8 +106,19 @@ def screen() -> Iterator[str]:
 
 def screening_flops() -> tuple[int, int]:
   """Counts both ways to the baseline and two knockouts at each of 18 layers."""
-  policy, weights, (inputs, *_) = throughput.at_full_size("pi05")
-  stack = policy.description.stack
+  config = network.FULL_SIZE
+  stack = knockout.Stack(
+    config.language.depth, config.language.heads, frozenset()
+  )
+  policy: Any = base.Policy(base.Weights(lambda: (None, "")))
+  policy.description = dataclasses.replace(
+    models.load().description,
+    stack=stack,
+    noise_shape=(10, config.action_width),
+  )
+  weights = nnx.eval_shape(lambda: network.Network(config, rngs=nnx.Rngs(0)))
+  ids = np.ones(32, np.int32)
+  inputs = policy_lib.Inputs(np.zeros((2, 224, 224, 3), np.uint8), ids, ids)
   count = 1 + 2 * stack.depth
   batch = (
     knockout.Knockout(np.stack([knockout.none(stack).blocked] * count)),

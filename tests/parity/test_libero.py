@@ -19,6 +19,7 @@ pytestmark = libero_files.needed
 
 WARM_UP = 10
 CAMERAS = {"main": "agentview", "wrist": "wrist"}
+_EPISODES = reference.cases("libero/*.npz")
 
 
 class Recording:
@@ -69,7 +70,7 @@ def first(successes):
   return int(np.argmax(successes)) if np.any(successes) else None
 
 
-@pytest.fixture(scope="module", params=reference.cases("libero/*.npz"))
+@pytest.fixture(scope="module", params=_EPISODES)
 def recording(request):
   return Recording(request.param)
 
@@ -108,8 +109,17 @@ def test_replay_on_mujoco(recording):
 
 
 @pytest.mark.parametrize("physics", [libero_files.WARP])
-def test_replay_on_warp_has_the_same_outcome(recording, physics):
-  _, _, ours, theirs = recording.replay(physics)
+@pytest.mark.parametrize(
+  "file",
+  [
+    # Warp takes minutes for an episode on a CPU.
+    pytest.param(*it.values, id=it.id, marks=[pytest.mark.lengthy])
+    for it in _EPISODES[:-1]
+  ]
+  + _EPISODES[-1:],
+)
+def test_replay_on_warp_has_the_same_outcome(file, physics):
+  _, _, ours, theirs = Recording(file).replay(physics)
   assert (ours is None) == (theirs is None)
 
 

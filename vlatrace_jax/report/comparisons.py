@@ -84,7 +84,11 @@ def panels(run: Run, labels: Sequence[str]) -> list[page.Panel]:
     paragraphs = [
       f"It {wording.effect(row)}. Of {row.pairs} starts, {row.lost} succeeded "
       f"only without it and {row.gained} only with it"
-      + (f". Those that differ include {', '.join(changed[:_MOST_NAMED])}." if changed else "."),
+      + (
+        f". Those that differ include {', '.join(changed[:_MOST_NAMED])}."
+        if changed
+        else "."
+      ),
       f"The first start is task {after.task}, trial {after.trial}"
       + (f": {said}." if said else "."),
     ]
