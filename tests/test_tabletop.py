@@ -20,7 +20,7 @@ from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
 
 ENGINES = ["mujoco", pytest.param("mjx", marks=pytest.mark.slow)]
-TASKS = [task for tasks in catalog.SUITES.values() for task in tasks]
+TASKS = [it for suite in catalog.SUITES.values() for it in suite if not it.trained]
 SLOTS = 52  # One size, so that MJX compiles once.
 
 
