@@ -20,7 +20,9 @@ from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
 
 ENGINES = ["mujoco", pytest.param("mjx", marks=pytest.mark.slow)]
-TASKS = [it for suite in catalog.SUITES.values() for it in suite if not it.trained]
+TASKS = [
+  it for suite in catalog.SUITES.values() for it in suite if not it.trained
+]
 SLOTS = 52  # One size, so that MJX compiles once.
 
 

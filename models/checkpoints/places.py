@@ -58,12 +58,16 @@ def download(hub_id: str, *patterns: str) -> pathlib.Path:
   if parts is None:
     raise errors.UserError(f"{hub_id!r} is not a Hugging Face model's id.")
   inside = parts["folder"].lstrip("/")
+  wanted = [f"{inside}/{it}".lstrip("/") for it in patterns]
+  repo, revision = parts["repo"], parts["at"]
   try:
-    root = huggingface_hub.snapshot_download(
-      parts["repo"],
-      revision=parts["at"],
-      allow_patterns=[f"{inside}/{it}".lstrip("/") for it in patterns],
-    )
+    if len(wanted) == 1 and "*" not in wanted[0]:  # It needs no listing.
+      file = huggingface_hub.hf_hub_download(repo, wanted[0], revision=revision)
+      root = file[: -len(wanted[0])]
+    else:
+      root = huggingface_hub.snapshot_download(
+        repo, revision=revision, allow_patterns=wanted
+      )
   except Exception as error:  # Its HTTP library's errors have no common base.
     cause = " ".join(str(error).split())[:300]
     raise errors.UserError(
