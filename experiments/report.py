@@ -44,11 +44,8 @@ def run(
           raise
         in_place = False
     if not in_place:
-      if not (target / _MARK).exists() and any(target.glob("[!.]*")):
-        raise errors.UserError(
-          f"{target} holds other files that could be overwritten. Choose "
-          "another --output_dir."
-        )
+      if not (target / _MARK).exists():
+        files.refuse_others(target, "[!.]*")
       held.enter_context(files.locked("--output_dir", target))
       (target / _MARK).touch()
     return target / page.NAME, reporting.rebuild(sources, target, own)

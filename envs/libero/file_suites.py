@@ -34,6 +34,10 @@ class _FileSuite(suite_lib.Suite):
 
   _absent: tuple[str, ...] = ()
 
+  def __init__(self, *arguments: Any, **others: Any):
+    super().__init__(*arguments, **others)
+    self._contents = functools.cache(self._digest_contents)
+
   def trials(self, task: int) -> int:
     """Returns how many starts a task has."""
     return _MOST_DRAWN if self._is_drawn(task) else super().trials(task)
@@ -61,15 +65,10 @@ class _FileSuite(suite_lib.Suite):
       self.check(task, self.brief(task))
     super().check_ready(tasks, cameras)
 
-  @functools.cached_property
-  def _contents(self) -> Any:
-    @functools.cache
-    def digest(task: int) -> str:
-      own = [self.task_file(task), self.init_file(task)]
-      blobs = [sources_lib.blob_id(it) for it in own if it.exists()]
-      return repr((blobs, [goal.predicates for goal in self.brief(task).goals]))
-
-    return digest
+  def _digest_contents(self, task: int) -> str:
+    own = [self.task_file(task), self.init_file(task)]
+    blobs = [sources_lib.blob_id(it) for it in own if it.exists()]
+    return repr((blobs, [goal.predicates for goal in self.brief(task).goals]))
 
   def _is_drawn(self, task: int) -> bool:
     return not self._recording(task) and not self.init_file(task).exists()

@@ -67,11 +67,7 @@ class Folder:
       "outputs": [],
     }
     if not file.exists():
-      if any(it for end in ("csv", "html") for it in path.glob(f"*.{end}")):
-        raise errors.UserError(
-          f"{path} holds other files that could be overwritten. Choose another "
-          "--output_dir."
-        )
+      files.refuse_others(path, "*.csv", "*.html")
       return
     try:
       stored = json.loads(file.read_bytes())

@@ -25,13 +25,7 @@ def read_manifest(path: pathlib.Path) -> dict[str, Any]:
   """Returns a folder's manifest, or nothing if the folder is new."""
   file = path / store.MANIFEST
   if not file.exists():
-    if any(
-      it for end in ("csv", "html", "npz") for it in path.glob(f"*.{end}")
-    ):
-      raise errors.UserError(
-        f"{path} holds other files that could be overwritten. Choose another "
-        "--output_dir."
-      )
+    files.refuse_others(path, "*.csv", "*.html", "*.npz")
     return {}
   try:
     stored = json.loads(file.read_bytes())

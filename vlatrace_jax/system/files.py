@@ -85,6 +85,15 @@ def check_folder(flag: str, folder: pathlib.Path) -> None:
   )
 
 
+def refuse_others(folder: pathlib.Path, *patterns: str) -> None:
+  """Refuses an output folder, not yet ours, in which a pattern has a match."""
+  if any(file for pattern in patterns for file in folder.glob(pattern)):
+    raise errors.UserError(
+      f"{folder} holds other files that could be overwritten. Choose another "
+      "--output_dir."
+    )
+
+
 def make_folder(flag: str, folder: pathlib.Path) -> None:
   """Makes a folder to write in, or says why that is impossible."""
   check_folder(flag, folder)
