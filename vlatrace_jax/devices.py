@@ -1,0 +1,150 @@
+"""Spreads rows over this process's devices, and large weights over several.
+
+Episodes never depend on each other, so no program spans hosts. A mesh has an
+axis of replicas, each with its own rows, and one over which a replica's weights
+are split.
+"""
+
+from collections.abc import Callable
+import os
+from typing import Any
+
+import jax
+from jax import sharding
+import numpy as np
+
+from vlatrace_jax import errors
+
+ROWS, WEIGHTS = "rows", "weights"
+
+_SHARDS_VARIABLE = "VLATRACE_WEIGHT_SHARDS"
+# The rest of a device is for activations, physics and the renderer.
+_MOST_OF_MEMORY = 0.7
+_LARGE_MATRIX = 2**20
+
+
+def mesh(weight_shards: int = 1) -> sharding.Mesh:
+  """Arranges all devices of this process as `[replicas, weight_shards]`."""
+  grid = np.array(jax.local_devices()).reshape(-1, weight_shards)
+  return sharding.Mesh(grid, (ROWS, WEIGHTS))
+
+
+def whole_blocks(rows: int) -> int:
+  """Rounds a count up, so that every device gets as many rows."""
+  return rows + -rows % jax.local_device_count()
+
+
+def over_rows(
+  function: Callable[..., Any],
+  *,
+  shared: int = 0,
+  on: sharding.Mesh | None = None,
+) -> Callable[..., Any]:
+  """Gives each replica a block of a batched function's rows, inside `jit`.
+
+  Args:
+    function: Its arguments and results have a leading axis of rows, which must
+      divide by the number of replicas.
+    shared: How many of its first arguments have no such axis.
+    on: By default, every device is a replica.
+
+  Returns:
+    A function with the same results, in which replicas exchange nothing.
+  """
+
+  def spread(*arguments: Any) -> Any:
+    grid = mesh() if on is None else on
+    if grid.shape[ROWS] == 1:
+      return function(*arguments)
+    rows = sharding.PartitionSpec(ROWS)
+    return jax.shard_map(
+      function,
+      mesh=grid,
+      in_specs=(sharding.PartitionSpec(),) * shared
+      + (rows,) * (len(arguments) - shared),
+      out_specs=rows,
+      # The compiler partitions split weights by itself.
+      axis_names={ROWS} if grid.shape[WEIGHTS] > 1 else {ROWS, WEIGHTS},
+      check_vma=False,
+    )(*arguments)
+
+  return spread
+
+
+def split_rows(tree: Any, on: sharding.Mesh | None = None) -> Any:
+  """Puts each replica's block of rows on it. One device needs nothing done."""
+  grid = mesh() if on is None else on
+  if grid.size == 1:
+    return tree
+  rows = sharding.NamedSharding(grid, sharding.PartitionSpec(ROWS))
+  return jax.device_put(tree, rows)
+
+
+def free_bytes() -> int | None:
+  """Returns what the fullest device can still be given, or None on a CPU."""
+  reports = [device.memory_stats() or {} for device in jax.local_devices()]
+  if not all("bytes_limit" in report for report in reports):
+    return None
+  return min(it["bytes_limit"] - it.get("bytes_in_use", 0) for it in reports)
+
+
+def room() -> int | None:
+  """Returns how much of `free_bytes` one thing may take."""
+  free = free_bytes()
+  return None if free is None else int(_MOST_OF_MEMORY * free)
+
+
+def weight_shards(model_bytes: int) -> int:
+  """Returns the fewest devices that one copy of a model fits on."""
+  count = jax.local_device_count()
+  divisors = [it for it in range(1, count + 1) if count % it == 0]
+  if chosen := os.environ.get(_SHARDS_VARIABLE, "").strip():
+    if chosen not in map(str, divisors):
+      raise errors.UserError(
+        f"{_SHARDS_VARIABLE}={chosen} does not divide this process's {count} "
+        f"devices. Use one of {', '.join(map(str, divisors))}, or unset it."
+      )
+    return int(chosen)
+  limit = room() or np.inf
+  return next((it for it in divisors if model_bytes / it <= limit), count)
+
+
+def put_weight(weight: Any, shards: int) -> jax.Array:
+  """Moves a weight to the first device, or splits it within each replica."""
+  if shards == 1:
+    return jax.device_put(weight)
+  # Never the first axis, which a scan over the layers walks along.
+  axes = [i for i in range(1, weight.ndim) if weight.shape[i] % shards == 0]
+  parts: list[str | None] = [None] * weight.ndim
+  if axes and (weight.ndim > 2 or weight.size >= _LARGE_MATRIX):
+    parts[max(axes, key=lambda axis: weight.shape[axis])] = WEIGHTS
+  spec = sharding.PartitionSpec(*parts)
+  return jax.device_put(weight, sharding.NamedSharding(mesh(shards), spec))
+
+
+def replicate(weights: Any) -> tuple[Any, sharding.Mesh]:
+  """Returns weights that every replica has, and the mesh of those replicas."""
+  for leaf in jax.tree.leaves(weights):
+    held_on = getattr(getattr(leaf, "sharding", None), "mesh", None)
+    if held_on is not None and held_on.shape.get(WEIGHTS, 1) > 1:
+      return weights, held_on
+  grid = mesh()
+  if grid.size > 1:
+    everywhere = sharding.NamedSharding(grid, sharding.PartitionSpec())
+    weights = jax.device_put(weights, everywhere)
+  return weights, grid
+
+
+def kind() -> str:
+  """Returns what sort of device this process has, such as `NVIDIA H100`."""
+  return jax.local_devices()[0].device_kind
+
+
+def names(on: sharding.Mesh) -> list[str]:
+  """Names each replica: its kind, and among several devices, their ids."""
+  if jax.device_count() == 1:
+    return [kind()]
+  return [
+    f"{kind()}:{'+'.join(str(device.id) for device in replica)}"
+    for replica in on.devices
+  ]
