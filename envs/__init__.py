@@ -15,7 +15,7 @@ __all__ = ["load"]
 
 def load(
   suite: files.PathLike,
-  env_seed: int = 7,
+  env_seed: int | None = None,
   *,
   libero_root: files.PathLike | None = None,
   robosuite_root: files.PathLike | None = None,
@@ -31,9 +31,11 @@ def load(
       `libero_90`; or `tabletop_spatial`, `tabletop_object`, `tabletop_goal`,
       `tabletop_long`, `tabletop_unseen` or `tabletop_cf`, which need no files;
       or `libero_cf_` and `spatial`, `spatial_focused`, `object`, `long` or
-      `ood`; or the path of a BDDL file, or of a folder of them.
-    env_seed: Which set of starts. In LIBERO, the original's sequence of fixture
-      poses for that seed.
+      `ood`; or the path of a BDDL file, or of a folder of them; or
+      `module:factory`, for a suite of your own. The factory is called with the
+      other arguments that are given, and must have a parameter for each.
+    env_seed: Which set of starts; by default 7. In LIBERO, the original's
+      sequence of fixture poses for that seed.
     libero_root: A LIBERO checkout. By default `LIBERO_ROOT`, then the cache.
     robosuite_root: The `robosuite` package folder. By default `ROBOSUITE_ROOT`,
       then the cache.
@@ -45,12 +47,19 @@ def load(
   Returns:
     The suite, with `.tasks[i].instruction` and `.start(task, trial).qpos`.
   """
+  given = {name: it for name, it in locals().items() if it is not None}
   from vlatrace_jax import errors
   from vlatrace_jax.envs.libero import catalog as libero_catalog
   from vlatrace_jax.envs.tabletop import catalog as tabletop_catalog
+  from vlatrace_jax.extending import factories
   from vlatrace_jax.system import files
 
-  name = os.fspath(suite)
+  name = os.fspath(given.pop("suite"))
+  if factories.is_factory(suite):
+    from vlatrace_jax.extending import suites
+
+    return suites.complete(factories.call("--suite", name, given), name, given)
+  env_seed = 7 if env_seed is None else env_seed
   if name in tabletop_catalog.SUITES:
     from vlatrace_jax.envs.tabletop import suite as tabletop_suite
 
@@ -58,7 +67,9 @@ def load(
   known = [*libero_catalog.MAX_STEPS, *libero_catalog.CF_MAX_STEPS]
   if name not in known and not os.path.exists(os.path.expanduser(name)):
     unknown = errors.unknown("suite", name, [*known, *tabletop_catalog.SUITES])
-    raise errors.UserError(f"{unknown} Or name a .bddl file that exists.")
+    raise errors.UserError(
+      f"{unknown} Or name a .bddl file that exists, or a module:factory."
+    )
   from vlatrace_jax.envs.libero import file_suites
   from vlatrace_jax.envs.libero import suite as libero_suite
 

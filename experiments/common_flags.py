@@ -23,7 +23,7 @@ _POLICY_FLAGS = {
     "pi05-tiny (the default) or openvla-tiny, perhaps with a stage as in "
     "pi05-tiny/c1; a released model such as pi05-libero or openvla-libero; a "
     "folder, a Hugging Face id or a gs:// address. {suite} in it stands for "
-    "each suite.",
+    "each suite. Or module:factory, for a policy of your own.",
   ),
   "openpi_config": (
     flags.DEFINE_string,
@@ -108,10 +108,15 @@ def load_policy(
   values: flags.FlagValues, other: str | None = None, **defaults: object
 ) -> policy.Policy:
   """Opens the checkpoint or an `other`, with `defaults` for missing flags."""
+  from vlatrace_jax.extending import factories
+
   given = {
     n: values[n].value for n in _POLICY_FLAGS if values[n].value is not None
   }
   given |= {"checkpoint": other} if other else {}
+  name = str(given.get("checkpoint", ""))
+  if factories.is_factory(name.replace("{suite}", "_")):
+    defaults = {}  # A factory is given only what was typed.
   return models.load(**{**defaults, **given})  # type: ignore[arg-type]
 
 
@@ -129,8 +134,8 @@ def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
   """Adds the choice of suites, tasks and starts."""
   others = (
     ", tabletop_spatial, tabletop_object, tabletop_goal, tabletop_long, "
-    "tabletop_unseen, tabletop_cf; or a .bddl file or a folder of them. A "
-    "small model has a default"
+    "tabletop_unseen, tabletop_cf; a .bddl file or a folder of them; or "
+    "module:factory, for a suite of your own. A small model has a default"
   )
   flags.DEFINE_list(
     "suite",
@@ -167,10 +172,19 @@ def load_suites(
   values: flags.FlagValues, names: Sequence[str], usual_env_seed: int = 7
 ) -> list[env.Suite]:
   """Opens each named suite once."""
+  from vlatrace_jax.extending import factories
+
   places = ("libero_root", "robosuite_root", "libero_cf_root", "starts_dir")
   given = {it: values[it].value for it in places if it in values}
   suites: list[env.Suite] = []
   for name in dict.fromkeys(names):
+    if factories.is_factory(name):
+      # Beside suites of ours, the places are meant for those.
+      alone = all(map(factories.is_factory, names))
+      suites.append(
+        envs.load(name, values.env_seed, **(given if alone else {}))
+      )
+      continue
     # LIBERO-CF's evaluator has one seed for every family.
     usual = 7 if name.startswith("libero_cf_") else usual_env_seed
     seed = usual if values.env_seed is None else values.env_seed

@@ -7,6 +7,7 @@ pi05-tiny on the tabletop. Run the same command again to resume it.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 import logging
 import os
 import sys
@@ -103,14 +104,15 @@ def _main(values: flags.FlagValues) -> int:
     *counterfactual.guided(values),
   ]
   policy, suites = sweeping.load(values, names, every)
+  given = sweeping.arguments(values)  # It opens --guide_checkpoint.
   steps = [
     step
     for probe in PROBES[1:]
-    if probe in probes and (step := _step(probe, values, policy, suites))
+    if probe in probes and (step := _step(probe, values, policy, suites, given))
   ]
   if not steps:
     raise errors.UserError("For CKA alone, run `vlatrace cka`.")
-  stages = _stages(values) if "cka" in probes else None
+  stages = _stages(values, policy) if "cka" in probes else None
   # What would be refused hours from now is refused first.
   plans = estimating.plans(policy, steps)
   if values.dry_run:
@@ -135,12 +137,23 @@ def _main(values: flags.FlagValues) -> int:
 
 
 def _step(
-  probe: str, values: flags.FlagValues, policy: Any, suites: list[env.Suite]
+  probe: str,
+  values: flags.FlagValues,
+  policy: Any,
+  suites: list[env.Suite],
+  arguments: Mapping[str, Any],
 ) -> Step | None:
+  from vlatrace_jax import env
   from vlatrace_jax import policy as policy_lib
   from vlatrace_jax.behaviour import masking
 
-  given = sweeping.arguments(values)
+  described = policy_lib.for_suite(policy, suites[0].name).description
+  bare = [it.name for it in suites if not isinstance(it, env.ProbedSuite)]
+  if bare and probe in ("localize", "mask", "edit"):
+    return _skip(values, probe, f"{bare[0]} is no `env.ProbedSuite`")
+  if probe == "localize" and described.patches is None:
+    return _skip(values, probe, "the policy is no `policy.Watchable`")
+  given = dict(arguments)
   if probe != "counterfactual":
     given |= {"guide": None, "labels": None}
   if probe != "knockout":
@@ -163,21 +176,25 @@ def _step(
       names = counterfactual.HEADLINE
     if not names:
       return _skip(values, probe, "it needs --libero_cf_root")
-    seed = policy_lib.for_suite(policy, suites[0].name).description.env_seed
-    suites = common_flags.load_suites(values, names, seed)
+    suites = common_flags.load_suites(values, names, described.env_seed)
     labels = [*counterfactual.CONTROLS, *counterfactual.guided(values)]
   return Step(probe, suites, given | {"conditions": ["baseline", *labels]})
 
 
-def _stages(values: flags.FlagValues) -> list[str] | None:
+def _stages(values: flags.FlagValues, policy: Any) -> list[str] | None:
+  from vlatrace_jax.extending import factories
   from vlatrace_jax.models import released
   from vlatrace_jax.models.tiny import folder
 
   name = values.checkpoint or models.DEFAULT
+  if not values.samples and any(map(factories.is_factory, values.suite or ())):
+    return _skip(values, "cka", "it needs --samples for a suite of your own")
   if values.stages or name in folder.BUILT_IN:
     return values.stages or [name]
   if released.SUITE in os.fspath(released.address(name)):
     return _skip(values, "cka", "it needs --stages, as each suite has a model")
+  if not hasattr(policy, "prepare_probe"):
+    return _skip(values, "cka", "the policy is no `policy.Encoder`")
   return [*filter(None, [localize.earlier_checkpoint(values)]), name]
 
 

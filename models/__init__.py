@@ -42,6 +42,8 @@ def load(
     checkpoint: A built-in or released model's name, a folder, a Hugging Face id
       or a `gs://` address. With `{suite}` in it, the result stands for one
       checkpoint for each suite, and is only for `sweep.run` and `.for_suite`.
+      Or `module:factory`, for a policy of your own: the factory is called with
+      the other arguments that are given, and must have a parameter for each.
     openpi_config: The config that an openpi checkpoint was trained with, such
       as `pi05_libero`. By default a config's name in the path.
     action_horizon: Actions in a chunk, for openpi and OFT.

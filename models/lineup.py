@@ -7,9 +7,17 @@ import os
 import pathlib
 import re
 from typing import Any
+import uuid
+
+import jax
 
 from vlatrace_jax import errors
 from vlatrace_jax import policy
+from vlatrace_jax import precision
+from vlatrace_jax.conformance import encoders
+from vlatrace_jax.extending import factories
+from vlatrace_jax.extending import policies
+from vlatrace_jax.extending import problems
 from vlatrace_jax.models import opening
 from vlatrace_jax.models import released
 from vlatrace_jax.models.checkpoints import gcs
@@ -57,7 +65,18 @@ def members(
       f"{', '.join(names)}."
     )
   found = []
+  own = [
+    name
+    for name in checkpoints
+    # A step that the study knows may have been deleted since.
+    if factories.is_factory(name) and os.path.abspath(name) not in known
+  ]
   for name, label in zip(names, labels, strict=True):
+    if name in own:
+      # Beside checkpoints of ours, the flags are meant for those.
+      typed = _typed(arguments, known) if len(own) == len(names) else {}
+      found.append(_own_member(label, name, typed))
+      continue
     address = _address(name)
     steps = _steps(address, known)
     found += [
@@ -172,7 +191,43 @@ def _member(
 
 
 def _open(address: str, arguments: Mapping[str, Any]) -> policy.Encoder:
+  if factories.is_factory(address):  # Only a manifest can have put it here.
+    raise errors.UserError(
+      f"The study lists {address} as a training step, and it is no folder. "
+      "Restore its manifest, or choose another --output_dir."
+    )
   return opening.open_policy(address, arguments, encode_only=True)
+
+
+def _typed(
+  arguments: Mapping[str, Any], known: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
+  """Returns the arguments without a precision that is only the default."""
+  stored = next((it["dtype"] for it in reversed([*known.values()])), None)
+  usual = arguments["dtype"] == precision.choose(stored)
+  return {**arguments, "dtype": None} if usual else dict(arguments)
+
+
+def _own_member(label: str, name: str, arguments: Mapping[str, Any]) -> Member:
+  # No file tells whether its weights have changed, so it is always opened.
+  opener = functools.partial(_open_own, name, arguments)
+  return Member(label, name, uuid.uuid4().hex, opener)
+
+
+def _open_own(name: str, arguments: Mapping[str, Any]) -> policy.Encoder:
+  model = opening.open_policy(name, arguments)
+  if policies.is_built_in(model):
+    return model
+  if not isinstance(model, policies.Own):  # Statistics play no part in CKA.
+    model = policies.Own(model.inner, name, {})
+  problems.refuse(encoders.faults(model))
+  leaves = jax.tree.leaves(model.weights)
+  halved = any(jax.numpy.result_type(it).itemsize == 2 for it in leaves)
+  usual = {"dtype": precision.DTYPES[halved], "tokenizer": ""}
+  model.description = dataclasses.replace(
+    model.description, settings=usual | dict(model.description.settings)
+  )
+  return model
 
 
 def _signature(place: files.PathLike, arguments: Mapping[str, Any]) -> str:

@@ -10,6 +10,8 @@ from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax.extending import factories
+from vlatrace_jax.extending import policies
 from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models import released
 from vlatrace_jax.models import vlms
@@ -60,6 +62,9 @@ def open_policy(
   checkpoint = released.address(checkpoint)
   text = os.fspath(checkpoint)
   chosen = {name: it for name, it in arguments.items() if it is not None}
+  if factories.is_factory(checkpoint):
+    made = factories.call("--checkpoint", text, chosen)
+    return policies.complete(made, text, chosen)
   dtype = precision.choose(chosen.pop("dtype", None))
   if released.SUITE in text:
     return OneForEachSuite(text, arguments)

@@ -57,7 +57,10 @@ class Progress(NamedTuple):
 
 
 class Env(Protocol):
-  """A batch of slots, each running an episode of the same scene."""
+  """A batch of slots, each running an episode of the same scene.
+
+  A user's own needs only `slots`, `reset`, `step` and `observe`.
+  """
 
   @property
   def slots(self) -> int:
@@ -132,7 +135,10 @@ class ProbedEnv(Env, Protocol):
 
 
 class Suite(Protocol):
-  """Tasks, their starting states, and a way to simulate them."""
+  """Tasks, their starting states, and a way to simulate them.
+
+  A user's own needs only `tasks`, `max_steps` and `open`.
+  """
 
   @property
   def name(self) -> str:

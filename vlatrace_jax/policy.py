@@ -41,15 +41,17 @@ class Description:
     action_values: How many values of a normalized action are used, if not all.
     actions_after_prefix: Whether `encode` has no action queries, so that
       generation knockouts can share its context.
+    pictures_bypass_attention: Whether pictures also reach the actions by a way
+      that no knockout can block, such as FiLM.
   """
 
   family: str
   cameras: tuple[str, ...]
   stack: knockout_lib.Stack
-  noise_shape: tuple[int, ...]
-  replan_steps: int
-  settings: Mapping[str, Any]
-  origins: Mapping[str, str]
+  noise_shape: tuple[int, ...] = (0,)
+  replan_steps: int = 1
+  settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  origins: Mapping[str, str] = dataclasses.field(default_factory=dict)
   published_rates: Mapping[str, float] = dataclasses.field(default_factory=dict)
   suites: tuple[str, ...] = ()
   acts: bool = True
@@ -62,6 +64,7 @@ class Description:
   denoising_steps: int = 0
   action_values: int | None = None
   actions_after_prefix: bool = False
+  pictures_bypass_attention: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +108,10 @@ Record = dict[str, jax.Array]
 
 
 class Policy(Protocol):
-  """A model. `encode` and `decode` are pure, for one example; `vmap` them."""
+  """A model. `encode` and `decode` are pure, for one example; `vmap` them.
+
+  A user's own may leave out `digest`, `release`, `to_env` and the `taps`.
+  """
 
   @property
   def description(self) -> Description:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -13,6 +14,10 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.behaviour import edit_lists
 from vlatrace_jax.behaviour import editing
 from vlatrace_jax.behaviour import recording
+from vlatrace_jax.conformance import calling
+from vlatrace_jax.conformance import gate
+from vlatrace_jax.extending import policies as own_policies
+from vlatrace_jax.extending import suites as own_suites
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.system import files
 
@@ -40,8 +45,16 @@ def prepare(
   request: Request,
   policy_batch_size: int | None,
 ) -> tuple[plan_lib.Plan, dict[str, acting.Actor]]:
-  """Returns the plan, and an actor for each suite. Nothing is compiled yet."""
-  suites = list(suites) if isinstance(suites, Sequence) else [suites]
+  """Returns the plan, and an actor for each suite.
+
+  Nothing is compiled yet, unless a user's own policy has to be checked.
+  """
+  given = suites if isinstance(suites, Sequence) else [suites]
+  suites = [own_suites.complete(it) for it in given]
+  policy = own_policies.complete(policy)
+  if request.guide is not None:
+    second = own_policies.complete(request.guide)
+    request = dataclasses.replace(request, guide=second)
   names = [suite.name for suite in suites]
   if not names or len(set(names)) != len(names):
     raise errors.UserError(f"Name each suite once, and at least one: {names}.")
@@ -62,7 +75,8 @@ def prepare(
   conditions = conditions_lib.expand(
     request.conditions, described.stack, request.windows, request.heads
   )
-  engines = {suite.choose_physics(request.physics) for suite in suites}
+  choosers = list(filter(own_suites.has_engines, suites)) or suites
+  engines = {suite.choose_physics(request.physics) for suite in choosers}
   # Only MuJoCo's own engine runs every world.
   physics = engines.pop() if len(engines) == 1 else "mujoco"
   catalog, meanings = _edits(request.edits, conditions, parts)
@@ -78,7 +92,44 @@ def prepare(
     attention,
   )
   plan.check_playable()
+  verify(plan, plan.policies, conditions, attention=bool(attention))
+  if request.guide is not None:
+    guides = {it: policy_lib.for_suite(request.guide, it) for it in names}
+    guided = [it for it in conditions if it.guidance and it.guidance.second]
+    verify(plan, guides, guided)
   return plan, actors
+
+
+def verify(
+  plan: plan_lib.Plan,
+  policies: Mapping[str, policy_lib.Policy],
+  conditions: Sequence[conditions_lib.Condition],
+  **use: Any,
+) -> None:
+  """Refuses any user's policy that would ignore a knockout in its suites.
+
+  Args:
+    plan: Has the suites.
+    policies: The one that plays each.
+    conditions: What they will be run under.
+    **use: As for `gate.require`.
+  """
+  for policy in {id(it): it for it in policies.values()}.values():
+    if own_policies.is_built_in(policy):
+      continue
+    parts = [it for it in plan.parts if policies[it.suite.name] is policy]
+    texts = [it.suite.tasks[t].instruction for it in parts for t in it.tasks]
+    for edited in plan.edits.values():
+      texts += [it.brief.instruction for it in edited.values()]
+    samples = functools.partial(
+      calling.observed,
+      *(parts[0].suite, parts[0].tasks),
+      *(policy.description.cameras, plan.own_settings["physics"]),
+    )
+    texts = list(dict.fromkeys(texts))
+    gate.require(policy, conditions, samples, instructions=texts, **use)
+    if plan.pattern is not None:  # Its checkpoints take turns in memory.
+      policy.release()
 
 
 def read_edits(file: files.PathLike | None) -> list[edit_lists.Edit]:

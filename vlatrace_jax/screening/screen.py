@@ -88,12 +88,13 @@ def run(
     dataclasses.replace(request, physics=physics),
     policy_batch_size,
   )
-  (part,), actor = plan.parts, actors[suite.name]
+  (part,), (actor,) = plan.parts, actors.values()
   screened = _expand(conditions, actor.description, windows, heads)
+  planning.verify(plan, plan.policies, screened, screen=methods)
   with files.locked("--output_dir", path):
     stored = folder_lib.read_manifest(path)
     settings = plan.settings | plan.suite_settings(part)
-    settings |= {"suite": suite.name, "tasks": list(part.tasks)}
+    settings |= {"suite": part.suite.name, "tasks": list(part.tasks)}
     settings |= {"trials": trials, "frames": frames}
     settings["checkpoint"] = actor.policy.digest
     seen = folder_lib.read_arrays(path / folder_lib.OBSERVATIONS)

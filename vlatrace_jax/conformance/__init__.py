@@ -1,0 +1,1 @@
+"""Tells an author what a policy or a world of their own gets wrong."""

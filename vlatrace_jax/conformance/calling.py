@@ -1,0 +1,250 @@
+"""Calls a user's policy on single observations, and checks what comes back."""
+
+from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import env
+from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import tokens
+from vlatrace_jax.extending import problems
+
+Problem = problems.Problem
+Role = tokens.Role
+
+TRACED = (
+  "It is traced by `jax.jit`, for one example: use `jax.numpy`, and no Python "
+  "`if` on its inputs or the knockout."
+)
+WATCHED = policy_lib.Taps(attention=True)
+
+_STARTS = 3
+_USUAL_SIDE, _USUAL_STATE = 224, 8
+
+
+class Sample(NamedTuple):
+  """The arguments of `Policy.prepare`."""
+
+  instruction: str
+  images: np.ndarray
+  state: np.ndarray
+
+
+def made_up(described: policy_lib.Description) -> list[Sample]:
+  """Returns observations of LIBERO's kind, for want of a world."""
+  rng, side = np.random.default_rng(0), described.direct_image_size
+  shape = (len(described.cameras), *[side or _USUAL_SIDE] * 2, 3)
+  return [
+    Sample(
+      "put the bowl on the plate",
+      rng.integers(0, 256, shape, np.uint8),
+      rng.uniform(-0.1, 0.1, _USUAL_STATE),
+    )
+    for _ in range(_STARTS)
+  ]
+
+
+def observed(
+  suite: env.Suite, tasks: Sequence[int], cameras: Sequence[str], physics: str
+) -> list[Sample]:
+  """Returns the first observations of a few episodes in one scene."""
+  group = suite.group_by_scene(tasks)[0]
+  starts = [
+    (task, trial)
+    for trial in range(_STARTS)
+    for task in group
+    if trial < suite.trials(task)
+  ]
+  found = []
+  with contextlib.closing(suite.open(group, physics=physics, slots=1)) as world:
+    for task, trial in starts[:_STARTS]:
+      with problems.blamed_on("world.reset", f"Let it start task {task}."):
+        world.reset(0, task, trial)
+      seen = world.observe([0], cameras)
+      images, state = np.array(seen.images[0]), np.array(seen.state[0])
+      found.append(Sample(suite.tasks[task].instruction, images, state))
+  return found
+
+
+def with_other_pictures(sample: Sample, seed: int = 0) -> Sample:
+  """Returns a sample whose pictures are noise."""
+  rng = np.random.default_rng([1, seed])
+  return sample._replace(
+    images=rng.integers(0, 256, sample.images.shape, np.uint8)
+  )
+
+
+def prepare(policy: Any, sample: Sample) -> policy_lib.Inputs:
+  """Returns a sample's inputs, or refuses those that a sweep cannot batch."""
+  fix = (
+    f"Let it take the text {sample.instruction!r}, pictures of "
+    f"{problems.spelled(sample.images)} and a state of "
+    f"{problems.spelled(sample.state)}."
+  )
+  with problems.blamed_on("policy.prepare", fix):
+    inputs = policy.prepare(
+      sample.instruction, sample.images.copy(), sample.state.copy()
+    )
+  problems.refuse(_input_faults(inputs))
+  return inputs
+
+
+def role_counts(policy: Any, inputs: policy_lib.Inputs) -> np.ndarray:
+  """Returns how many tokens have each role. Those unseen are taken on trust."""
+  described = policy.description
+  counts = np.bincount(np.asarray(inputs.text_roles), minlength=len(Role))
+  absent = {*tokens.TEXT, *described.stack.text, Role.PADDING}
+  if set(described.cameras) <= tokens.OF_CAMERA.keys():
+    absent |= {
+      role
+      for camera, role in tokens.OF_CAMERA.items()
+      if camera not in described.cameras
+    }
+  counts[[it for it in Role if it not in absent and not counts[it]]] = 2
+  return np.minimum(counts, 2)
+
+
+def noise(described: policy_lib.Description, seed: int = 0) -> np.ndarray:
+  """Returns the noise of one call."""
+  rng = np.random.default_rng([2, seed])
+  return rng.standard_normal(described.noise_shape, np.float32)
+
+
+def are_close(first: Any, second: Any, weights: Any) -> bool:
+  """Returns whether two programs' actions differ by no more than rounding."""
+  coarse = jax.default_backend() != "cpu" or any(
+    jnp.result_type(it).itemsize < 4 for it in jax.tree.leaves(weights)
+  )
+  first, second = (np.asarray(it, np.float32) for it in (first, second))
+  most = (5e-2 if coarse else 1e-4) * np.abs(np.nan_to_num(first)).max()
+  return first.shape == second.shape and np.allclose(
+    first, second, rtol=0, atol=most, equal_nan=True
+  )
+
+
+class Programs:
+  """A policy's ways from weights, inputs, noise and a knockout to actions.
+
+  Each returns the actions and `decode`'s record, and compiles on first use.
+
+  Attributes:
+    plain: As in a sweep.
+    tapped: With the taps of attention and hidden states.
+    watched: As in a sweep that records attention.
+    shared: As in a screen, where `encode` is given no knockout.
+    guided: As in guidance of weight 1, for a `policy.TokenPolicy`.
+  """
+
+  def __init__(self, policy: Any):
+    self._policy = policy
+    both = policy_lib.Taps(hidden=True, attention=True)
+    self.plain = jax.jit(self._act)
+    self.tapped = jax.jit(functools.partial(self._act, taps=both))
+    self.watched = jax.jit(functools.partial(self._act, taps=WATCHED))
+    self.shared = jax.jit(functools.partial(self._act, share=True))
+    self.guided = jax.jit(self._guide)
+
+  def _act(
+    self,
+    weights: Any,
+    inputs: policy_lib.Inputs,
+    drawn: Any,
+    knockout: knockout_lib.Knockout,
+    share: bool = False,
+    **taps: policy_lib.Taps,
+  ) -> tuple[jax.Array, policy_lib.Record]:
+    policy, described = self._policy, self._policy.description
+    fix = "Let it take `taps`, a `policy.Taps`." if taps else TRACED
+    early = jax.tree.map(jnp.zeros_like, knockout) if share else knockout
+    with problems.blamed_on("policy.encode", fix):
+      encoded = policy.encode(weights, inputs, early, **taps)
+    context, _ = pair("encode", "context", encoded)
+    with problems.blamed_on("policy.decode", fix):
+      decoded = policy.decode(weights, context, drawn, knockout, **taps)
+    actions, record = pair("decode", "actions", decoded)
+    if not (
+      getattr(actions, "ndim", 0) == 2
+      and jnp.issubdtype(actions.dtype, jnp.floating)
+      and len(actions) >= described.replan_steps
+    ):
+      raise problems.RefusalError(
+        Problem(
+          "policy.decode",
+          f"Its actions are {problems.spelled(actions)}.",
+          "Return floats, [steps, values], with at least the "
+          f"{described.replan_steps} steps of `description.replan_steps`.",
+        )
+      )
+    return actions, dict(record) if taps else {}
+
+  def _guide(
+    self, weights: Any, inputs: Any, drawn: Any, knockout: Any
+  ) -> tuple[jax.Array, policy_lib.Record]:
+    del drawn
+    with problems.blamed_on("policy.decode_guided", TRACED):
+      context, _ = self._policy.encode(weights, inputs, knockout)
+      twice = ((weights, weights), (context, context))
+      return self._policy.decode_guided(*twice, knockout, jnp.float32(1)), {}
+
+
+def pair(method: str, first: str, returned: Any) -> tuple[Any, Any]:
+  """Returns what `encode` or `decode` did, if it is a value and a record."""
+  is_pair = type(returned) is tuple and len(returned) == 2
+  if is_pair and isinstance(returned[1], dict):
+    return returned
+  fault = f"It returns {problems.spelled(returned)}, not a pair with a dict."
+  fix = f"Return ({first}, {{}}), with any taps in the dict."
+  raise problems.RefusalError(Problem(f"policy.{method}", fault, fix))
+
+
+def weights_of(policy: Any) -> Any:
+  """Returns a policy's weights, if `jit` can take them."""
+  with problems.blamed_on("policy.weights", "Let them be read."):
+    weights = policy.weights
+  if odd := _not_arrays(weights):
+    fix = "Use a pytree of arrays, and keep all else in the policy itself."
+    raise problems.RefusalError(
+      Problem("policy.weights", f"They hold {odd[0]}.", fix)
+    )
+  return weights
+
+
+def _not_arrays(tree: Any) -> list[str]:
+  return [
+    problems.spelled(it)
+    for it in jax.tree.leaves(tree)
+    if not isinstance(it, jax.Array | int | float)
+    and not (
+      isinstance(it, np.ndarray | np.generic) and it.dtype.kind not in "OUS"
+    )
+  ]
+
+
+def _input_faults(inputs: Any) -> Iterator[Problem]:
+  def problem(fault: str, fix: str) -> Problem:
+    return Problem("policy.prepare", fault, fix)
+
+  if not isinstance(inputs, policy_lib.Inputs):
+    fault = f"It returns a {type(inputs).__name__}."
+    yield problem(fault, "Return a `policy.Inputs`.")
+    return
+  if odd := _not_arrays(inputs):
+    yield problem(f"Its inputs hold {odd[0]}.", "Return arrays of numbers.")
+  ids, roles = inputs.token_ids, inputs.text_roles
+  if not (
+    getattr(roles, "ndim", 0) == 1
+    and roles.dtype.kind in "iu"
+    and getattr(ids, "shape", ())[:1] == roles.shape
+    and np.isin(roles, list(Role)).all()
+  ):
+    yield problem(
+      f"Its `token_ids` are {problems.spelled(ids)} and its `text_roles` "
+      f"{problems.spelled(roles)}.",
+      "Return two integer arrays, with a `tokens.Role` for each token.",
+    )
