@@ -1,12 +1,26 @@
-"""Checks devices, a rendered frame and LIBERO's files, and names each fix."""
+"""Checks devices, a rendered frame and LIBERO's files, and names each fix.
 
+With --checkpoint or --suite, it checks a policy or a world of your own instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
 import sys
 import textwrap
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
+
+if TYPE_CHECKING:
+  from vlatrace_jax.experiments import checkup
+
+_OF_A_SUITE = ("env_seed", "action_width")
+_OF_THE_MACHINE = ("libero_root", "robosuite_root", "frame")
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -17,15 +31,32 @@ def _define(values: flags.FlagValues) -> None:
     "A PNG file to save the rendered frame as.",
     flag_values=values,
   )
+  common_flags.define_policy(values)
+  values["checkpoint"].help = "A policy to check, such as module:factory."
+  flags.DEFINE_string(
+    "suite",
+    None,
+    "A suite to check, such as module:factory.",
+    flag_values=values,
+  )
+  counts = {
+    "env_seed": "Which set of its starts.",
+    "action_width": "Values in its actions. By default the policy's, else 7.",
+  }
+  for name, text in counts.items():
+    flags.DEFINE_integer(name, None, text, flag_values=values)
 
 
 def _main(values: flags.FlagValues) -> int:
   from vlatrace_jax.experiments import checkup
 
+  _refuse_idle_flags(values)
+  if values.checkpoint or values.suite:
+    findings = _examine_own(values)
+  else:
+    findings = checkup.examine(*(values[it].value for it in _OF_THE_MACHINE))
   problems = 0
-  for finding in checkup.examine(
-    values.libero_root, values.robosuite_root, values.frame
-  ):
+  for finding in findings:
     problems += not finding.ok
     first, _, rest = finding.text.partition("\n")
     print(f"{'ok' if finding.ok else 'PROBLEM':<8}{finding.subject}: {first}")
@@ -33,6 +64,52 @@ def _main(values: flags.FlagValues) -> int:
       print(textwrap.indent(rest, " " * 8))
   print(f"\nProblems: {problems}." if problems else "\nReady.")
   return 1 if problems else 0
+
+
+def _refuse_idle_flags(values: flags.FlagValues) -> None:
+  for name in command.typed(values).keys() - {"checkpoint", "suite"}:
+    if name in _OF_THE_MACHINE:
+      if (values.checkpoint and not values.suite) or (
+        values.suite and name == "frame"
+      ):
+        raise errors.UserError(
+          f"--{name} is for checking this machine. Leave it out, or leave out "
+          "--checkpoint and --suite."
+        )
+    else:
+      needed = "suite" if name in _OF_A_SUITE else "checkpoint"
+      if not values[needed].value:
+        raise errors.UserError(f"--{name} needs --{needed}.")
+
+
+def _examine_own(values: flags.FlagValues) -> Iterator[checkup.Finding]:
+  from vlatrace_jax import conformance
+  from vlatrace_jax.experiments import checkup
+  from vlatrace_jax.extending import problems
+  from vlatrace_jax.system import compilation
+
+  compilation.keep_programs()
+  openers: dict[str, Callable[[], Any]] = {
+    "checkpoint": lambda: common_flags.load_policy(values),
+    "suite": lambda: common_flags.load_suites(values, [values.suite])[0],
+  }
+  opened: dict[str, Any] = {}
+  found: list[problems.Problem] = []
+  for flag, opener in openers.items():
+    try:
+      opened[flag] = opener() if values[flag].value else None
+    except problems.RefusalError as error:
+      found += error.problems
+  policy, suite = map(opened.get, openers)
+  if "checkpoint" not in opened and not values.action_width:
+    suite = None  # Only the policy would tell what its actions look like.
+  if policy is not None or suite is not None:
+    found += conformance.check(policy, suite, action_width=values.action_width)
+  for subject, fault, fix in found:
+    yield checkup.Finding(subject, False, f"{fault}\n{fix}")
+  for flag in openers if not found else ():
+    if values[flag].value:
+      yield checkup.Finding(str(values[flag].value), True, "passed every check")
 
 
 COMMAND = command.Command("doctor", __doc__, _define, _main)

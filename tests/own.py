@@ -70,6 +70,20 @@ class Tapped(Policy):
     return self.run(weights, context, noise, knockout)
 
 
+class Encoder(Policy):
+  def prepare_probe(self, text, image):
+    step = len(image) // 4
+    return self.prepare(text, image[::step, ::step][None, :4, :4], None)
+
+  def encode(self, weights, inputs, knockout, taps):
+    (x, roles), _ = super().encode(weights, inputs, knockout)
+    sets = jnp.array(
+      [jnp.isin(roles[:-2], np.array([*it])) for it in taps.pooled]
+    )
+    means = sets @ x / sets.sum(axis=1, keepdims=True)
+    return None, {"pooled": jnp.stack([means] * (DEPTH + 1))}
+
+
 class World:
   """An episode succeeds once the hand's height passes 1."""
 

@@ -1,6 +1,7 @@
 """Keeps a user's policy from being reported under a label that it ignores."""
 
 from collections.abc import Callable, Iterator, Sequence
+import functools
 import itertools
 import logging
 from typing import Any
@@ -19,6 +20,8 @@ from vlatrace_jax.extending import problems
 
 Problem = problems.Problem
 Sample = calling.Sample
+
+TO_ENV = "Return the simulator's actions as floats, [steps, values]."
 
 _log = logging.getLogger(__name__)
 
@@ -63,43 +66,44 @@ def require(
   seen = list(samples() if samples else calling.made_up(described))
   seen += [seen[0]._replace(instruction=it) for it in instructions]
   panel = witnesses.Panel(policy, seen)
-  found = faults(panel, new, attention=attention, screen=screen)
-  problems.refuse(itertools.islice(found, 1))
+  problems.refuse(knockouts.unsound(panel))
+  for check in checks(panel, new, attention=attention, screen=screen):
+    problems.refuse(itertools.islice(check(), 1))
   policy.verified.update(keys)
 
 
-def faults(
+def checks(
   panel: witnesses.Panel,
   conditions: Sequence[conditions_lib.Condition],
   *,
   attention: bool,
   screen: Sequence[str],
-) -> Iterator[Problem]:
-  """Yields whatever would make results under some conditions wrong."""
+) -> Iterator[Callable[[], Iterator[Problem]]]:
+  """Yields the checks on which results under some conditions depend."""
   policy, described = panel.policy, panel.policy.description
-  if unsound := list(knockouts.unsound(panel)):
-    yield from unsound
-    return
   every = {
     it.label: probes.take_apart(it.knockout, described.stack)
     for it in conditions
   }
+
+  def compare(chosen: knockouts.Labelled, route: str) -> Callable:
+    return functools.partial(knockouts.disagreements, panel, chosen, route)
+
   if labelled := {label: it for label, it in every.items() if it}:
-    yield from knockouts.ignored(panel, labelled)
-  yield from _on_the_host(
-    panel, any(not it.language or it.guidance for it in conditions)
-  )
+    yield functools.partial(knockouts.ignored, panel, labelled)
+  wordless = any(it.guidance or not it.language for it in conditions)
+  yield functools.partial(_on_the_host, panel, wordless)
   if attention:
-    unrecordable = list(_in_recording(panel))
-    yield from unrecordable or knockouts.disagreements(panel, every, "watched")
+    yield functools.partial(_in_recording, panel)
+    yield compare(every, "watched")
   if isinstance(policy, policy_lib.TokenPolicy):
     guided = {it.label: every[it.label] for it in conditions if it.guidance}
-    yield from knockouts.disagreements(panel, guided, "guided")
+    yield compare(guided, "guided")
   if screen and described.actions_after_prefix:
     late = {k: it for k, it in labelled.items() if _is_late(it, described)}
-    yield from knockouts.disagreements(panel, late, "shared")
+    yield compare(late, "shared")
   if "gradient" in screen:
-    yield from knockouts.without_slopes(panel, labelled)
+    yield functools.partial(knockouts.without_slopes, panel, labelled)
 
 
 def _is_late(probe: probes.Probe, described: policy_lib.Description) -> bool:
@@ -114,12 +118,11 @@ def _on_the_host(panel: witnesses.Panel, wordless: bool) -> Iterator[Problem]:
   policy, witness = panel.policy, panel.real[0]
   sample, inputs = witness.sample, witness.inputs
   chunk = witness.run(panel.programs.plain, probes.NOTHING)[0]
-  fix = "Return the simulator's actions as floats, [steps, values]."
-  with problems.blamed_on("policy.to_env", fix):
+  with problems.blamed_on("policy.to_env", TO_ENV):
     actions = policy.to_env(chunk.copy(), sample.state.copy())
   if actions.ndim != 2 or len(actions) < policy.description.replan_steps:
     yield Problem(
-      "policy.to_env", f"It returns {problems.spelled(actions)}.", fix
+      "policy.to_env", f"It returns {problems.spelled(actions)}.", TO_ENV
     )
     return
   if wordless:  # Guidance and vision_only give it an empty instruction.

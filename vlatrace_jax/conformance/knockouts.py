@@ -98,11 +98,13 @@ def disagreements(
   panel: witnesses.Panel, labelled: Labelled, route: str
 ) -> Iterator[Problem]:
   """Yields a problem if another of its `calling.Programs` acts otherwise."""
+  with_taps = (
+    *("policy.decode", "with taps"),
+    "Compute the actions in one way, whatever is recorded.",
+  )
   subject, how, fix = {
-    "watched": (
-      *("policy.decode", "with taps"),
-      "Compute the actions in one way, whatever is recorded.",
-    ),
+    "tapped": with_taps,
+    "watched": with_taps,
     "shared": (
       "policy.description.actions_after_prefix",
       "if `encode` is given no knockout",

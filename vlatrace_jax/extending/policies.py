@@ -99,6 +99,12 @@ class Own(standins.StandIn):
       origins=origins,
     )
     self.verified: set[Any] = set()
+    if type(inner).__module__.startswith(_FAMILIES):
+      # One of ours with a method replaced is traced once for check and sweep.
+      self.encode = jax.jit(
+        lambda *given, **taps: inner.encode(*given, **taps),
+        static_argnames="taps",
+      )
 
   def __getattr__(self, name: str) -> Any:
     if name == "for_suite":  # `_OwnPerSuite` has seen to that.

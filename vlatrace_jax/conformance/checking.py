@@ -1,0 +1,231 @@
+"""Runs every check of a policy and a suite that the earlier ones allow."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from vlatrace_jax import conditions
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax import knockout
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax.conformance import calling
+from vlatrace_jax.conformance import encoders
+from vlatrace_jax.conformance import gate
+from vlatrace_jax.conformance import knockouts
+from vlatrace_jax.conformance import probes
+from vlatrace_jax.conformance import witnesses
+from vlatrace_jax.conformance import worlds
+from vlatrace_jax.extending import policies
+from vlatrace_jax.extending import problems
+from vlatrace_jax.extending import standins
+from vlatrace_jax.extending import suites
+
+Problem = problems.Problem
+
+_MOST_SCENES = 2
+_USUAL_ACTION = 7
+
+
+class Examination:
+  """One call of `conformance.check`.
+
+  Attributes:
+    found: The problems so far, each once.
+  """
+
+  def __init__(self, action_width: int | None):
+    self.found: dict[tuple[str, str], Problem] = {}
+    self._width = action_width
+
+  def run(self, policy: Any, suite: Any) -> None:
+    """Checks either or both."""
+    if suite is not None:
+      suite = self._attempt("suite", suites.complete, suite)
+    if policy is not None:
+      name = suite.name if suite is not None else "libero_spatial"
+      policy = self._attempt("policy", _of_suite, policy, name)
+    cameras = policy.description.cameras if policy is not None else ("main",)
+    samples = None
+    if suite is not None:
+      self._collect("suite", worlds.suite_faults, suite)
+      if policy is not None and policy.description.absolute_actions:
+        suite = self._attempt("suite", _absolute, suite)
+    if suite is not None:
+      samples = self._attempt("suite", _samples, suite, cameras)
+    if policy is not None:
+      # Without the world's pictures, its faults would be blamed on the policy.
+      self._examine_policy(policy, samples, guessing=suite is not None)
+    if suite is not None:
+      self._attempt("suite", self._examine_suite, suite, cameras)
+
+  def _examine_policy(
+    self, policy: Any, samples: Sequence[calling.Sample] | None, guessing: bool
+  ) -> None:
+    described = policy.description
+    if standins.has(policy.inner, "prepare_probe") or not described.acts:
+      self._collect("policy", encoders.faults, policy)
+    if not described.acts:
+      return
+    known = dict(self.found)
+    panel = self._attempt(
+      "policy", _panel, policy, samples or calling.made_up(described)
+    )
+    if panel is None:
+      if guessing and samples is None:
+        self.found = known
+      return
+    self._collect("policy", _unsteady, panel)
+    if self._collect("policy", knockouts.unsound, panel):
+      return
+    asked = _conditions(described.stack)
+    checks = gate.checks(
+      panel, asked, attention=described.patches is not None, screen=["exact"]
+    )
+    for check in checks:
+      self._collect("policy", check)
+    self._collect("policy", _under_knockouts, panel, asked)
+    self._width = self._width or self._attempt("policy.to_env", _width, panel)
+
+  def _examine_suite(self, suite: env.Suite, cameras: Sequence[str]) -> None:
+    shape = (worlds.SLOTS, worlds.STEPS, self._width or _USUAL_ACTION)
+    actions = np.random.default_rng(0).uniform(-0.5, 0.5, shape)
+    groups = suite.group_by_scene(env.choose_tasks(suite, None))
+    for tasks in groups[:_MOST_SCENES]:
+      trial = worlds.Trial(suite, tasks, cameras, actions)
+      with contextlib.closing(trial):
+        for check in trial.checks():
+          self._collect("world", check)
+
+  def _attempt(self, subject: str, function: Callable, *arguments: Any) -> Any:
+    """Returns a function's result, or notes why there is none."""
+    try:
+      with problems.blamed_on(subject, "Compare it with docs/extending.md."):
+        return function(*arguments)
+    except problems.RefusalError as error:
+      self._note(error.problems)
+      return None
+
+  def _collect(self, subject: str, check: Callable, *arguments: Any) -> bool:
+    """Notes what a check yields, and returns whether that was anything."""
+    count = len(self.found)
+    self._attempt(subject, lambda: self._note(check(*arguments)))
+    return len(self.found) > count
+
+  def _note(self, found: Iterable[Problem]) -> None:
+    for problem in found:  # One fix is one problem, however often it shows.
+      self.found.setdefault((problem.subject, problem.fix), problem)
+
+
+def _of_suite(policy: Any, suite: str) -> policies.Own:
+  chosen = policy_lib.for_suite(policies.complete(policy), suite)
+  if isinstance(chosen, policies.Own):
+    return chosen
+  return policies.Own(chosen, "", {})  # Ours are tried like any other.
+
+
+def _absolute(suite: env.Suite) -> env.Suite:
+  if not isinstance(suite, env.AbsoluteSuite):
+    raise problems.RefusalError(
+      Problem(
+        "suite.with_absolute_actions",
+        "It has none, and the policy's actions are absolute poses.",
+        "Add it, or set `absolute_actions=False` in the description.",
+      )
+    )
+  return suite.with_absolute_actions()
+
+
+def _samples(suite: env.Suite, cameras: Sequence[str]) -> list[calling.Sample]:
+  tasks = env.choose_tasks(suite, None)
+  suite.check_ready(tasks, cameras)
+  seen = calling.observed(suite, tasks, cameras, suite.choose_physics("auto"))
+  texts = dict.fromkeys(suite.tasks[task].instruction for task in tasks)
+  return seen + [seen[0]._replace(instruction=text) for text in texts]
+
+
+def _panel(policy: Any, samples: Sequence[calling.Sample]) -> witnesses.Panel:
+  panel = witnesses.Panel(policy, samples)
+  panel.real[0].run(panel.programs.plain, probes.NOTHING)
+  return panel
+
+
+def _conditions(stack: knockout.Stack) -> list[conditions.Condition]:
+  """Returns conditions that between them use every edge, layer and head."""
+  labels = ["baseline", "vision_only", "guidance=1"]
+  for name in knockout.NAMES[1:]:
+    with contextlib.suppress(errors.UserError):  # It has no such attention.
+      knockout.named(name, stack)
+      labels.append(name)
+      if name in ("prefill", "gen_no_image", "gen_no_text"):
+        home = stack.of(name)
+        labels += [f"{name}@{it}w1" for it in range(home.depth)]
+        labels += [f"{name}@{home.depth // 2}w3"]
+        labels += [f"{name}@allh{it}" for it in range(home.heads)]
+  edges = {*stack.edges, *(stack.encoder.edges if stack.encoder else ())}
+  for edge in sorted(edges):
+    with contextlib.suppress(errors.UserError):
+      label = ":".join(role.name.lower() for role in edge)
+      knockout.named(label, stack)
+      labels.append(label)
+  found = [conditions.parse(label, stack) for label in labels]
+  guided = conditions.Guidance(1.0, False)
+  return [
+    dataclasses.replace(it, guidance=guided)
+    if it.label in knockout.NAMES
+    else it
+    for it in found
+  ]
+
+
+def _unsteady(panel: witnesses.Panel) -> Iterator[Problem]:
+  policy, witness = panel.policy, panel.real[0]
+  again = calling.prepare(policy, witness.sample)
+  pairs = zip(*map(jax.tree.leaves, (witness.inputs, again)), strict=True)
+  fix = "Take all randomness from `noise`, and keep no state between calls."
+  if not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
+    fault = "The same observation gave other inputs the second time."
+    yield Problem("policy.prepare", fault, fix)
+    return
+  chunk = witness.run(panel.programs.plain, probes.NOTHING)[0]
+  # What is drawn while a function is traced stays fixed in its program.
+  anew = witness.run(calling.Programs(policy).plain, probes.NOTHING)[0]
+  if not calling.are_close(chunk, anew, witness.weights):
+    fault = "The same inputs and noise gave other actions when compiled anew."
+    yield Problem("policy.decode", fault, fix)
+  with problems.blamed_on("policy.to_env", gate.TO_ENV):
+    state = witness.sample.state
+    twice = [policy.to_env(chunk.copy(), state.copy()) for _ in range(2)]
+  if not np.array_equal(twice[0], twice[1], equal_nan=True):
+    fault = "The same chunk gave other actions the second time."
+    yield Problem("policy.to_env", fault, fix)
+  with problems.blamed_on("policy.digest", "Return a text, or leave it out."):
+    policy.digest.encode()
+
+
+def _under_knockouts(
+  panel: witnesses.Panel, asked: Sequence[conditions.Condition]
+) -> Iterator[Problem]:
+  stack, witness = panel.policy.description.stack, panel.real[0]
+  labelled = {it.label: probes.take_apart(it.knockout, stack) for it in asked}
+  for label, probe in labelled.items():
+    if witness.digest(panel.programs.plain, probe) is None:
+      yield Problem(
+        "policy.decode",
+        f"Its actions are NaN or infinite under {label}.",
+        "Let a token always see itself, as `attention.mask` does.",
+      )
+      break
+  if panel.has_taps:
+    yield from knockouts.disagreements(panel, labelled, "tapped")
+
+
+def _width(panel: witnesses.Panel) -> int:
+  witness = panel.real[0]
+  chunk = witness.run(panel.programs.plain, probes.NOTHING)[0]
+  with problems.blamed_on("policy.to_env", gate.TO_ENV):
+    return panel.policy.to_env(chunk.copy(), witness.sample.state).shape[-1]
