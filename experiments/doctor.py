@@ -101,8 +101,10 @@ def _examine_own(values: flags.FlagValues) -> Iterator[checkup.Finding]:
     except problems.RefusalError as error:
       found += error.problems
   policy, suite = map(opened.get, openers)
-  if "checkpoint" not in opened and not values.action_width:
-    suite = None  # Only the policy would tell what its actions look like.
+  if suite and "checkpoint" not in opened and not values.action_width:
+    fault = "It is not checked, since only the policy tells what actions are."
+    fix = "Fix the policy, or give --action_width."
+    suite, found = None, [*found, problems.Problem("suite", fault, fix)]
   if policy is not None or suite is not None:
     found += conformance.check(policy, suite, action_width=values.action_width)
   for subject, fault, fix in found:

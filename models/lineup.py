@@ -222,7 +222,7 @@ def _open_own(name: str, arguments: Mapping[str, Any]) -> policy.Encoder:
     model = policies.Own(model.inner, name, {})
   problems.refuse(encoders.faults(model))
   leaves = jax.tree.leaves(model.weights)
-  halved = any(jax.numpy.result_type(it).itemsize == 2 for it in leaves)
+  halved = any(getattr(it, "itemsize", 4) == 2 for it in leaves)
   usual = {"dtype": precision.DTYPES[halved], "tokenizer": ""}
   model.description = dataclasses.replace(
     model.description, settings=usual | dict(model.description.settings)

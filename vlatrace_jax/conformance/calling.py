@@ -119,7 +119,7 @@ def noise(described: policy_lib.Description, seed: int = 0) -> np.ndarray:
 def are_close(first: Any, second: Any, weights: Any) -> bool:
   """Returns whether two programs' actions differ by no more than rounding."""
   coarse = jax.default_backend() != "cpu" or any(
-    jnp.result_type(it).itemsize < 4 for it in jax.tree.leaves(weights)
+    getattr(it, "itemsize", 4) == 2 for it in jax.tree.leaves(weights)
   )
   first, second = (np.asarray(it, np.float32) for it in (first, second))
   most = (5e-2 if coarse else 1e-4) * np.abs(np.nan_to_num(first)).max()

@@ -44,6 +44,7 @@ class Examination:
 
   def run(self, policy: Any, suite: Any) -> None:
     """Checks either or both."""
+    with_policy = policy is not None
     if suite is not None:
       suite = self._attempt("suite", suites.complete, suite)
     if policy is not None:
@@ -62,6 +63,12 @@ class Examination:
       self._examine_policy(policy, samples, guessing=suite is not None)
     if suite is not None:
       self._attempt("suite", self._examine_suite, suite, cameras)
+    if with_policy and self._width is None:  # Its actions were guessed at.
+      self.found = {
+        key: it
+        for key, it in self.found.items()
+        if not (it.subject == "world.step" and "--action_width" in it.fix)
+      }
 
   def _examine_policy(
     self, policy: Any, samples: Sequence[calling.Sample] | None, guessing: bool

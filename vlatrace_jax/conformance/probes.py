@@ -145,6 +145,27 @@ def demands(
       if getattr(part, axis) != getattr(whole, axis) or not sealed:
         yield from _along(axis, part, whole, _half(part, stack))
     yield from _by_edge(whole, home)
+    if part.layers != whole.layers and not part.in_encoder:
+      yield from _in_order(whole, stack)
+
+
+def _in_order(whole: Part, stack: knockout_lib.Stack) -> Iterator[Demand]:
+  """The one layer in which the prefill is idle must be numbered last."""
+  edges = frozenset(
+    (query, key)
+    for query, key in stack.edges
+    if query != key and query not in stack.action_queries
+  )
+  *earlier, last = (
+    frozenset({whole._replace(edges=edges, layers=frozenset({layer}))})
+    for layer in range(stack.depth)
+  )
+  for layer, probe in enumerate(earlier):
+    fault = (
+      f"the prefill matters in its last layer and not in layer {layer}, so "
+      "its layers are numbered otherwise than the knockout's"
+    )
+    yield Demand(probe, NOTHING, "layers", fault, provided=last)
 
 
 def _half(part: Part, stack: knockout_lib.Stack) -> str:

@@ -121,8 +121,10 @@ class Own(standins.StandIn):
       return str(self.inner.digest)
     code = factories.code_digest(self.inner, self._factory)
     found = hashlib.sha256(f"{code} {self.description.replan_steps}".encode())
-    for leaf in map(np.asarray, jax.tree.leaves(self.weights)):
-      found.update(problems.spelled(leaf).encode() + leaf.tobytes())
+    for leaf in jax.tree.leaves(self.weights):
+      if jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+      found.update(problems.spelled(leaf).encode() + np.asarray(leaf).tobytes())
     return found.hexdigest()
 
   def release(self) -> None:

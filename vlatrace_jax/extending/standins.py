@@ -33,7 +33,7 @@ def has(thing: Any, name: str) -> bool:
   """Returns whether a member is there, and is no stub of a protocol."""
   found = inspect.getattr_static(thing, name, None)
   if found is None:
-    return getattr(thing, name, None) is not None
+    return hasattr(thing, name)
   function = getattr(found, "fget", found)
   stubs = ("vlatrace_jax.policy", "vlatrace_jax.env")
   return not (inspect.isfunction(function) and function.__module__ in stubs)

@@ -170,7 +170,8 @@ class World(standins.StandIn):
     """Refuses an answer that would be misread."""
     fix = f"Let it draw the cameras {tuple(cameras)}, with masks={masks}."
     with problems.blamed_on("world.observe", fix):
-      seen = self.inner.observe(slots, cameras, masks=masks)
+      wanted = {"masks": True} if masks else {}
+      seen = self.inner.observe(slots, cameras, **wanted)
     problems.refuse(self._seen_faults(seen, (len(slots), len(cameras)), masks))
     return seen
 
@@ -221,7 +222,8 @@ class World(standins.StandIn):
 def _takes(actions: Any) -> str:
   return (
     f"It was given {problems.spelled(actions)}, [slots, steps, values]. Make "
-    "the policy's actions and the world's agree."
+    "the policy's actions and the world's agree; to check a world alone, give "
+    "--action_width."
   )
 
 

@@ -200,19 +200,17 @@ def _guide_digest(
   if isinstance(guide, policy_lib.Pattern):
     raise errors.UserError("--guide_checkpoint must be a single checkpoint.")
   for suite, policy in policies.items():
+    second = policy_lib.for_suite(guide, suite)
     ours, its = (
       {"family": it.family, **it.settings, **it.suite_settings}
-      for it in (
-        policy.description,
-        policy_lib.for_suite(guide, suite).description,
-      )
+      for it in (policy.description, second.description)
     )
     changes = errors.changed_flags(ours, its)
-    if policy.description.stack != guide.description.stack:
+    if policy.description.stack != second.description.stack:
       changes = changes or "its layers differ"
     if changes:
       raise errors.UserError(
         "Guidance mixes normalized actions, so --guide_checkpoint must have "
         f"the sizes, recipe and statistics of --checkpoint. In it, {changes}."
       )
-  return guide.digest
+  return second.digest
