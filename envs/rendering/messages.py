@@ -36,6 +36,9 @@ class Shot:
     sites_shown: Which of the switched sites are visible.
     mask: Whether to draw an instance mask too.
     paint: A plain RGB colour for the geoms of some mask values.
+    series: A number shared by shots that look alike, such as one episode's. It
+      saves time and never changes a picture. By default it is the shot's place
+      in its batch.
   """
 
   camera: str
@@ -45,6 +48,7 @@ class Shot:
   sites_shown: np.ndarray
   mask: bool = False
   paint: dict[int, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+  series: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ and turns a driver's crash into an error that leaves the results whole.
 """
 
 from collections.abc import Sequence
+import dataclasses
 import functools
 import logging
 import multiprocessing
@@ -49,6 +50,8 @@ class _Worker:
       "OPENBLAS_NUM_THREADS": "1",
     }
     environment.pop("PYOPENGL_PLATFORM", None)
+    if backend != "cgl":
+      environment["PYOPENGL_PLATFORM"] = backend
     program = (
       f"import runpy, sys; sys.path.append({package_parent!r}); "
       f"runpy.run_module('{__package__}.worker', run_name='__main__')"
@@ -63,7 +66,7 @@ class _Worker:
     )
     theirs.close()
 
-  def send(self, request: messages.Stage | messages.Shot) -> None:
+  def send(self, request: tuple[messages.Stage, bool] | messages.Shot) -> None:
     try:
       self.connection.send(request)
     except ConnectionError:
@@ -142,32 +145,54 @@ def find_backend(requested: str | None) -> dict[str, str]:
 class Pool:
   """Draws shots of one stage."""
 
-  def __init__(self, stage: messages.Stage, *, most_workers: int):
+  def __init__(
+    self, stage: messages.Stage, *, most_workers: int, cull: bool = True
+  ):
+    """Starts the workers.
+
+    Args:
+      stage: What they draw.
+      most_workers: How many shots there may be at once.
+      cull: Whether software may skip what cannot show, for the same pictures in
+        less time. A GPU is quicker without.
+    """
     self._gl = find_backend(requested_backend())
     count = min(most_workers, host.cores())
-    if not is_software(self._gl["renderer"]):
+    software = is_software(self._gl["renderer"])
+    if not software:
       count = min(count, _WORKERS_ON_A_GPU)
     self._frames, self._seconds = 0, 0.0
     self._workers = [_Worker(self._gl["backend"]) for _ in range(count)]
     try:
       for worker in self._workers:
         worker.receive()
-        worker.send(stage)
-      for worker in self._workers:
-        worker.receive()
+        worker.send((stage, cull and software))
+      culls = [worker.receive() for worker in self._workers]
+      self._culls = all(culls)
     except BaseException:
       self.close()
       raise
 
   def draw(self, shots: Sequence[messages.Shot]) -> list[messages.Picture]:
     """Returns a picture for each shot."""
-    pictures = {}
-    waiting = list(enumerate(shots))
+    pictures: dict[int, messages.Picture] = {}
+    queues: dict[_Worker, list[tuple[int, messages.Shot]]]
+    queues = {worker: [] for worker in self._workers}
+    for index, shot in enumerate(shots):
+      # A worker is quickest at a series whose last picture it drew.
+      series = index if shot.series is None else shot.series
+      worker = self._workers[series % len(self._workers)]
+      queues[worker].append((index, dataclasses.replace(shot, series=series)))
     idle = list(self._workers)
     busy: dict[Any, tuple[_Worker, int]] = {}
-    while waiting or busy:
-      while waiting and idle:
-        worker, (index, shot) = idle.pop(), waiting.pop()
+    while len(pictures) < len(shots):
+      idle.sort(key=lambda worker: len(queues[worker]))
+      while idle and any(queues.values()):
+        worker = idle.pop()
+        if queues[worker]:
+          index, shot = queues[worker].pop(0)
+        else:
+          index, shot = max(queues.values(), key=len).pop()
         worker.send(shot)
         busy[worker.connection] = (worker, index)
       for ready in connection_lib.wait(list(busy)):
@@ -184,6 +209,7 @@ class Pool:
     return {
       **self._gl,
       "software": is_software(self._gl["renderer"]),
+      "culls": self._culls,
       "workers": len(self._workers),
       "seconds_per_frame": each,
     }

@@ -1,9 +1,11 @@
-"""A process that draws shots with MuJoCo's classic OpenGL renderer.
+"""A process that draws shots as MuJoCo's classic OpenGL renderer does.
 
-It first says which renderer it has, then answers each `Stage` with `None` and
-each `Shot` with a `Picture`, until its parent closes the connection or dies.
+It first says which renderer it has. Given a `Stage` and whether to cull, it
+answers whether it does. Then it answers each `Shot` with a `Picture`, until its
+parent closes the connection or dies.
 """
 
+from collections.abc import Hashable
 from multiprocessing import connection as connection_lib
 import os
 import signal
@@ -12,10 +14,14 @@ import time
 
 import mujoco
 import numpy as np
+from OpenGL import GL
 
+from vlatrace_jax.envs.rendering import culling
 from vlatrace_jax.envs.rendering import messages
 
 _MOST_GEOMS = 5000
+# The share of pixels in which culling may differ from MuJoCo on a test picture.
+_MOST_DIFFERENT = 1e-3
 
 
 class _Painter:
@@ -37,34 +43,62 @@ class _Painter:
     self._camera = mujoco.MjvCamera()
     self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
     self._viewport = mujoco.MjrRect(0, 0, stage.size, stage.size)
+    if not model.light_castshadow.any():
+      model.vis.quality.shadowsize = 0
     self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
     mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+    self._culler: culling.Renderer | None = None
 
-  def free(self) -> None:
-    self._context.free()
+  def start_culling(self) -> bool:
+    """Switches to the quicker renderer, if it draws this stage as MuJoCo does.
+
+    It leans on MuJoCo's display lists and on how the driver samples pixels,
+    either of which a new release could change.
+
+    Returns:
+      Whether it switched.
+    """
+    model, context = self._model, self._context
+    if not model.ncam or not culling.can_draw(model, context):
+      return False
+    shown = np.flatnonzero(model.geom_group)
+    culler = culling.Renderer(model, context, self._viewport.width, shown)
+    self._camera.fixedcamid = 0
+    self._move()
+    self._update_scene(sites=True)
+    different = (self._render() != culler.picture(self._scene, None)).any(-1)
+    if different.mean() > _MOST_DIFFERENT:
+      return False
+    culler.drop_mujocos_meshes()
+    self._culler = culler
+    return True
 
   def paint(self, shot: messages.Shot) -> messages.Picture:
     started = time.perf_counter()
-    model, data = self._model, self._data
+    model = self._model
     model.body_pos[self._bodies] = shot.body_pos
     model.body_quat[self._bodies] = shot.body_quat
-    data.qpos[:] = shot.qpos
-    mujoco.mj_kinematics(model, data)
-    mujoco.mj_comPos(model, data)
-    mujoco.mj_camlight(model, data)
-    self._camera.fixedcamid = model.camera(shot.camera).id
+    self._data.qpos[:] = shot.qpos
+    self._move()
+    self._camera.fixedcamid = camera = model.camera(shot.camera).id
     model.site_rgba[self._sites, 3] = shot.sites_shown
     model.geom_matid[:], model.geom_rgba[:] = self._looks
     for value, colour in shot.paint.items():
       model.geom_matid[self._mask_value_of_geom == value] = -1
       model.geom_rgba[self._mask_value_of_geom == value, :3] = colour
-    rgb = self._draw(segment=False)
-    mask = self._draw_mask() if shot.mask else None
+    moves = model.body_weldid[model.cam_bodyid[camera]] != 0
+    series = None if moves else (camera, shot.series)
+    rgb = self._draw(series)
+    mask = self._draw_mask(series) if shot.mask else None
     return messages.Picture(rgb, mask, time.perf_counter() - started)
 
-  def _draw(self, *, segment: bool) -> np.ndarray:
-    # Sites appear in pictures but belong to no instance.
-    self._options.sitegroup[:] = not segment
+  def _move(self) -> None:
+    mujoco.mj_kinematics(self._model, self._data)
+    mujoco.mj_comPos(self._model, self._data)
+    mujoco.mj_camlight(self._model, self._data)
+
+  def _update_scene(self, *, sites: bool) -> None:
+    self._options.sitegroup[:] = sites
     mujoco.mjv_updateScene(
       self._model,
       self._data,
@@ -74,6 +108,8 @@ class _Painter:
       mujoco.mjtCatBit.mjCAT_ALL,
       self._scene,
     )
+
+  def _render(self, *, segment: bool = False) -> np.ndarray:
     self._scene.flags[mujoco.mjtRndFlag.mjRND_SEGMENT] = segment
     self._scene.flags[mujoco.mjtRndFlag.mjRND_IDCOLOR] = segment
     mujoco.mjr_render(self._viewport, self._scene, self._context)
@@ -81,8 +117,18 @@ class _Painter:
     mujoco.mjr_readPixels(rgb, None, self._viewport, self._context)
     return rgb
 
-  def _draw_mask(self) -> np.ndarray:
-    colours = self._draw(segment=True) @ np.array([1, 2**8, 2**16])
+  def _draw(self, series: Hashable) -> np.ndarray:
+    self._update_scene(sites=True)
+    if self._culler:
+      return self._culler.picture(self._scene, series)
+    return self._render()
+
+  def _draw_mask(self, series: Hashable) -> np.ndarray:
+    # Sites appear in pictures but belong to no instance.
+    self._update_scene(sites=False)
+    if self._culler:
+      return self._culler.mask(self._scene, series, self._mask_value_of_geom)
+    colours = self._render(segment=True) @ np.array([1, 2**8, 2**16])
     values = np.zeros(self._scene.ngeom + 1, np.uint8)
     for geom in self._scene.geoms[: self._scene.ngeom]:
       if geom.objtype == mujoco.mjtObj.mjOBJ_GEOM:
@@ -93,24 +139,19 @@ class _Painter:
 def _serve(parent: connection_lib.Connection) -> None:
   context = mujoco.GLContext(1, 1)
   context.make_current()
-  from OpenGL import GL  # Only now does it know which library to load.
-
   parent.send(
     {
       "renderer": GL.glGetString(GL.GL_RENDERER).decode(),
       "version": GL.glGetString(GL.GL_VERSION).decode(),
     }
   )
-  painter = None
+  # There is one stage, so its decoded files would only take up memory.
+  mujoco.mj_setCacheCapacity(mujoco.mj_getCache(), 0)
+  stage, cull = parent.recv()
+  painter = _Painter(stage)
+  parent.send(cull and painter.start_culling())
   while True:
-    request = parent.recv()
-    if isinstance(request, messages.Stage):
-      if painter:
-        painter.free()
-      painter = _Painter(request)
-      parent.send(None)
-    elif painter:
-      parent.send(painter.paint(request))
+    parent.send(painter.paint(parent.recv()))
 
 
 if __name__ == "__main__":
