@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import pathlib
 from xml.etree import ElementTree
 
 import mujoco
@@ -149,24 +150,49 @@ def drawn(stage, shots, *, cull, culls=None, workers=1):
 
 
 @pytest.mark.usefixtures("software")
-def test_pictures_are_mujocos_whatever_was_drawn_before_and_by_whom():
+def test_pictures_are_mujocos_whatever_was_drawn_before():
   stage, shots = playroom(), list(playroom_shots(36))
   shots += shots[-2:]  # Nothing changes.
   theirs = drawn(stage, shots, cull=False)
   assert set(theirs[..., 3].ravel()) == {0, *stage.mask_values.values()}
-  ours = drawn(stage, shots, cull=True)
-  np.testing.assert_array_equal(ours, theirs)
   order = np.random.default_rng(1).permutation(len(shots))[:30]
   mixed = [dataclasses.replace(shots[i], series=i % 3) for i in order]
-  again = drawn(stage, mixed, cull=True, workers=2)
-  np.testing.assert_array_equal(again, ours[order])
+  ours = drawn(stage, shots + mixed, cull=True)
+  np.testing.assert_array_equal(ours, [*theirs, *theirs[order]])
+
+
+@pytest.mark.slow
+@pytest.mark.lengthy
+@pytest.mark.usefixtures("software")
+def test_pictures_keep_their_order_whichever_worker_draws_them():
+  # All are of one series, so the second worker takes them from the first.
+  stage, shots = playroom(), list(playroom_shots(10))
+  alone, shared = (drawn(stage, shots, cull=True, workers=n) for n in (1, 2))
+  np.testing.assert_array_equal(shared, alone)
 
 
 @pytest.mark.usefixtures("software")
 def test_a_stage_with_shadows_is_left_to_mujoco():
-  shots = list(playroom_shots(1))
-  pictures = drawn(playroom(light=""), shots, cull=True, culls=False)
-  assert pictures[0, ..., :3].std() > 10
+  painters = pool.Pool(playroom(light=""), most_workers=1)
+  with contextlib.closing(painters):
+    assert not painters.describe()["culls"]
+
+
+@pytest.mark.slow
+@pytest.mark.lengthy
+@pytest.mark.usefixtures("software")
+def test_a_culler_that_draws_wrongly_is_not_used(tmp_path, monkeypatch):
+  # As if a release of MuJoCo had renumbered its display lists.
+  (tmp_path / "sitecustomize.py").write_text(
+    "from vlatrace_jax.envs.rendering import shapes\n"
+    "shapes._LISTS[shapes.BOX] = 0\n"
+  )
+  root = pathlib.Path(__file__).parents[1]
+  stage, shots = playroom(), list(playroom_shots(1))
+  theirs = drawn(stage, shots, cull=False)
+  monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{root}")
+  ours = drawn(stage, shots, cull=True, culls=False)
+  np.testing.assert_array_equal(ours, theirs)
 
 
 def camera(samples, wanted=None):
