@@ -17,6 +17,7 @@ COMMANDS = {
   "edit": "Edits instructions and layouts.",
   "counterfactual": "Runs LIBERO-CF's test, with controls and guidance.",
   "report": "Rebuilds reports, and sets runs side by side.",
+  "merge": "Joins the run folders of shards.",
   "train": "Trains a small model on the tabletop.",
   "download": "Fetches LIBERO's files.",
   "settle": "Records a suite's starts with the original LIBERO.",

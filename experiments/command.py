@@ -17,6 +17,7 @@ from typing import Any
 from absl import flags
 
 from vlatrace_jax import errors
+from vlatrace_jax.experiments import cluster
 from vlatrace_jax.experiments import flagfile
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -49,7 +50,10 @@ class Command:
       return 0
     _set_up_process()
     try:
-      return self.main(values, *self._parse(values, arguments))
+      words = self._parse(values, arguments)
+      if "coordinator_address" in values:
+        cluster.join(values)
+      return self.main(values, *words)
     except (errors.UserError, OSError) as error:
       print(f"vlatrace {self.name}: {error}", file=sys.stderr)
       return _BAD_INPUT

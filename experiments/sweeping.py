@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from vlatrace_jax.experiments import cluster
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
 
@@ -58,13 +59,19 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
   ),
   "policy_batch_size": (
     *(_COUNTS, None),
-    "Episodes in one call of the policy. By default it suits the model and the "
-    "device.",
+    "Episodes in one call of the policy, on each device. By default it suits "
+    "the model and the device's memory.",
+  ),
+  "shard": (
+    *(_STRINGS, None),
+    "I/N plays share I, from 0, of N. Shards may write to one --output_dir at "
+    "the same time.",
   ),
   "videos": (_COUNTS, 0, "How many episodes to film."),
   "physics": (
     *(_STRINGS, "auto"),
-    "mujoco, mjx (the tabletop), warp (LIBERO), or auto: mujoco on a CPU.",
+    "mujoco, mjx (approximate in LIBERO), warp (LIBERO), or auto: mujoco on a "
+    "CPU.",
   ),
   "starts_dir": (
     *(_STRINGS, None),
@@ -88,7 +95,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
 _PASSED_ON = (
   *("windows", "heads", "trials", "max_steps", "seed", "physics"),
   *("batch_size", "policy_batch_size", "videos", "edits", "labels"),
-  "output_dir",
+  *("output_dir", "shard"),
 )
 
 
@@ -101,6 +108,8 @@ def define(
   for name, (add, default, text) in _FLAGS.items():
     if name not in without:
       add(name, defaults.get(name, default), text, flag_values=values)
+  if "shard" not in without:
+    cluster.define(values)
 
 
 def is_small(values: flags.FlagValues) -> bool:
@@ -139,6 +148,7 @@ def load(
   from vlatrace_jax import sweep
   from vlatrace_jax.runs import plan
   from vlatrace_jax.runs import planning
+  from vlatrace_jax.runs import shards
   from vlatrace_jax.system import compilation
 
   given = values.flag_values_dict()
@@ -151,6 +161,7 @@ def load(
     policy_batch_size=values.policy_batch_size,
     videos=given.get("videos", 0),
   )
+  shards.Shard.parse(given.get("shard"))
   if given.get("edits"):
     planning.read_edits(values.edits)
   suites = common_flags.load_suites(values, names)
@@ -207,5 +218,7 @@ def finish(results: sweep.Results, *tables: str) -> int:
       print(f"\n{results.shown[name].caption}", end="")
       command.print_table(results.shown[name].rows)
   report = f"Report: {results.folder / page.NAME}"
+  if not results.shown:
+    report = "Other shards are still running. The last writes the report."
   print("", *results.findings, *results.notes, report, sep="\n")
   return 0

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from flax import nnx
+import jax.numpy as jnp
+
+from vlatrace_jax import devices
 
 _Network = TypeVar("_Network", bound=nnx.Module)
 
@@ -35,6 +38,16 @@ def fill(skeleton: _Network, weights: Mapping[str, Any]) -> _Network:
 def dtype_of(name: str, dtype: str) -> str:
   """Returns the precision that a weight is held in when `dtype` is asked."""
   return dtype if _ALWAYS_FLOAT32.isdisjoint(name.split("/")) else "float32"
+
+
+def shards(skeleton: nnx.Module, dtype: str) -> int:
+  """Returns over how many devices a network must be split."""
+  return devices.weight_shards(
+    sum(
+      weight.size * jnp.dtype(dtype_of(name, dtype)).itemsize
+      for name, weight in of(skeleton).items()
+    )
+  )
 
 
 def _name(path: tuple[Any, ...]) -> str:

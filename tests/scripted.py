@@ -2,21 +2,25 @@
 
 import numpy as np
 
-from vlatrace_jax import rollout
 from vlatrace_jax.envs.tabletop import expert
 from vlatrace_jax.envs.tabletop import goals
+from vlatrace_jax.rollout import pipeline
 
 
 def on_the_tabletop(monkeypatch, aim):
   """`aim` maps an episode to the predicates that the expert pursues."""
 
-  def plan(actor, world, live, queries):
+  def plan(actor, group, seen):
+    world = group[0].owner.world
     chosen = np.zeros((world.slots, 2, 2), int)
-    for index, slot in live.items():
-      chosen[index] = goals.encode(aim(slot.episode))
-    return expert.act(world.state.frame, chosen)[:, None]
+    for slot in group:
+      chosen[slot.index] = goals.encode(aim(slot.episode))
+    chunks = expert.act(world.state.frame, chosen)[:, None]
+    if not group[0].owner.direct:
+      chunks = chunks[[slot.index for slot in group]]
+    return lambda: chunks
 
-  monkeypatch.setattr(rollout, "_plan", plan)
+  monkeypatch.setattr(pipeline, "_plan", plan)
 
 
 def in_libero(monkeypatch, thing, container):
@@ -45,12 +49,11 @@ def in_libero(monkeypatch, thing, container):
       for _ in range(steps):
         yield [*np.clip((point - hand()) / 0.06, -0.8, 0.8), 0, 0, 0, grip]
 
-  def plan(actor, world, live, queries):
-    actions = np.zeros((world.slots, 1, 7))
-    for index, slot in live.items():
+  def plan(actor, group, seen):
+    for slot in group:
       if not slot.steps:
-        scripts[index] = script(world, index)
-      actions[index] = next(scripts[index])
-    return actions
+        scripts[slot] = script(slot.owner.world, slot.index)
+    chunks = [np.array([next(scripts[slot])]) for slot in group]
+    return lambda: chunks
 
-  monkeypatch.setattr(rollout, "_plan", plan)
+  monkeypatch.setattr(pipeline, "_plan", plan)

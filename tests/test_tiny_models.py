@@ -83,9 +83,9 @@ def test_on_the_device_it_acts_as_on_the_host(name):
     for row in range(3)
   ]
   direct = np.asarray(
-    actor.act_directly(
+    actor.start_directly(
       world.look(slots, cameras), dict(zip(slots, queries, strict=True))
-    )
+    )()
   )
   np.testing.assert_allclose(direct[slots], actor.act(queries), atol=1e-5)
   assert not np.delete(direct, slots, axis=0).any()
@@ -105,7 +105,7 @@ def test_a_replan_interval_on_mjx_needs_nothing_from_the_device(pi05):
     world._state = state
     world.reset(3, 0, 0)
     images = world.look(range(52), pi05.description.cameras)
-    chunks = actor.act_directly(images, dict.fromkeys(range(52), query))
+    chunks = actor.start_directly(images, dict.fromkeys(range(52), query))()
     return world.start_steps(chunks, np.full(52, 4))
 
   assert jax.eval_shape(interval, world.state).success.shape == (52,)

@@ -11,6 +11,7 @@ import numpy as np
 
 from vlatrace_jax import batching
 from vlatrace_jax import conditions
+from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy as policy_lib
@@ -42,6 +43,7 @@ class Query(NamedTuple):
     moment: What `moment` returns, which decides the noise.
     guidance: Its guidance, if it has any.
     listener: Receives its attention, if that is wanted.
+    replica: Which of `Actor.devices` runs it, if that matters.
   """
 
   instruction: str | None
@@ -51,6 +53,7 @@ class Query(NamedTuple):
   moment: np.ndarray
   guidance: conditions.Guidance | None = None
   listener: Listener | None = None
+  replica: int | None = None
 
 
 def moment(
@@ -71,7 +74,7 @@ def noise(moment: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 class Actor:
-  """Runs a policy in batches of one fixed size.
+  """Runs a policy in batches of one fixed size, on every device.
 
   An episode's arithmetic then depends on neither the number of environments
   nor its neighbours, and one program serves every knockout.
@@ -93,7 +96,7 @@ class Actor:
 
     Args:
       policy: The model.
-      batch_size: Rows in one call.
+      batch_size: Rows in one call, on each replica.
       watch: What is averaged for a query's `listener`.
       guide: The branch without language, if it is a checkpoint of its own.
     """
@@ -103,41 +106,76 @@ class Actor:
         f"{name} is a vision-language model that has not learned to act. Name "
         "a later stage as --checkpoint."
       )
-    self.batch_size = batching.choose_batch_size(policy.description, batch_size)
+    self._runner = batching.Runner(policy, batch_size)
     self.description = policy.description
     self.policy, self.watch = policy, watch or Watch()
-    self._guide = Actor(guide, self.batch_size) if guide else None
+    self._guide = Actor(guide, batch_size) if guide else None
     self._from_words = jax.jit(self._attend_from_words)
-    self.program, self._watching, self._guiding = (
-      jax.jit(functools.partial(batching.for_each_row, function))
-      for function in (self._act_once, self._watch_once, self._guide_once)
-    )
+    self.program = self._runner.compile(self._act_once)
+    self._watching = self._runner.compile(self._watch_once)
+    self._guiding = self._runner.compile(self._guide_once)
     self._direct = cast(policy_lib.DirectPolicy, policy)
     self._tokenize = functools.cache(lambda text: self._direct.tokenize(text))
     self._to_env = jax.jit(self._to_env_where)
 
+  @property
+  def batch_size(self) -> int:
+    """Rows in one call, on each replica. A default may shrink to fit memory."""
+    return self._runner.batch_size
+
+  @functools.cached_property
+  def devices(self) -> list[str]:
+    """The name of each replica of the policy."""
+    return devices.names(self._runner.mesh)
+
+  @property
+  def weights(self) -> Any:
+    """What `program` takes first."""
+    return self._runner.weights
+
+  def release(self) -> None:
+    """Frees the replicas' weights, until they are needed again."""
+    self._runner.release()
+    if self._guide:
+      self._guide.release()
+
   def act(self, queries: Sequence[Query]) -> list[np.ndarray]:
     """Returns each query's chunk of simulator actions."""
-    chunks = self._guided(dict(enumerate(queries)), None)
-    return [
+    return self.start(queries)() if queries else []
+
+  def start(self, queries: Sequence[Query]) -> Callable[[], list[np.ndarray]]:
+    """Begins what `act` does, and returns a function that finishes it."""
+    wait = self._start(dict(enumerate(queries)), None)
+    return lambda: [
       self.policy.to_env(chunk, query.state)
-      for chunk, query in zip(chunks, queries, strict=False)
+      for chunk, query in zip(wait(), queries, strict=True)
     ]
 
-  def act_directly(
+  def takes_directly(self, image_size: int, slots: int) -> bool:
+    """Returns whether a `DeviceEnv`'s pictures can go to `start_directly`."""
+    replicas = len(self.devices)
+    return (
+      image_size == self.description.direct_image_size
+      and replicas == jax.local_device_count()
+      and slots % replicas == 0
+    )
+
+  def start_directly(
     self, images: jax.Array, queries: Mapping[int, Query]
-  ) -> jax.Array:
-    """Like `act` for a `DirectPolicy`, but fetches only what listeners need.
+  ) -> Callable[[], jax.Array]:
+    """Like `start` for a `DirectPolicy`, but fetches only what listeners need.
 
     Args:
       images: What `env.DeviceEnv.look` returned.
       queries: Some of its slots' requests.
 
     Returns:
-      A chunk for every slot, which is zero where there was no query.
+      A function that returns a chunk for every slot, which is zero where there
+      was no query.
     """
     asked = np.isin(np.arange(len(images)), list(queries))
-    return self._to_env(self._guided(queries, images), asked)
+    wait = self._start(queries, devices.split_rows(images))
+    return lambda: self._to_env(wait(), asked)
 
   def inputs(self, query: Query) -> policy_lib.Inputs:
     """Prepares a query. Pictures that are on the device stay there."""
@@ -169,67 +207,72 @@ class Actor:
     record = self.policy.encode(weights, inputs, knockout, taps=taps)[1]
     return record["word_attention"]
 
-  def _guided(self, queries: Mapping[int, Query], images: Any) -> Any:
-    """Returns normalized chunks, `[slots, steps, values]`."""
+  def _start(
+    self, queries: Mapping[int, Query], images: Any
+  ) -> Callable[[], Any]:
+    """Dispatches every call, and returns what waits for normalized chunks."""
+    spells = isinstance(self.policy, policy_lib.TokenPolicy)
+    replicas = {slot: query.replica for slot, query in queries.items()}
+    plain, watched = {}, {}
+    for slot, query in queries.items():
+      if query.listener:
+        watched[slot] = self._row(query)
+      elif not (spells and query.guidance):
+        plain[slot] = self._row(query)
+
+    def start(
+      actor: Actor, program: Any, rows: Any, weights: Any = None
+    ) -> Any:
+      weights = actor._runner.weights if weights is None else weights
+      return actor._runner.start(program, weights, rows, replicas, images)
+
+    calls = start(self, self.program, plain)
+    heard = start(self, self._watching, watched)
+    calls += [batching.Call(rows, chunks) for rows, (chunks, _) in heard]
     count = len(queries) if images is None else len(images)
-    chunks = self._predict(queries, images, count)
+    unguided, strengths = [], np.ones((count, 1, 1), np.float32)
     for second, other in enumerate([self, self._guide]):
-      strengths, free = np.ones(count, np.float32), {}
+      free = {}
       for slot, query in queries.items():
         if query.guidance and query.guidance.second == second:
           strengths[slot] = query.guidance.weight
-          free[slot] = query._replace(instruction=None, listener=None)
-      if not free:
+          free[slot] = cast(Actor, other)._row(query._replace(instruction=None))
+      if other is None or not free:
         continue
-      assert other is not None
-      if isinstance(self.policy, policy_lib.TokenPolicy):
+      if spells:
         rows = {
-          slot: (
-            *(self.inputs(queries[slot]), other.inputs(query)),
-            *(query.knockout, strengths[slot]),
-          )
-          for slot, query in free.items()
+          slot: (self.inputs(queries[slot]), *row[:2], strengths[slot, 0, 0])
+          for slot, row in free.items()
         }
-        weights = (self.policy.weights, other.policy.weights)
-        parts = self._start(self._guiding, weights, rows, images)
-        chunks = batching.gather(parts, count, images is None, chunks)
+        both = (self._runner.weights, other._runner.weights)
+        calls += start(self, self._guiding, rows, both)
       else:
-        unguided = other._predict(free, images, count)
-        chunks = policy_lib.guide(chunks, unguided, strengths[:, None, None])
-    return chunks
+        unguided += start(other, other.program, free)
 
-  def _predict(
-    self, queries: Mapping[int, Query], images: Any, count: int
+    def wait() -> Any:
+      attention = batching.fetch([(rows, it) for rows, (_, it) in heard])
+      for slot, weights in attention.items():
+        cast(Listener, queries[slot].listener)(watched[slot][0], weights)
+      chunks = self._gather(calls, count, images is None)
+      if not unguided:
+        return chunks
+      others = self._gather(unguided, count, images is None)
+      return policy_lib.guide(chunks, others, strengths)
+
+    return wait
+
+  def _row(self, query: Query) -> tuple[Any, ...]:
+    return self.inputs(query), query.knockout, query.moment
+
+  def _gather(
+    self, calls: Sequence[batching.Call], count: int, on_host: bool
   ) -> Any:
-    rows: tuple[dict, dict] = ({}, {})
-    for slot, query in queries.items():
-      row = (self.inputs(query), query.knockout, query.moment)
-      rows[query.listener is not None][slot] = row
-    # Every batch is dispatched before the first is awaited.
-    parts = self._start(self.program, self.policy.weights, rows[0], images)
-    watched = self._start(self._watching, self.policy.weights, rows[1], images)
-    for slots, (chunks, attention) in watched:
-      parts.append((slots, chunks))
-      heard = dict(zip(slots.tolist(), np.asarray(attention), strict=True))
-      for slot, weights in heard.items():
-        cast(Listener, queries[slot].listener)(rows[1][slot][0], weights)
-    return batching.gather(parts, count, images is None)
-
-  def _start(
-    self, program: Callable, weights: Any, rows: Mapping, images: Any
-  ) -> list[tuple[np.ndarray, Any]]:
-    running = []
-    for slots, batch in batching.batches(rows, self.batch_size):
-      if images is not None:
-        pictures = batching.take(images, slots)
-        batch = [
-          it._replace(images=pictures)
-          if isinstance(it, policy_lib.Inputs)
-          else it
-          for it in batch
-        ]
-      running.append((slots, program(weights, *batch)))
-    return running
+    """Returns `count` chunks. A later call's wins; without any, it is zero."""
+    if not on_host:
+      return self._runner.gather_on_device(calls, count)
+    found = batching.fetch(calls)
+    nothing = np.zeros_like(next(iter(found.values())))
+    return np.stack([found.get(row, nothing) for row in range(count)])
 
   def _to_env_where(self, chunks: jax.Array, asked: jax.Array) -> jax.Array:
     actions = self._direct.to_env_on_device(chunks)

@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from vlatrace_jax import fused_attention
 from vlatrace_jax import precision
 
 
@@ -59,6 +60,24 @@ def attend(
     `[heads, queries, keys]`, both in float32.
   """
   chex.assert_equal_shape([key, value])
+  mix = fused_attention.choose(_mix, query, key, allowed)
+  if mix is _mix:
+    weights = _weigh(query, key, allowed)
+    return _apply(weights, value), weights
+  # The compiler drops the weights unless they are recorded. The values come
+  # from the fused kernel even then, so that recording changes no action.
+  return mix(query, key, value, allowed), _weigh(query, key, allowed)
+
+
+def _mix(
+  query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None
+) -> jax.Array:
+  return _apply(_weigh(query, key, allowed), value)
+
+
+def _weigh(
+  query: jax.Array, key: jax.Array, allowed: jax.Array | None
+) -> jax.Array:
   queries, heads, width = query.shape
   keys, key_heads, _ = key.shape
   # Heads that share keys become more rows of one product.
@@ -70,8 +89,11 @@ def attend(
     allowed = allowed > 0
   if allowed is not None:
     logits = jnp.where(allowed, logits, -jnp.inf)
-  weights = jax.nn.softmax(logits)
-  mixed = precision.einsum(
-    "hqk,hkd->hqd", weights.reshape(key_heads, -1, keys), value.swapaxes(0, 1)
-  )
-  return mixed.reshape(heads, queries, width).swapaxes(0, 1), weights
+  return jax.nn.softmax(logits)
+
+
+def _apply(weights: jax.Array, value: jax.Array) -> jax.Array:
+  heads, queries, keys = weights.shape
+  grouped = weights.reshape(value.shape[1], -1, keys)
+  mixed = precision.einsum("hqk,hkd->hqd", grouped, value.swapaxes(0, 1))
+  return mixed.reshape(heads, queries, -1).swapaxes(0, 1)

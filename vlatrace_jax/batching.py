@@ -3,19 +3,147 @@
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 import functools
-from typing import Any
+import itertools
+import logging
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
 
 # By whether the policy is light. One call of any other fills a CPU's matrix
-# units.
+# units. An accelerator's are upper bounds, which its memory may lower.
 _BATCH_ON_CPUS = {False: 1, True: 8}
-_BATCH_ON_ACCELERATORS = {False: 16, True: 512}
+_BATCH_ON_ACCELERATORS = {False: 32, True: 512}
+_FILLER = -1
+
+
+class Call(NamedTuple):
+  """One call of a program, perhaps still running.
+
+  Attributes:
+    rows: Whose result is at each place; negative where a batch was filled up.
+    result: What the program returns.
+  """
+
+  rows: np.ndarray
+  result: Any
+
+
+class Runner:
+  """Runs one model's programs on every device of this process.
+
+  Attributes:
+    batch_size: Rows in one call, on each replica of the model.
+  """
+
+  def __init__(self, policy: policy_lib.Policy, batch_size: int | None):
+    self._policy, self._may_shrink = policy, batch_size is None
+    self.batch_size = choose_batch_size(policy.description, batch_size)
+    self._checked: set[Any] = set()
+    self._take = jax.jit(self._over_rows(lambda whole, rows: whole[rows]))
+    self._put = jax.jit(self._over_rows(_put))
+
+  @functools.cached_property
+  def _placed(self) -> tuple[Any, jax.sharding.Mesh]:
+    return devices.replicate(self._policy.weights)
+
+  @property
+  def weights(self) -> Any:
+    """The weights, on every replica."""
+    return self._placed[0]
+
+  @property
+  def mesh(self) -> jax.sharding.Mesh:
+    """The devices, by replica."""
+    return self._placed[1]
+
+  def release(self) -> None:
+    """Frees its copies of the weights, until they are needed again."""
+    vars(self).pop("_placed", None)
+
+  def compile(self, function: Callable[..., Any]) -> Any:
+    """Turns `function(weights, *row)` into a program for batches."""
+    batched = functools.partial(for_each_row, function)
+    return jax.jit(self._over_rows(batched, shared=1))
+
+  def start(
+    self,
+    program: Any,
+    weights: Any,
+    rows: Mapping[int, tuple[Any, ...]],
+    replicas: Mapping[int, int | None] | None = None,
+    images: jax.Array | None = None,
+  ) -> list[Call]:
+    """Dispatches all the calls that some rows need, and waits for none.
+
+    Args:
+      program: What `compile` returned.
+      weights: Its first argument.
+      rows: Its others, for each row.
+      replicas: Where some of the rows must run.
+      images: Pictures that are on the device, by row, for their `Inputs`. A row
+        then runs on the replica that holds its block of them.
+
+    Returns:
+      The calls.
+    """
+    count = self.mesh.shape[devices.ROWS]
+    if images is not None:
+      replicas = {row: row * count // len(images) for row in rows}
+    calls = []
+    for places, batch in batches(rows, self.batch_size, count, replicas):
+      if images is not None:
+        pictures = self._take(images, places % (len(images) // count))
+        batch = [
+          it._replace(images=pictures)
+          if isinstance(it, policy_lib.Inputs)
+          else it
+          for it in batch
+        ]
+      batch = devices.split_rows(batch, self.mesh)
+      if self._shrinks_for(program, weights, batch):
+        return self.start(program, weights, rows, replicas, images)
+      calls.append(Call(places, program(weights, *batch)))
+    return calls
+
+  def gather_on_device(self, calls: Sequence[Call], count: int) -> jax.Array:
+    """Puts results at their rows of `count` zeros, each on its replica."""
+    first = calls[0].result
+    whole = jnp.zeros((count, *first.shape[1:]), first.dtype)
+    whole = devices.split_rows(whole, self.mesh)
+    for rows, result in calls:
+      whole = self._put(whole, rows, result)
+    return whole
+
+  def _over_rows(
+    self, function: Callable[..., Any], shared: int = 0
+  ) -> Callable[..., Any]:
+    # The mesh is known only once the weights are read.
+    return lambda *arguments: devices.over_rows(
+      function, shared=shared, on=self.mesh
+    )(*arguments)
+
+  def _shrinks_for(self, program: Any, weights: Any, batch: Any) -> bool:
+    """Halves a default batch size if a new program would not fit in memory."""
+    shapes = (program, *map(np.shape, jax.tree.leaves(batch)))
+    if not self._may_shrink or self.batch_size == 1 or shapes in self._checked:
+      return False
+    if (room := devices.room()) is not None:
+      needs = program.lower(weights, *batch).compile().memory_analysis()
+      if needs and needs.temp_size_in_bytes + needs.output_size_in_bytes > room:
+        self.batch_size //= 2
+        logging.getLogger(__name__).info(
+          "The device's memory lowers --policy_batch_size to %d.",
+          self.batch_size,
+        )
+        return True
+    self._checked.add(shapes)
+    return False
 
 
 def choose_batch_size(described: policy_lib.Description, given: Any) -> int:
@@ -29,19 +157,39 @@ def choose_batch_size(described: policy_lib.Description, given: Any) -> int:
 
 
 def batches(
-  rows: Mapping[int, tuple[Any, ...]], size: int
+  rows: Mapping[int, tuple[Any, ...]],
+  size: int,
+  count: int = 1,
+  replicas: Mapping[int, int | None] | None = None,
 ) -> Iterator[tuple[np.ndarray, Any]]:
-  """Stacks rows of one shape. A batch's last row fills it up."""
-  by_shape = collections.defaultdict(list)
+  """Stacks rows of one shape, in a block for each replica.
+
+  Args:
+    rows: Trees of arrays.
+    size: The rows of a block. Copies of another row fill it up.
+    count: The blocks of a batch.
+    replicas: The block that a row must be in, if any.
+
+  Yields:
+    What `Call.rows` holds, and the batch.
+  """
+  leaves, turns = {}, itertools.cycle(range(count))
+  groups: dict[Any, Any] = collections.defaultdict(
+    lambda: [[] for _ in range(count)]
+  )
   for index, row in rows.items():
-    by_shape[tuple(map(np.shape, jax.tree.leaves(row)))].append(index)
-  for group in by_shape.values():
-    for start in range(0, len(group), size):
-      indices = group[start : start + size]
-      indices += indices[-1:] * (size - len(indices))
-      chosen = [rows[index] for index in indices]
-      batch = jax.tree.map(lambda *leaves: np.stack(leaves), *chosen)
-      yield np.array(indices, np.int32), batch
+    leaves[index], structure = jax.tree.flatten(row)
+    block = (replicas or {}).get(index)
+    group = groups[structure, *map(np.shape, leaves[index])]
+    group[next(turns) if block is None else block].append(index)
+  for (structure, *_), blocks in groups.items():
+    for start in range(0, max(map(len, blocks)), size):
+      places = np.full((count, size), _FILLER, np.int32)
+      for place, block in zip(places, blocks, strict=True):
+        place[: len(block[start : start + size])] = block[start : start + size]
+      filled = np.where(places == _FILLER, places.max(), places).ravel()
+      columns = zip(*(leaves[index] for index in filled.tolist()), strict=True)
+      yield places.ravel(), structure.unflatten(map(np.array, columns))
 
 
 def for_each_row(function: Callable, weights: Any, *batch: Any) -> Any:
@@ -53,30 +201,16 @@ def for_each_row(function: Callable, weights: Any, *batch: Any) -> Any:
   return jax.vmap(one)(*batch)
 
 
-@jax.jit
-def take(rows: jax.Array, slots: jax.Array) -> jax.Array:
-  """Returns some rows of an array that is on the device."""
-  return rows[slots]
+def fetch(calls: Sequence[tuple[np.ndarray, Any]]) -> dict[int, np.ndarray]:
+  """Waits for calls that return one array, and returns it by row."""
+  return {
+    row: values
+    for rows, result in calls
+    for row, values in zip(rows.tolist(), np.asarray(result), strict=True)
+    if row != _FILLER
+  }
 
 
-def gather(
-  parts: Sequence[tuple[np.ndarray, Any]],
-  count: int,
-  on_host: bool,
-  whole: Any = None,
-) -> Any:
-  """Puts batches' results at their rows of `whole`, or of `count` zeros."""
-  if whole is None:
-    xp: Any = np if on_host else jnp
-    whole = xp.zeros((count, *parts[0][1].shape[1:]), parts[0][1].dtype)
-  for slots, part in parts:
-    if on_host:
-      whole[slots] = np.asarray(part)
-    else:
-      whole = _scatter(whole, slots, part)
-  return whole
-
-
-@jax.jit
-def _scatter(chunks: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-  return chunks.at[slots].set(new)
+def _put(block: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+  places = jnp.where(rows == _FILLER, len(block), rows % len(block))
+  return block.at[places].set(new, mode="drop")

@@ -6,6 +6,7 @@ are split.
 """
 
 from collections.abc import Callable
+import functools
 import os
 from typing import Any
 
@@ -52,6 +53,7 @@ def over_rows(
     A function with the same results, in which replicas exchange nothing.
   """
 
+  @functools.wraps(function)
   def spread(*arguments: Any) -> Any:
     grid = mesh() if on is None else on
     if grid.shape[ROWS] == 1:
@@ -92,6 +94,14 @@ def room() -> int | None:
   """Returns how much of `free_bytes` one thing may take."""
   free = free_bytes()
   return None if free is None else int(_MOST_OF_MEMORY * free)
+
+
+def fitting(most: int, bytes_each: int) -> int:
+  """Halves a count until that many things have `room` on one device."""
+  limit = room()
+  while most > 1 and limit is not None and most * bytes_each > limit:
+    most //= 2
+  return most
 
 
 def weight_shards(model_bytes: int) -> int:

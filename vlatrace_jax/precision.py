@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlatrace_jax import devices
 from vlatrace_jax import errors
 
 DTYPES = ("float32", "bfloat16")
@@ -30,13 +31,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
   return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def hold(weight: np.ndarray) -> jax.Array:
-  """Moves a weight to the default device, for `einsum` and `read` to use."""
+def hold(weight: np.ndarray, shards: int = 1) -> jax.Array:
+  """Moves a weight to some devices, for `einsum` and `read` to use."""
   # XLA's CPU compiler would hoist a float32 copy of a whole bfloat16 stack out
   # of the layer scan. It leaves integers alone.
   if weight.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
     weight = weight.view(np.uint16)
-  return jax.block_until_ready(jax.device_put(weight))
+  return jax.block_until_ready(devices.put_weight(weight, shards))
 
 
 def read(held: Any) -> jax.Array:

@@ -1,6 +1,6 @@
 """Runs a policy under many conditions, into a folder that can be resumed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import contextlib
 import datetime
 import logging
@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
@@ -19,6 +20,7 @@ from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runs import job as job_lib
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
+from vlatrace_jax.runs import shards
 from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runs import videos as videos_lib
@@ -55,6 +57,7 @@ def run(
   attention: Attention | None = None,
   labels: files.PathLike | None = None,
   report: bool = True,
+  shard: str | None = None,
 ) -> Results:
   """Plays every condition on every start, skipping what the folder holds.
 
@@ -74,14 +77,17 @@ def run(
     physics: `mujoco`, `mjx`, `warp`, or `auto` for the folder's engine if it
       has one, else the fastest that runs the suites on this device.
     batch_size: Episodes that run at once.
-    policy_batch_size: Episodes in one call of the policy.
+    policy_batch_size: Episodes in one call of the policy, on each device.
     videos: How many episodes to film.
     flags: A command line to keep in the manifest.
     edits: The list that `edit=ID` refers to; by default the built-in one.
     guide: The checkpoint that `guidance_va=WEIGHT` runs without language.
     attention: What attention to record and localize, if any.
     labels: A list of faithful and biased predicates, in place of ours.
-    report: Whether to write the report, and fill `Results.tables`.
+    report: Whether to write the report, and fill `Results.tables`. Of shards
+      that run at the same time, only the last to end does.
+    shard: `I/N`, to play share I, from 0, of N. After
+      `jax.distributed.initialize`, the processes divide it among them.
 
   Returns:
     All that the folder holds, from earlier calls too.
@@ -91,6 +97,9 @@ def run(
     batch_size=batch_size,
     policy_batch_size=policy_batch_size,
     videos=videos,
+  )
+  share = shards.Shard.parse(shard).split(
+    jax.process_index(), jax.process_count()
   )
   folder = files.user_path("--output_dir", output_dir)
   ours = [folder / f"{name}.csv" for name in store.TABLES]
@@ -109,34 +118,43 @@ def run(
   first = actors[plan.parts[0].suite.name]
   publish = folders.publish if report else _unreported
 
-  with store.writing(folder) as writer:
-    plan.check_fits(writer)
-    job = job_lib.Job(plan, writer, videos)
-    _announce(plan, job, first.description)
+  with shards.writing(folder, share) as writer:
+    with writer.turn():
+      plan.check_fits(writer)
+    job = job_lib.Job(plan, writer, videos, share)
+    _announce(plan, job, first.description, share)
     now = datetime.datetime.now(datetime.UTC)
     run = {
       "started": now.isoformat(timespec="seconds"),
       "flags": dict(flags or {}),
       "origins": plan.origins,
       "versions": host.versions(),
-      "device": jax.devices()[0].device_kind,
+      "device": devices.kind(),
+      "devices": jax.local_device_count(),
+      "shard": str(share),
       "policy_batch_size": first.batch_size,
       "batch_size": None,  # Known, like the renderer, once a world is open.
       "renderer": {},
     }
-    plan.enter(writer, run)
-    writer.manifest.labels = {}
-    if labels is not None:
-      file = files.user_path("--labels", labels)
-      writer.manifest.labels = labels_lib.read(file, writer.manifest.suites)
-    writer.save_manifest()
+    _ = plan.checkpoint_digest  # Other shards need not wait for the weights.
+    with writer.turn():
+      writer.join()
+      if share.total > 1:  # Another may have begun since.
+        plan.check_fits(writer)
+      plan.enter(writer, run)
+      writer.manifest.labels = {}
+      if labels is not None:
+        file = files.user_path("--labels", labels)
+        writer.manifest.labels = labels_lib.read(file, writer.manifest.suites)
+      writer.save_manifest()
+      number = len(writer.manifest.runs) - 1
     try:
-      job.run(actors, batch_size, publish)
+      job.run(actors, batch_size, number, publish)
     except BaseException:
       with contextlib.suppress(Exception):  # The first fault is the one to see.
-        publish(writer)
+        _leave(writer, publish)
       raise
-    return publish(writer)
+    return _leave(writer, publish)
 
 
 def read(output_dir: files.PathLike) -> Results:
@@ -171,12 +189,24 @@ def stored_settings(output_dir: files.PathLike) -> Mapping[str, Any]:
   return record.manifest.settings if record.entries else {}
 
 
+def _leave(
+  writer: store.Writer, publish: Callable[[store.Record], Results]
+) -> Results:
+  """Leaves the report to the last shard that ends."""
+  with writer.turn():
+    writer.leave()
+    return _unreported(writer) if writer.in_company else publish(writer)
+
+
 def _unreported(record: store.Record) -> Results:
   return Results(**vars(tables.results(record)))
 
 
 def _announce(
-  plan: plan_lib.Plan, job: job_lib.Job, described: policy_lib.Description
+  plan: plan_lib.Plan,
+  job: job_lib.Job,
+  described: policy_lib.Description,
+  shard: shards.Shard,
 ) -> None:
   origins, settings = plan.origins, plan.settings
   _log.info("Checkpoint: %s", origins.get("checkpoint", described.family))
@@ -185,7 +215,7 @@ def _announce(
       _log.info("  %s: %s", what, origin)
   shown = [f"{k}={v}" for k, v in settings.items() if k not in origins]
   _log.info("  %s", " ".join(shown))
-  _log.info("  device: %s", jax.devices()[0].device_kind)
+  _log.info("  devices: %d x %s", jax.local_device_count(), devices.kind())
   if (
     not np.prod(described.noise_shape)
     and settings["seed"]
@@ -200,10 +230,11 @@ def _announce(
   total = len(list(plan.keys()))
   _log.info(
     "%d episodes: %d distinct conditions (%d labels) x %s%d tasks x %d trials."
-    " %d are stored, %d to run%s.",
+    " %s%d are stored, %d to run%s.",
     *(total, knockouts, len(plan.conditions), "up to " * bool(plan.edits)),
     *(tasks, trials),
-    *(total - len(job.missing), len(job.missing)),
+    f"Of the {job.episodes} in shard {shard}, " * (shard.total > 1),
+    *(job.episodes - len(job.missing), len(job.missing)),
     f", {len(job.replays)} to replay" if job.replays else "",
   )
   worlds = {name.partition("_")[0] for name in described.suites}

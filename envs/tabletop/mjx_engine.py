@@ -7,6 +7,7 @@ import io
 import jax
 import jax.numpy as jnp
 
+from vlatrace_jax import devices
 from vlatrace_jax.envs.tabletop import blocks
 from vlatrace_jax.envs.tabletop import physics
 from vlatrace_jax.envs.tabletop import scene
@@ -43,7 +44,9 @@ def simulate(
     return blocks.map_wanted(_simulate_one, going, motion, controls)
 
 
-advance = jax.jit(functools.partial(physics.advance, simulate))
+advance = jax.jit(
+  devices.over_rows(functools.partial(physics.advance, simulate))
+)
 
 
 def _simulate_one(

@@ -6,6 +6,7 @@ import random
 
 import jax
 
+from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax.behaviour import briefs
 from vlatrace_jax.envs.tabletop import catalog
@@ -16,7 +17,10 @@ from vlatrace_jax.envs.tabletop import starts
 from vlatrace_jax.envs.tabletop import world
 
 _MOST_SEED = 2**32 - 1
-_SLOTS_ON_CPUS, _SLOTS_ON_ACCELERATORS = 128, 4096
+_SLOTS_ON_CPUS, _SLOTS_ON_AN_ACCELERATOR = 128, 4096
+_BYTES_OF_A_SLOT = (
+  2**22
+)  # XLA's plan for a batch has 2.2 MB, most for pictures.
 
 
 class Suite:
@@ -102,8 +106,10 @@ class Suite:
   ) -> world.World:
     """Builds the world, which can play any brief."""
     if slots is None:
-      on_cpu = jax.default_backend() == "cpu"
-      slots = _SLOTS_ON_CPUS if on_cpu else _SLOTS_ON_ACCELERATORS
+      slots = _SLOTS_ON_CPUS
+      if jax.default_backend() != "cpu":
+        each = devices.fitting(_SLOTS_ON_AN_ACCELERATOR, _BYTES_OF_A_SLOT)
+        slots = each * jax.local_device_count()
     return world.World(
       self.tasks,
       self.start,

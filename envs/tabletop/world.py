@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax.behaviour import briefs
@@ -51,11 +52,12 @@ class World:
       tasks: The suite's tasks.
       find_start: Returns the start of a task's trial.
       physics: One of `ENGINES`.
-      slots: How many episodes run at once.
+      slots: How many episodes run at once. Each device gets as many.
     """
-    self.slots = slots
+    self.slots = slots = devices.whole_blocks(slots)
     self._tasks, self._find_start = tasks, find_start
     self._on_device = physics == "mjx"
+    self.steps_in_parts = not self._on_device
     self._advance: Callable[..., Any] = mjx_engine.advance
     if not self._on_device:
       simulate = mujoco_engine.Simulator(slots)
@@ -234,7 +236,7 @@ def _keep_score(
   return score, after._replace(success=after.success | ended)
 
 
-_keep_score_on_device = jax.jit(_keep_score)
+_keep_score_on_device = jax.jit(devices.over_rows(_keep_score))
 
 
 def _merge(fresh: Any, new: Any, old: Any) -> Any:
@@ -242,16 +244,18 @@ def _merge(fresh: Any, new: Any, old: Any) -> Any:
   return jax.tree.map(lambda a, b: xp.where(fresh, a.T, b.T).T, new, old)
 
 
-_merge_on_device = jax.jit(_merge)
+_merge_on_device = jax.jit(devices.over_rows(_merge))
 
 
 @functools.partial(jax.jit, static_argnames=("cameras", "masks"))
 def _draw_slots(
   frames: scene.Frame, wanted: jax.Array, cameras: tuple[str, ...], masks: bool
 ) -> tuple[jax.Array, ...]:
-  return blocks.map_wanted(
-    lambda frame: cameras_lib.draw(frame, cameras)[: 1 + masks], wanted, frames
-  )
+  def draw(frame: scene.Frame) -> tuple[jax.Array, ...]:
+    return cameras_lib.draw(frame, cameras)[: 1 + masks]
+
+  spread = devices.over_rows(functools.partial(blocks.map_wanted, draw))
+  return spread(wanted, frames)
 
 
 @functools.partial(jax.jit, static_argnames="cameras")

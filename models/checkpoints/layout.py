@@ -117,6 +117,7 @@ class Layout:
   def read(self, stored: tensors_lib.Tensors, dtype: str) -> tuple[Any, str]:
     """Returns the network in a precision, and the stored weights' digest."""
     weights, digests = {}, {}
+    shards = named_weights.shards(self._skeleton, dtype)
     for target, shape in self._ours.items():
       array = precision.aligned_empty(
         shape, jnp.dtype(named_weights.dtype_of(target, dtype))
@@ -124,7 +125,7 @@ class Layout:
       for name, index, convert in self._pieces[target]:
         values, digests[name] = checked(stored[name])
         _assign(array[index], convert(values))
-      weights[target] = precision.hold(array)
+      weights[target] = precision.hold(array, shards)
     digest = hashlib.sha256(b"".join(digests[name] for name in sorted(digests)))
     return named_weights.fill(self._skeleton, weights), digest.hexdigest()
 

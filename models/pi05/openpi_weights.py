@@ -114,13 +114,14 @@ class Checkpoint:
     """Returns the network in a precision, and the stored weights' digest."""
     skeleton = _skeleton(self.config)
     blanks, weights, digests = named_weights.of(skeleton), {}, {}
+    shards = named_weights.shards(skeleton, dtype)
     # Largest first, while there is room for its float32 chunks.
     for ours in sorted(blanks, key=lambda it: -math.prod(blanks[it].shape)):
       name = stored_name([ours])
       array, digests[name] = self._store.read(
         self._keys[name], jnp.dtype(named_weights.dtype_of(ours, dtype))
       )
-      weights[ours] = precision.hold(array)
+      weights[ours] = precision.hold(array, shards)
     digest = hashlib.sha256(b"".join(digests[name] for name in sorted(digests)))
     return named_weights.fill(skeleton, weights), digest.hexdigest()
 

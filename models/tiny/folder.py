@@ -122,9 +122,10 @@ class Stage:
       name = folder.relative_to(SHIPPED).as_posix()
 
     def read_weights() -> tuple[Any, str]:
+      shards = named_weights.shards(self._skeleton, dtype)
       held = {
         key: precision.hold(
-          weight.astype(jnp.dtype(named_weights.dtype_of(key, dtype)))
+          weight.astype(jnp.dtype(named_weights.dtype_of(key, dtype))), shards
         )
         for key, weight in self.weights.items()
       }

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax.cka import grams
 from vlatrace_jax.cka import resampling
@@ -42,7 +43,9 @@ class View:
   def all_of(cls, bank: banks.Bank) -> dict[str, "View"]:
     """Computes a bank's Gram matrices."""
     return {
-      name: cls(bank.layers, _products(states), states.shape[-1])
+      name: cls(
+        bank.layers, _products(_spread(states))[: len(states)], states.shape[-1]
+      )
       for name, states in bank.views.items()
     }
 
@@ -94,12 +97,15 @@ class Comparer:
       raise errors.UserError("Two of the banks have no layer in common.")
 
     def reduced(values: Any) -> Any:
+      values = np.asarray(values)[..., : len(layers)]
       return values.mean(axis=-1, keepdims=True) if mean else values
 
     columns: dict[str, Any] = {}
     for debiased, name in ESTIMATORS.items():
       x, y = (
-        _unit(it.products[np.searchsorted(it.layers, layers)], debiased)
+        _unit(
+          _spread(it.products[np.searchsorted(it.layers, layers)]), debiased
+        )
         for it in (first, second)
       )
       value = reduced(grams.bounded(grams.inner(x, y), debiased))
@@ -132,10 +138,19 @@ class Comparer:
     return float(draws.mean())
 
 
+def _spread(layers: Any) -> jax.Array:
+  """Gives each device a block of layers. The last layer fills them up."""
+  rows = np.arange(devices.whole_blocks(len(layers)))
+  if len(rows) > len(layers):
+    layers = layers[np.minimum(rows, len(layers) - 1)]
+  return devices.split_rows(layers)
+
+
 _unit = jax.jit(grams.unit, static_argnums=1)
 
 
 @jax.jit
+@devices.over_rows
 def _products(states: jax.Array) -> jax.Array:
   def of_layer(x: jax.Array) -> jax.Array:
     # Prompts of other lengths run other programs, which round equal states

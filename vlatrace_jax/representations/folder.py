@@ -109,13 +109,13 @@ class Folder:
       _log.info("%s: its banks are complete.", member.label)
       return
     model = member.open()
+    pooler = pooling.Pooler(model, batch_size)
     try:
       self._enter(member, model)
-      pooler = pooling.Pooler(model, batch_size)
       for name, samples in sets.items():
         self._pool(member, pooler, name, samples)
     finally:
-      model.release()
+      pooler.release()
 
   def _enter(self, member: Member, model: policy.Encoder) -> None:
     """Names a member's banks after all that decides their states."""

@@ -1,7 +1,6 @@
 """Shows samples to a model, and keeps each layer's pooled states."""
 
 from collections.abc import Sequence
-import functools
 from typing import Any
 
 import jax
@@ -22,10 +21,18 @@ class Pooler:
 
   def __init__(self, model: policy.Encoder, batch_size: int | None = None):
     self._model = model
-    self.batch_size = batching.choose_batch_size(model.description, batch_size)
-    self._program = jax.jit(
-      functools.partial(batching.for_each_row, self._pool)
-    )
+    self._runner = batching.Runner(model, batch_size)
+    self._program = self._runner.compile(self._pool)
+
+  @property
+  def batch_size(self) -> int:
+    """How many samples make one call of the model, on all its devices."""
+    return self._runner.batch_size * len(self._runner.mesh.devices)
+
+  def release(self) -> None:
+    """Frees the model's weights."""
+    self._runner.release()
+    self._model.release()
 
   def __call__(self, samples: Sequence[samples_lib.Sample]) -> banks.Bank:
     """Returns the states after each layer."""
@@ -34,10 +41,9 @@ class Pooler:
       index: (model.prepare_probe(sample.prompt, sample.picture()),)
       for index, sample in enumerate(samples)
     }
-    pooled: dict[int, np.ndarray] = {}
-    for indices, batch in batching.batches(rows, self.batch_size):
-      states = np.asarray(self._program(model.weights, *batch))
-      pooled |= zip(indices.tolist(), states, strict=True)
+    pooled = batching.fetch(
+      self._runner.start(self._program, self._runner.weights, rows)
+    )
     for index, states in pooled.items():
       if not np.isfinite(states).all():
         raise errors.UserError(

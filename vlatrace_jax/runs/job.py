@@ -1,9 +1,12 @@
 """Plays what a run folder lacks, and publishes results as they come."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 import contextlib
+import functools
+import itertools
 import logging
 import time
+from typing import Any
 
 from vlatrace_jax import acting
 from vlatrace_jax import env
@@ -11,6 +14,7 @@ from vlatrace_jax import rollout
 from vlatrace_jax.runs import keepsakes
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import progress
+from vlatrace_jax.runs import shards
 from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
 
@@ -26,12 +30,19 @@ class Job:
   """The work that one plan has left in one folder.
 
   Attributes:
-    missing: The episodes that the folder lacks.
+    episodes: How many of the plan's are in its shard.
+    missing: Those that the folder lacks.
     replays: Stored episodes that must be played again, to be filmed or to have
       their attention recorded.
   """
 
-  def __init__(self, plan: plan_lib.Plan, writer: store.Writer, films: int):
+  def __init__(
+    self,
+    plan: plan_lib.Plan,
+    writer: store.Writer,
+    films: int,
+    shard: shards.Shard,
+  ):
     self._plan, self._writer = plan, writer
     keys, folder = list(plan.keys()), writer.folder
     filmed = keepsakes.first_ones(keys, films)
@@ -49,6 +60,8 @@ class Job:
     if plan.attention:
       viewed = keepsakes.first_ones(keys, plan.attention["views"])
       self._keepers.append(keepsakes.Recordings(folder, plan.attention, viewed))
+    keys = list(filter(shard.holds, keys))
+    self.episodes = len(keys)
     self.missing = [key for key in keys if key not in writer.entries]
     self.replays = [
       key
@@ -56,6 +69,9 @@ class Job:
       if key in writer.entries
       and any(it.lacks(writer.entries[key]) for it in self._keepers)
     ]
+    self._open: list[tuple[acting.Actor, env.Env]] = []
+    self._setup: dict[str, Any] = {}
+    self._patience = _PATIENCE * shard.total  # Shards take turns to publish.
     self._unpublished = False
     self._tables_due = 0.0
     self._report_due = time.monotonic() + _FIRST_REPORT_AFTER
@@ -65,79 +81,126 @@ class Job:
     self,
     actors: Mapping[str, acting.Actor],
     slots: int | None,
+    number: int,
     report: Callable[[store.Record], object],
   ) -> None:
-    """Does the work, one scene at a time, and calls `report` now and then."""
-    keys, self._report = self.replays + self.missing, report
-    meter = progress.Meter(len(keys))
+    """Does the work.
+
+    Args:
+      actors: One for each suite.
+      slots: How many episodes run at once, if not the engine's default.
+      number: This command's place among the manifest's `runs`.
+      report: Is called now and then.
+    """
+    self._slots, self._number, self._report = slots, number, report
+    meter = progress.Meter(len(self.replays) + len(self.missing))
+    # Suites that share a policy share its batches too.
+    by_actor = itertools.groupby(
+      self._plan.parts, lambda part: actors[part.suite.name]
+    )
     try:
-      for part in self._plan.parts:
-        mine = [key for key in keys if key.suite == part.suite.name]
-        with self._plan.holding_weights(self._writer, part):
-          self._play_suite(actors[part.suite.name], part, mine, slots, meter)
+      for actor, (*parts,) in by_actor:
+        with self._plan.holding_weights(self._writer, parts):
+          self._play(actor, parts, meter)
     finally:
       meter.close()
-      self._writer.save_manifest()
-      tables.publish(tables.results(self._writer))
-
-  def _play_suite(
-    self,
-    actor: acting.Actor,
-    part: plan_lib.Part,
-    keys: Sequence[store.Key],
-    slots: int | None,
-    meter: progress.Meter,
-  ) -> None:
-    # Worlds are built for all requested tasks, to be the same on a resume.
-    for tasks in part.suite.group_by_scene(part.tasks):
-      if in_scene := [key for key in keys if key.task in tasks]:
-        world = self._plan.open(part, tasks, slots)
-        with contextlib.closing(world):
-          stage = keepsakes.Stage(actor, part.suite, world)
-          self._play(stage, part.max_steps, in_scene, meter)
+      with self._writer.turn():
+        self._note_setup()
+        tables.publish(tables.results(self._writer))
 
   def _play(
     self,
-    stage: keepsakes.Stage,
-    max_steps: int,
-    keys: Sequence[store.Key],
+    actor: acting.Actor,
+    parts: Sequence[plan_lib.Part],
     meter: progress.Meter,
   ) -> None:
-    writer, world = self._writer, stage.world
-    rounds = rollout.play(
-      *stage,
-      (self._episode(key, stage) for key in keys),
-      seed=self._plan.settings["seed"],
-      max_steps=max_steps,
-    )
-    run = writer.manifest.runs[-1]
-    try:
-      for endings, under_way in rounds:
-        first_round = not run["renderer"]
-        run |= {"renderer": dict(world.describe()), "batch_size": world.slots}
-        if first_round:
-          writer.save_manifest()
-        entries = [self._entry(stage.suite, ending) for ending in endings]
-        writer.add(e for e in entries if e.key not in writer.entries)
-        for entry in entries:
-          self._check_replay(entry)
-          for keeper in self._keepers:
-            keeper.finish(entry)
-        self._unpublished |= bool(entries)
-        self._publish_if_due()
-        meter.update(len(endings), under_way)
-    finally:
+    scenes = (scene for part in parts for scene in self._scenes(actor, part))
+    seed = self._plan.settings["seed"]
+    with contextlib.ExitStack() as cleaning:
+      cleaning.callback(actor.release)
       for keeper in self._keepers:
-        keeper.discard()
+        cleaning.callback(keeper.discard)
+      rounds = rollout.play_scenes(actor, scenes, seed=seed)
+      cleaning.enter_context(contextlib.closing(rounds))
+      for endings, under_way in rounds:
+        if not self._setup.get("renderer"):
+          self._note_setup()
+        self._store([self._entry(ending) for ending in endings])
+        meter.update(len(endings), under_way)
 
-  def _episode(self, key: store.Key, stage: keepsakes.Stage) -> rollout.Episode:
-    episode = self._plan.episode(key)
-    for keeper in self._keepers:
-      episode = keeper.attach(key, episode, stage)
-    return episode
+  def _scenes(
+    self, actor: acting.Actor, part: plan_lib.Part
+  ) -> Iterator[rollout.Scene]:
+    # Worlds are built for all requested tasks, to be the same on a resume.
+    for tasks in part.suite.group_by_scene(part.tasks):
+      if keys := [
+        key
+        for key in self.replays + self.missing
+        if key.suite == part.suite.name and key.task in tasks
+      ]:
+        yield rollout.Scene(
+          part.suite,
+          functools.partial(self._opened, actor, part, tasks),
+          functools.partial(self._episodes, actor, part.suite, keys),
+          part.max_steps,
+        )
 
-  def _entry(self, suite: env.Suite, ending: rollout.Ending) -> store.Entry:
-    episode, runs = ending.episode, self._writer.manifest.runs
+  @contextlib.contextmanager
+  def _opened(
+    self, actor: acting.Actor, part: plan_lib.Part, tasks: Sequence[int]
+  ) -> Iterator[env.Env]:
+    with contextlib.closing(self._plan.open(part, tasks, self._slots)) as world:
+      self._open.append((actor, world))
+      try:
+        yield world
+      finally:
+        self._look_at_setup()
+        self._open = [it for it in self._open if it[1] is not world]
+
+  def _episodes(
+    self,
+    actor: acting.Actor,
+    suite: env.Suite,
+    keys: Sequence[store.Key],
+    world: env.Env,
+  ) -> Iterator[rollout.Episode]:
+    stage = keepsakes.Stage(actor, suite, world)
+    for key in keys:
+      episode = self._plan.episode(key)
+      for keeper in self._keepers:
+        episode = keeper.attach(key, episode, stage)
+      yield episode
+
+  def _look_at_setup(self) -> None:
+    for actor, world in self._open:
+      self._setup |= {
+        "batch_size": world.slots,
+        "policy_batch_size": actor.batch_size,
+      }
+      if renderer := dict(world.describe()):
+        self._setup["renderer"] = renderer
+
+  def _note_setup(self) -> None:
+    before = dict(self._setup)
+    self._look_at_setup()
+    if self._setup != before or not self._open:
+      with self._writer.turn():
+        self._writer.manifest.runs[self._number] |= self._setup
+        self._writer.save_manifest()
+
+  def _store(self, entries: Sequence[store.Entry]) -> None:
+    self._writer.add(entries)
+    for entry in entries:
+      self._check_replay(entry)
+      for keeper in self._keepers:
+        keeper.finish(entry)
+    self._unpublished |= bool(entries)
+    if self._unpublished and time.monotonic() >= self._tables_due:
+      with self._writer.turn():
+        self._publish()
+
+  def _entry(self, ending: rollout.Ending) -> store.Entry:
+    episode, suite = ending.episode, ending.suite
     x, y, z = ending.hand.tolist()
     return store.Entry(
       knockout=self._plan.digests[episode.condition.label],
@@ -149,10 +212,10 @@ class Job:
       hand_x=x,
       hand_y=y,
       hand_z=z,
-      device=runs[-1]["device"],
+      device=ending.device,
       error=ending.error,
       start=suite.fingerprint(episode.task, episode.trial),
-      run=len(runs) - 1,
+      run=self._number,
       reached=ending.verdict.reached if ending.verdict else None,
       touched=ending.verdict.touched if ending.verdict else None,
     )
@@ -168,15 +231,13 @@ class Job:
         *(stored.outcome, stored.steps),
       )
 
-  def _publish_if_due(self) -> None:
+  def _publish(self) -> None:
     started = time.monotonic()
-    if not self._unpublished or started < self._tables_due:
-      return
     results = tables.results(self._writer)
     tables.publish(results)
     self._unpublished, now = False, time.monotonic()
-    self._tables_due = now + _PATIENCE * (now - started)
+    self._tables_due = now + self._patience * (now - started)
     if len(results.summary) != self._cells_reported and now >= self._report_due:
       self._report(self._writer)
       self._cells_reported = len(results.summary)
-      self._report_due = now + _PATIENCE * (time.monotonic() - now)
+      self._report_due = now + self._patience * (time.monotonic() - now)

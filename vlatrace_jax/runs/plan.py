@@ -117,6 +117,13 @@ class Plan:
       for name, it in self.policies.items()
     }
 
+  @functools.cached_property
+  def checkpoint_digest(self) -> str:
+    """What the manifest says of the weights, which are read for it."""
+    if self.pattern is not None:
+      return _ONE_FOR_EACH_SUITE
+    return self.policies[self.parts[0].suite.name].digest
+
   def suite_settings(self, part: Part) -> dict[str, Any]:
     """Returns all else that alters the episodes of one suite."""
     described = self.policies[part.suite.name].description
@@ -188,7 +195,8 @@ class Plan:
 
   def check_fits(self, record: store.Record) -> None:
     """Refuses whatever would alter an episode that a folder holds."""
-    if not record.entries:
+    in_company = record.in_company
+    if not record.entries and not in_company:
       return
     manifest = record.manifest
     record.refuse_changes(manifest.settings, self.settings)
@@ -206,7 +214,7 @@ class Plan:
         for entry in record.entries.values()
         if entry.suite == suite.name
       }
-      if starts:
+      if starts or (in_company and suite.name in manifest.suites):
         record.refuse_changes(
           manifest.suites[suite.name],
           self.suite_settings(part),
@@ -223,10 +231,8 @@ class Plan:
 
   def enter(self, record: store.Record, run: Mapping[str, Any]) -> None:
     """Adds the plan to the manifest of a folder that it fits."""
-    digest = _ONE_FOR_EACH_SUITE
-    if self.pattern is None:
-      digest = self.policies[self.parts[0].suite.name].digest
-    if record.entries:
+    digest, in_company = self.checkpoint_digest, record.in_company
+    if record.entries or in_company:
       record.refuse_changes(
         {"checkpoint": record.manifest.checkpoint_digest},
         {"checkpoint": digest},
@@ -244,6 +250,8 @@ class Plan:
     for part in self.parts:
       name = part.suite.name
       played = {key.task for key in record.entries if key.suite == name}
+      if in_company:  # The others may be about to play any task.
+        played = set(range(len(part.suite.tasks)))
       caveats = {
         caveat: played.intersection(tasks)
         for caveat, tasks in manifest.suites.get(name, {})
@@ -277,20 +285,25 @@ class Plan:
     )
 
   @contextlib.contextmanager
-  def holding_weights(self, writer: store.Writer, part: Part) -> Iterator[None]:
-    """Reads and checks a suite's own checkpoint, and frees it afterwards."""
+  def holding_weights(
+    self, writer: store.Writer, parts: Sequence[Part]
+  ) -> Iterator[None]:
+    """Reads and checks some suites' own checkpoint, and frees it afterwards."""
     if self.pattern is None:
       yield
       return
-    name = part.suite.name
-    model, stored = self.policies[name], writer.manifest.suites[name]
+    model = self.policies[parts[0].suite.name]
     try:
-      if any(key.suite == name for key in writer.entries):
-        writer.refuse_changes(
-          stored, {"checkpoint": model.digest}, f" of {name}"
-        )
-      stored["checkpoint"] = model.digest
-      writer.save_manifest()
+      wanted = {"checkpoint": model.digest}
+      with writer.turn():
+        for name in (part.suite.name for part in parts):
+          stored = writer.manifest.suites[name]
+          if any(key.suite == name for key in writer.entries) or (
+            "checkpoint" in stored and writer.in_company
+          ):
+            writer.refuse_changes(stored, wanted, f" of {name}")
+          stored |= wanted
+        writer.save_manifest()
       yield
     finally:
       model.release()

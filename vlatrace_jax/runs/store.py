@@ -94,6 +94,11 @@ class Record:
   manifest: Manifest
   entries: dict[Key, Entry]
 
+  @property
+  def in_company(self) -> bool:
+    """Whether other shards are playing by the manifest at this moment."""
+    return False
+
   def refuse_changes(
     self, stored: Mapping[str, Any], wanted: Mapping[str, Any], scope: str = ""
   ) -> None:
@@ -106,7 +111,17 @@ class Record:
 
 
 class Writer(Record):
-  """The one process that may add to a folder. Get it from `writing`."""
+  """A process that may add to a folder. Get it from `writing`."""
+
+  def turn(self) -> contextlib.AbstractContextManager[None]:
+    """Brings the record up to date, and keeps other shards from changing it."""
+    return contextlib.nullcontext()
+
+  def join(self) -> None:
+    """Tells other shards that this one is playing."""
+
+  def leave(self) -> None:
+    """Tells them that it no longer is."""
 
   def save_manifest(self) -> None:
     """Publishes the manifest."""
@@ -114,9 +129,11 @@ class Writer(Record):
     files.write_text(self.folder / MANIFEST, text + "\n")
 
   def add(self, entries: Iterable[Entry]) -> None:
-    """Stores finished episodes durably."""
-    new = {entry.key: entry for entry in entries}
-    if new:
+    """Stores finished episodes durably, but for those that it has."""
+    if not (entries := list(entries)):
+      return
+    with self.turn():
+      new = {it.key: it for it in entries if it.key not in self.entries}
       lines = [json.dumps(vars(e)) + "\n" for e in new.values()]
       with (self.folder / JOURNAL).open("a", encoding="utf-8") as journal:
         journal.write("".join(lines))
@@ -127,19 +144,20 @@ class Writer(Record):
 
 def read(folder: pathlib.Path) -> Record:
   """Reads a folder, even while it is written. A new one reads as empty."""
+  names = (JOURNAL, EPISODES, SUMMARY, REPORT, *(f"{t}.csv" for t in TABLES))
+  # A writer makes the manifest first, so that is looked for last.
+  found = [name for name in names if (folder / name).exists()]
   if not (folder / MANIFEST).exists():
-    tables = [f"{name}.csv" for name in TABLES]
-    for name in (JOURNAL, EPISODES, SUMMARY, REPORT, *tables):
-      if (folder / name).exists():
-        raise errors.UserError(
-          f"{folder} holds {name} but no {MANIFEST}, so it is no run of ours "
-          "and would be overwritten. Choose another --output_dir."
-        )
+    if found:
+      raise errors.UserError(
+        f"{folder} holds {found[0]} but no {MANIFEST}, so it is no run of ours "
+        "and would be overwritten. Choose another --output_dir."
+      )
     return Record(folder, Manifest(), {})
   # In this order, a writer cannot get ahead of what has been read.
   published = _count_rows(folder / EPISODES)
-  entries = _read_journal(folder / JOURNAL)
-  manifest = _read_manifest(folder / MANIFEST)
+  entries = read_journal(folder / JOURNAL)
+  manifest = read_manifest(folder / MANIFEST)
   labels = collections.Counter(manifest.conditions.values())
   if published > sum(labels[key.knockout] for key in entries):
     raise errors.UserError(
@@ -154,14 +172,24 @@ def writing(folder: pathlib.Path) -> Iterator[Writer]:
   """Opens a folder for this process alone."""
   with files.locked("--output_dir", folder):
     record = read(folder)
-    if (folder / JOURNAL).exists():  # Drop a line that a kill cut short.
-      os.truncate(
-        folder / JOURNAL, (folder / JOURNAL).read_bytes().rfind(b"\n") + 1
-      )
+    mend(folder / JOURNAL)
     yield Writer(folder, record.manifest, record.entries)
 
 
-def _read_manifest(file: pathlib.Path) -> Manifest:
+def mend(journal: pathlib.Path) -> int:
+  """Drops a last line that a kill cut short, and returns the bytes left."""
+  if not journal.exists():
+    return 0
+  with journal.open("r+b") as stream:
+    stream.seek(max(0, stream.seek(0, os.SEEK_END) - 1))
+    if stream.read() in (b"", b"\n"):
+      return stream.tell()
+    stream.seek(0)
+    return stream.truncate(stream.read().rfind(b"\n") + 1)
+
+
+def read_manifest(file: pathlib.Path) -> Manifest:
+  """Reads a manifest of this version or an earlier one."""
   try:
     stored = json.loads(file.read_bytes())
     version = stored["format_version"]
@@ -182,8 +210,13 @@ def _read_manifest(file: pathlib.Path) -> Manifest:
   )
 
 
-def _read_journal(file: pathlib.Path) -> dict[Key, Entry]:
-  lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+def read_journal(file: pathlib.Path, start: int = 0) -> dict[Key, Entry]:
+  """Reads the whole lines of a journal, from some byte on."""
+  if not file.exists():
+    return {}
+  with file.open("rb") as stream:
+    stream.seek(start)
+    lines = stream.read().split(b"\n")[:-1]
   entries: dict[Key, Entry] = {}
   for number, line in enumerate(lines, start=1):
     if not line.strip():
@@ -195,7 +228,8 @@ def _read_journal(file: pathlib.Path) -> dict[Key, Entry]:
       if entries.setdefault(entry.key, entry) != entry:
         raise ValueError("an earlier line holds the same episode")
     except (ValueError, TypeError) as error:
-      _read_manifest(file.with_name(MANIFEST))  # A newer format explains it.
+      read_manifest(file.with_name(MANIFEST))  # A newer format explains it.
+      number += file.read_bytes()[:start].count(b"\n")
       raise errors.UserError(
         f"Line {number} of {file} is damaged ({error}). Delete that line and "
         f"{EPISODES}; the next run plays the episode again."

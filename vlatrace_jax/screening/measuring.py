@@ -1,7 +1,6 @@
 """How far knockouts move one observation's actions, exactly and by gradient."""
 
 from collections.abc import Sequence
-import functools
 from typing import Any
 
 import jax
@@ -32,14 +31,13 @@ class Screener:
 
   def __init__(self, policy: policy_lib.Policy, batch_size: int | None = None):
     self._policy, self._described = policy, policy.description
-    self._batch_size = batching.choose_batch_size(self._described, batch_size)
+    self._runner = batching.Runner(policy, batch_size)
     self._nothing = knockout_lib.none(self._described.stack)
     self.prefix = jax.jit(
       lambda weights, inputs: policy.encode(weights, inputs, self._nothing)[0]
     )
-    self.generate, self.whole = (
-      jax.jit(functools.partial(batching.for_each_row, function))
-      for function in (self._generate, self.act)
+    self.generate, self.whole = map(
+      self._runner.compile, (self._generate, self.act)
     )
     self._slopes = jax.jit(self._find_slopes, static_argnames="shared")
     self._noise = jax.jit(acting.noise, static_argnames="shape")
@@ -58,7 +56,7 @@ class Screener:
     knockouts: Sequence[Knockout],
   ) -> np.ndarray:
     """Returns each knockout's change."""
-    weights, found = self._policy.weights, np.zeros(len(knockouts))
+    weights, found = self._runner.weights, np.zeros(len(knockouts))
     noise = np.asarray(self._noise(moment, self._described.noise_shape))
     sharing = np.array([self.shares_prefix(it) for it in knockouts], bool)
     for shared in set(sharing.tolist()):
@@ -68,11 +66,11 @@ class Screener:
         program, given = self.generate, self.prefix(weights, inputs)
       # The baseline goes through the same program, so no effect gives 0.
       rows = [self._nothing, *(knockouts[index] for index in chosen.tolist())]
-      batches = batching.batches(
-        {row: (it, noise) for row, it in enumerate(rows)}, self._batch_size
+      numbered = {row: (it, noise) for row, it in enumerate(rows)}
+      by_row = batching.fetch(
+        self._runner.start(program, (weights, given), numbered)
       )
-      parts = [(at, program((weights, given), *batch)) for at, batch in batches]
-      actions = batching.gather(parts, len(rows), on_host=True)
+      actions = np.stack([by_row[row] for row in numbered])
       squares = np.square(actions[1:] - actions[0], dtype=float)
       found[chosen] = np.sqrt(squares.mean(axis=(1, 2)))
     return found

@@ -101,18 +101,29 @@ def make_folder(flag: str, folder: pathlib.Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(flag: str, folder: pathlib.Path) -> Iterator[None]:
-  """Makes and locks a folder. A killed process loses its lock."""
+def locked(
+  flag: str, folder: pathlib.Path, *, shared: bool = False
+) -> Iterator[None]:
+  """Makes and locks a folder. A killed process loses its lock.
+
+  Args:
+    flag: The flag that named it.
+    folder: The folder.
+    shared: Whether others who ask for a shared lock get one too.
+  """
   make_folder(flag, folder)
-  lock = filelock.FileLock(folder / ".lock", timeout=0)
-  try:
-    lock.acquire()
-  except filelock.Timeout:
-    raise errors.UserError(
-      f"Another process is writing to {folder}. Wait for it, or choose "
-      f"another {flag}."
-    ) from None
-  try:
+  with contextlib.ExitStack() as held:
+    try:
+      if shared:
+        import fcntl  # Not on Windows. filelock has exclusive locks only.
+
+        file = held.enter_context((folder / ".lock").open("a+b"))
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+      else:
+        held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+    except (filelock.Timeout, BlockingIOError):
+      raise errors.UserError(
+        f"Another process is writing to {folder}. Wait for it, or choose "
+        f"another {flag}."
+      ) from None
     yield
-  finally:
-    lock.release()

@@ -1,0 +1,164 @@
+"""The order in which a rollout draws, asks and steps. Nothing here is timed."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from tests import toy
+from vlatrace_jax import acting
+from vlatrace_jax import batching
+from vlatrace_jax import conditions
+from vlatrace_jax import devices
+from vlatrace_jax import rollout
+
+BATCH = 2
+
+
+class World(toy.World):
+  """Notes what it is asked, and can draw while other slots step."""
+
+  def __init__(self, suite, slots, log, in_parts):
+    super().__init__(suite, slots)
+    self._log, self.steps_in_parts = log, in_parts
+
+  def observe_later(self, slots, cameras, *, masks):
+    assert cameras == ("main", "wrist")
+    self._log.append(("draw", len(slots)))
+    seen = self.observe(slots, cameras, masks=masks)
+    return lambda: self._log.append(("drawn", len(slots))) or seen
+
+  def step(self, actions, counts):
+    self._log.append(("step", np.count_nonzero(counts)))
+    return super().step(actions, counts)
+
+
+class Actor(acting.Actor):
+  def start(self, queries):
+    self.log.append(("ask", len(queries)))
+    wait = super().start(queries)
+    return lambda: self.log.append(("answered", len(queries))) or wait()
+
+
+@pytest.fixture(scope="module")
+def actor(policy):
+  return Actor(policy, BATCH)
+
+
+def play(actor, sizes, slots, *, in_parts=True, sociable=True):
+  suite, log = toy.Suite(), []
+  actor.log = log
+  baseline = conditions.parse("baseline", actor.description.stack)
+
+  @contextlib.contextmanager
+  def opened():
+    log.append(("open", 1))
+    yield (
+      World(suite, slots, log, in_parts)
+      if sociable
+      else suite.open([0], physics="", slots=slots)
+    )
+    log.append(("open", -1))
+
+  trials = iter(range(sum(sizes)))
+  scenes = [
+    rollout.Scene(
+      suite,
+      opened,
+      lambda _, size=size: [
+        rollout.Episode(baseline, 0, next(trials)) for _ in range(size)
+      ],
+      17,
+    )
+    for size in sizes
+  ]
+  rounds = rollout.play_scenes(actor, scenes, seed=0)
+  ended = [
+    (it.episode.trial, it.outcome, it.steps, *it.hand)
+    for endings, _ in rounds
+    for it in endings
+  ]
+  return sorted(ended), log
+
+
+def counts(log, name):
+  return [count for event, count in log if event == name]
+
+
+def test_any_division_into_scenes_and_slots_plays_the_same_episodes(actor):
+  expected, _ = play(actor, [14], 1, sociable=False)
+  assert [trial for trial, *_ in expected] == list(range(14))
+  rng = np.random.RandomState(0)
+  for _ in range(12):
+    sizes = np.diff([0, *sorted(rng.randint(15, size=3)), 14])
+    in_parts, sociable = (rng.rand(2) < 0.7).tolist()
+    found, log = play(
+      actor, sizes, rng.randint(1, 10), in_parts=in_parts, sociable=sociable
+    )
+    assert found == expected
+    opened = np.cumsum(counts(log, "open"))
+    assert opened.max() <= 1 + sociable and opened[-1] == 0
+
+
+def test_physics_runs_while_the_renderer_and_the_policy_have_work(actor):
+  _, log = play(actor, [60], 3 * BATCH)
+  drawing = asking = 0
+  hidden = []
+  for event, _ in log:
+    drawing += (event == "draw") - (event == "drawn")
+    asking += (event == "ask") - (event == "answered")
+    if event == "step":
+      hidden.append(drawing > 0 and asking > 0)
+  assert all(hidden[:-12])
+
+
+def test_batches_stay_full_across_scenes(actor):
+  _, log = play(actor, [7] * 8, 3 * BATCH + 1)
+  assert set(counts(log, "ask")[:-6]) == {BATCH}
+
+
+def test_an_engine_that_pays_for_idle_slots_steps_them_together(actor):
+  _, log = play(actor, [30], 6, in_parts=False)
+  assert set(counts(log, "step")[:-4]) == {6}
+  assert set(counts(log, "ask")[:-6]) == {BATCH}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_row_is_in_one_batch_and_on_its_replica(seed):
+  rng = np.random.RandomState(seed)
+  size, count = rng.randint(1, 5, size=2)
+  rows = {i: (np.full(rng.randint(1, 3), i),) for i in range(23)}
+  replicas = {i: rng.randint(count) for i in range(0, 23, 2)}
+  seen = []
+  for places, (batch,) in batching.batches(rows, size, count, replicas):
+    assert len(batch) == size * count
+    for place, row in enumerate(places):
+      if row >= 0:
+        assert (batch[place] == row).all()
+        assert replicas.get(row, place // size) == place // size
+        seen.append(row)
+  assert sorted(seen) == list(rows)
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, 4), (32, 32)])
+def test_a_default_batch_shrinks_until_it_fits_the_device(
+  policy, monkeypatch, given, expected
+):
+  monkeypatch.setattr(batching.jax, "default_backend", lambda: "gpu")
+  monkeypatch.setattr(devices, "room", lambda: 5 * 4000)
+  runner = batching.Runner(policy, given)
+  program = runner.compile(lambda _, x: x * np.ones(1000, np.float32))
+  rows = {row: (np.float32(row),) for row in range(9)}
+  found = batching.fetch(runner.start(program, None, rows))
+  assert runner.batch_size == expected
+  assert [found[row][0] for row in rows] == list(rows)
+
+
+def test_weights_are_split_over_the_fewest_devices_that_hold_them(monkeypatch):
+  monkeypatch.setattr(devices.jax, "local_device_count", lambda: 6)
+  monkeypatch.setattr(devices, "room", lambda: 10)
+  assert [devices.weight_shards(it) for it in (10, 11, 25, 35)] == [1, 2, 3, 6]
+  assert devices.fitting(4096, 3) == 2
+  monkeypatch.setenv("VLATRACE_WEIGHT_SHARDS", "4")
+  with pytest.raises(ValueError, match="one of 1, 2, 3, 6"):
+    devices.weight_shards(1)
