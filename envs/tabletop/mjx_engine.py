@@ -21,8 +21,9 @@ with contextlib.redirect_stdout(io.StringIO()):
 def _blank() -> tuple[mjx.Model, mjx.Data]:
   """Returns the scene, and data whose every field is yet to be computed."""
   with jax.ensure_compile_time_eval():
-    model = scene.model()
-    return mjx.put_model(model, impl="jax"), mjx.make_data(model, impl="jax")
+    # MJX's default is the first host's device.
+    given = (scene.model(), jax.local_devices()[0])
+    return mjx.put_model(*given, impl="jax"), mjx.make_data(*given, impl="jax")
 
 
 def posed(frame: scene.Frame) -> mjx.Data:

@@ -115,4 +115,4 @@ def soak(slots: int = SLOTS, episodes: int = SOAK_EPISODES) -> Soak:
 
 
 def _on_device(figure: str) -> int:
-  return (jax.devices()[0].memory_stats() or {}).get(figure, 0)
+  return (jax.local_devices()[0].memory_stats() or {}).get(figure, 0)

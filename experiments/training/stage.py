@@ -138,7 +138,7 @@ class Stage:
         "examples": examples,
         "last_loss": round(spent["loss"], 5),
         "seconds": round(spent["seconds"], 1),
-        "device": jax.devices()[0].device_kind,
+        "device": jax.local_devices()[0].device_kind,
         "versions": host.versions(),
       },
     }
