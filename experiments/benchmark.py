@@ -1,10 +1,12 @@
-"""Measures the worlds' and CKA's speed, and the models' cost at full size.
+"""Measures speed and memory, as ratios to other ways of doing the same work.
 
+The default parts take about twenty minutes and 11 GB on two cores.
 Without --checkpoint, the LIBERO part runs a small π0.5 with random weights.
 """
 
 from collections.abc import Callable
 import functools
+import importlib
 import pathlib
 import sys
 import tempfile
@@ -16,17 +18,25 @@ from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
 
 _PROBES = ("attention", "libero_attention", "trace", "report", "screen")
+# The module and the function of each part that yields its lines.
+_IN_LINES = {
+  "batched": ("sweeps", "batched"),
+  "scaling": ("sweeps", "scaling"),
+  "padded": ("padding", "lines"),
+  "serve": ("serving", "lines"),
+  **{name: ("probes", name) for name in _PROBES},
+}
 
 
 def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_list(
     "parts",
-    "libero",
-    "Any of libero, tabletop, tabletop_memory, cka, attention, "
-    "libero_attention, trace, report, screen, and for a family at "
-    "full size full_size (π0.5), full_size_openvla and full_size_xvla. Those "
-    "write random weights, need up to 16 GB of disk and 20 GB of memory, and "
-    "run in bfloat16 unless --dtype is given.",
+    "libero,batched,padded,scaling",
+    "Any of libero, batched, padded, scaling, serve, tabletop, "
+    "tabletop_memory, cka, attention, libero_attention, trace, report, screen, "
+    "and for a family at full size full_size (π0.5), full_size_openvla and "
+    "full_size_xvla. Those write random weights, need up to 16 GB of disk and "
+    "20 GB of memory, and run in bfloat16 unless --dtype is given.",
     flag_values=values,
   )
   flags.DEFINE_string(
@@ -76,12 +86,14 @@ def _libero(values: flags.FlagValues) -> None:
       ),
       "no cameras": libero_speed.without_cameras(python, suite),
     }
+    shares = libero_speed.profile(suite, policy)
   print(f"{'':<40}{'original':>12}{'ours':>12}{'ratio':>8}")
   for label, (original, ours) in rows.items():
     print(
       f"{label:<40}{1000 * original:>9.1f} ms{1000 * ours:>9.1f} ms"
       f"{original / ours:>7.1f}x"
     )
+  print(shares, flush=True)
 
 
 def _tabletop(_: flags.FlagValues) -> None:
@@ -153,10 +165,11 @@ def _cka(values: flags.FlagValues) -> None:
   )
 
 
-def _probes(name: str, _: flags.FlagValues) -> None:
-  from vlatrace_jax.experiments.benchmarks import probes
-
-  for line in getattr(probes, name)():
+def _print_lines(module: str, function: str, _: flags.FlagValues) -> None:
+  found = importlib.import_module(
+    f"vlatrace_jax.experiments.benchmarks.{module}"
+  )
+  for line in getattr(found, function)():
     print(line, flush=True)
 
 
@@ -166,7 +179,7 @@ def _main(values: flags.FlagValues) -> int:
     "tabletop": _tabletop,
     "tabletop_memory": _tabletop_memory,
     "cka": _cka,
-    **{name: functools.partial(_probes, name) for name in _PROBES},
+    **{k: functools.partial(_print_lines, *it) for k, it in _IN_LINES.items()},
     "full_size": functools.partial(_full_size, "pi05"),
     "full_size_openvla": functools.partial(_full_size, "openvla"),
     "full_size_xvla": functools.partial(_full_size, "xvla"),

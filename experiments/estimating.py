@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 import contextlib
 import dataclasses
-import itertools
 import pathlib
 import time
 from typing import TYPE_CHECKING, Any
@@ -20,6 +19,7 @@ from vlatrace_jax import rollout
 from vlatrace_jax.experiments import command
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
+from vlatrace_jax.runs import shards
 from vlatrace_jax.runs import store
 from vlatrace_jax.system import files
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Prepared = dict[str, tuple[plan_lib.Plan, dict[str, acting.Actor]]]
 
-_TIMED_ROUNDS = 2
+_TIMED_REPLANS = 2
 
 
 def plans(policy: Any, steps: Sequence[trace.Step]) -> Prepared:
@@ -47,11 +47,12 @@ def plans(policy: Any, steps: Sequence[trace.Step]) -> Prepared:
 def report(prepared: Prepared, values: flags.FlagValues, earlier: bool) -> None:
   """Prints each probe's new episodes, then memory and time."""
   folder: pathlib.Path = files.user_path("--output_dir", values.output_dir)
+  share = shards.Shard.parse(values.shard).of_this_process()
   known = set(store.read(folder).entries)
   rows, most = [["probe", "episodes", "to run", "steps at most"]], 0
   for probe, (plan, _) in prepared.items():
     limits = {part.suite.name: part.max_steps for part in plan.parts}
-    keys = list(plan.keys())
+    keys = list(filter(share.holds, plan.keys()))
     new = [key for key in keys if key not in known]
     known.update(new)
     times = 1 + (probe == "localize" and earlier)
@@ -66,7 +67,9 @@ def report(prepared: Prepared, values: flags.FlagValues, earlier: bool) -> None:
   seconds, host = _time(
     plan, actors[plan.parts[0].suite.name], values.batch_size
   )
-  device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+  device = (jax.local_devices()[0].memory_stats() or {}).get(
+    "peak_bytes_in_use"
+  )
   print(
     f"Memory: about {host / 1e9:.1f} GB on the host"
     + (f", and {device / 1e9:.1f} GB on the accelerator." if device else ".")
@@ -85,17 +88,20 @@ def _time(
   part = plan.parts[0]
   tasks = part.suite.group_by_scene(part.tasks)[0]
   key = next(plan.keys())._replace(task=tasks[0])
-  replan, me = actor.description.replan_steps, psutil.Process()
+  me = psutil.Process()
+  steps = min(_TIMED_REPLANS * actor.description.replan_steps, part.max_steps)
   with contextlib.closing(plan.open(part, tasks, slots)) as world:
-    rounds = rollout.play(
-      *(actor, part.suite, world, itertools.repeat(plan.episode(key))),
-      seed=0,
-      max_steps=part.max_steps,
-    )
-    next(rounds)  # It compiles.
+
+    def play(count: int, limit: int) -> int:
+      episodes = [plan.episode(key)] * count
+      rounds = rollout.play(
+        actor, part.suite, world, episodes, seed=0, max_steps=limit
+      )
+      return sum(ending.steps for endings, _ in rounds for ending in endings)
+
+    play(1, 1)  # It compiles.
     started = time.perf_counter()
-    for _ in range(_TIMED_ROUNDS):
-      next(rounds)
-    seconds = (time.perf_counter() - started) / _TIMED_ROUNDS
+    taken = play(world.slots, steps)
+    seconds = time.perf_counter() - started
     host = sum(it.memory_info().rss for it in [me, *me.children()])
-    return seconds / world.slots / min(replan, part.max_steps), host
+    return seconds / max(1, taken), host

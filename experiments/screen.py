@@ -19,7 +19,15 @@ _SHOWN = 15
 def _define(values: flags.FlagValues) -> None:
   sweeping.define(
     values,
-    without=("videos", "edits", "guide_checkpoint", "labels", "heads", "shard"),
+    without=(
+      "videos",
+      "edits",
+      "guide_checkpoint",
+      "labels",
+      "heads",
+      "shard",
+      "renderer",
+    ),
     conditions="gen_no_image,gen_no_text",
     windows="1,3",
     trials=2,

@@ -73,6 +73,11 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "mujoco, mjx (approximate in LIBERO), warp (LIBERO), or auto: mujoco on a "
     "CPU.",
   ),
+  "renderer": (
+    *(_STRINGS, None),
+    "What draws LIBERO: gl, as the original, or warp, which is approximate. By "
+    "default the folder's, else gl.",
+  ),
   "starts_dir": (
     *(_STRINGS, None),
     "The --output_dir of `vlatrace settle`, if it had one.",
@@ -95,7 +100,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
 _PASSED_ON = (
   *("windows", "heads", "trials", "max_steps", "seed", "physics"),
   *("batch_size", "policy_batch_size", "videos", "edits", "labels"),
-  *("output_dir", "shard"),
+  *("output_dir", "shard", "renderer"),
 )
 
 
@@ -167,6 +172,7 @@ def load(
   suites = common_flags.load_suites(values, names)
   for suite in suites:
     suite.choose_physics(values.physics)
+    planning.with_renderer(suite, given.get("renderer"))
     # Which recording is wanted may depend on the checkpoint.
     if values.starts_dir is None or values.env_seed is not None:
       plan.Part.of(suite, tasks, values.trials, values.max_steps)

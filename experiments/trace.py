@@ -90,6 +90,7 @@ def _main(values: flags.FlagValues) -> int:
   from vlatrace_jax import sweep
   from vlatrace_jax.experiments import estimating
   from vlatrace_jax.report import folders
+  from vlatrace_jax.runs import shards
 
   probes = values.probes or PROBES
   for probe in probes:
@@ -118,7 +119,8 @@ def _main(values: flags.FlagValues) -> int:
   if values.dry_run:
     estimating.report(plans, values, bool(localize.earlier_checkpoint(values)))
     return 0
-  if stages:
+  # CKA takes minutes, and is the first shard's.
+  if stages and not shards.Shard.parse(values.shard).of_this_process().number:
     _log.info("\n== cka ==")
     cka.run(
       stages,

@@ -11,6 +11,8 @@ from vlatrace_jax import policy
 from vlatrace_jax.experiments.benchmarks import cka_speed
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import full_size
+from vlatrace_jax.experiments.benchmarks import padding
+from vlatrace_jax.experiments.benchmarks import stages
 from vlatrace_jax.models.pi05 import network
 
 
@@ -68,3 +70,19 @@ def test_the_memory_benchmark_reports_its_child_and_not_its_parent():
     < full_size.measure("pi05", "bfloat16", toy.CONFIG).peak_bytes
     < ballast.nbytes
   )
+
+
+def test_openpis_padding_costs_more_and_changes_no_action():
+  padded, ours = padding.measure(toy.CONFIG, "float32").values()
+  np.testing.assert_allclose(padded.actions, ours.actions, atol=1e-5)
+  assert padded.flops > ours.flops
+
+
+def test_the_share_of_the_peak_counts_every_device(monkeypatch):
+  assert stages.of_peak(1e12) == ""
+  monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+  monkeypatch.setattr(jax, "local_device_count", lambda: 4)
+  monkeypatch.setattr(stages.devices, "kind", lambda: "TPU v5 lite")
+  assert "50.0% of" in stages.of_peak(2 * 197e12)
+  monkeypatch.setattr(stages.devices, "kind", lambda: "NVIDIA T4")
+  assert "not known" in stages.of_peak(1e12)

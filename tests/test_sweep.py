@@ -14,6 +14,7 @@ import pandas
 import pytest
 
 from tests import toy
+from vlatrace_jax import acting
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
 from vlatrace_jax.runs import store
@@ -111,10 +112,8 @@ def test_the_seed_changes_the_noise_alone(policy, unbroken, tmp_path):
 def test_conditions_and_windows_share_one_program(
   policy, tmp_path, monkeypatch
 ):
-  traces, encode = [], policy.encode
-  monkeypatch.setattr(
-    policy, "encode", lambda *a: traces.append(1) or encode(*a)
-  )
+  traces, noise = [], acting.noise
+  monkeypatch.setattr(acting, "noise", lambda *a: traces.append(1) or noise(*a))
   results = run(
     policy,
     tmp_path,

@@ -58,6 +58,7 @@ def run(
   labels: files.PathLike | None = None,
   report: bool = True,
   shard: str | None = None,
+  renderer: str | None = None,
 ) -> Results:
   """Plays every condition on every start, skipping what the folder holds.
 
@@ -88,6 +89,8 @@ def run(
       that run at the same time, only the last to end does.
     shard: `I/N`, to play share I, from 0, of N. After
       `jax.distributed.initialize`, the processes divide it among them.
+    renderer: What draws LIBERO: `gl`, or the approximate `warp`. By default the
+      folder's, else `gl`.
 
   Returns:
     All that the folder holds, from earlier calls too.
@@ -98,9 +101,7 @@ def run(
     policy_batch_size=policy_batch_size,
     videos=videos,
   )
-  share = shards.Shard.parse(shard).split(
-    jax.process_index(), jax.process_count()
-  )
+  share = shards.Shard.parse(shard).of_this_process()
   folder = files.user_path("--output_dir", output_dir)
   ours = [folder / f"{name}.csv" for name in store.TABLES]
   for flag, given in [("--edits", edits), ("--labels", labels)]:
@@ -108,11 +109,13 @@ def run(
       raise errors.UserError(
         f"{flag}={given} would be overwritten by a table of results. Rename it."
       )
+  stored = stored_settings(folder)
   if physics == "auto":
-    physics = stored_settings(folder).get("physics", physics)
+    physics = stored.get("physics", physics)
   request = planning.Request(
     *(conditions, windows, heads, tasks, trials, max_steps),
     *(seed, physics, edits, guide, attention),
+    renderer or stored.get("renderer"),
   )
   plan, actors = planning.prepare(policy, suites, request, policy_batch_size)
   first = actors[plan.parts[0].suite.name]
@@ -247,7 +250,7 @@ def _announce(
       )
     if chosen := plan.suite_settings(part).get("unnorm_key"):
       _log.info("  %s: unnorm_key=%s", part.suite.name, chosen)
-    caveats = [text for task in part.tasks for text in part.caveats(task)]
+    caveats = [text for task in part.tasks for text in plan.caveats(part, task)]
     for caveat in dict.fromkeys(caveats):
       _log.warning(
         "%s will not be comparable with published results: %s.",

@@ -17,6 +17,7 @@ from vlatrace_jax import rollout
 from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.envs.libero.original import launcher
 from vlatrace_jax.envs.rendering import pool
+from vlatrace_jax.experiments.benchmarks import stages
 
 TASK = 0
 REPEATS = 3
@@ -37,13 +38,9 @@ def with_cameras(
 ) -> Comparison:
   """Our whole rollout loop, policy included, against the original's steps."""
   actor = acting.Actor(policy)
-  baseline = conditions.parse("baseline", policy.description.stack)
   steps = _REPLANS * policy.description.replan_steps
   with contextlib.closing(suite.open([TASK], physics="mujoco")) as world:
-    episodes = [
-      rollout.Episode(baseline, TASK, slot % suite.trials(TASK))
-      for slot in range(world.slots)
-    ]
+    episodes = _one_for_each_slot(suite, world.slots, policy)
 
     def play(steps: int = steps) -> int:
       rounds = rollout.play(
@@ -57,6 +54,16 @@ def with_cameras(
     return _compare(
       lambda: launcher.time_steps(python, suite, TASK, script, gl), play
     )
+
+
+def profile(suite: suite_lib.Suite, policy: policy_lib.Policy) -> str:
+  """Says where the time of our loop goes, on the engine that suits the device."""
+  actor = acting.Actor(policy)
+  physics = suite.choose_physics("auto")
+  with contextlib.closing(suite.open([TASK], physics=physics)) as world:
+    episodes = _one_for_each_slot(suite, world.slots, policy)
+    steps = _REPLANS * policy.description.replan_steps
+    return stages.profile(actor, suite, world, episodes, steps)
 
 
 def without_cameras(python: pathlib.Path, suite: suite_lib.Suite) -> Comparison:
@@ -78,6 +85,14 @@ def without_cameras(python: pathlib.Path, suite: suite_lib.Suite) -> Comparison:
     return _compare(
       lambda: launcher.time_steps(python, suite, TASK, script, None), play
     )
+
+
+def _one_for_each_slot(
+  suite: suite_lib.Suite, slots: int, policy: policy_lib.Policy
+) -> list[rollout.Episode]:
+  baseline = conditions.parse("baseline", policy.description.stack)
+  trials = suite.trials(TASK)
+  return [rollout.Episode(baseline, TASK, it % trials) for it in range(slots)]
 
 
 def _compare(

@@ -48,7 +48,7 @@ def profile(
   """Plays some episodes with every stage waited for, and then as usual.
 
   Args:
-    actor: The policy, compiled already.
+    actor: The policy.
     suite: The tasks.
     world: Their scene.
     episodes: What to play.
@@ -58,14 +58,15 @@ def profile(
     Each stage's share of the first, and what overlapping them gains.
   """
 
-  def play() -> tuple[float, int]:
+  def play(count: int = len(episodes)) -> tuple[float, int]:
     started, replan = time.perf_counter(), actor.description.replan_steps
     rounds = rollout.play(
-      actor, suite, world, episodes, seed=0, max_steps=max_steps
+      actor, suite, world, episodes[:count], seed=0, max_steps=max_steps
     )
     calls = sum(-(-it.steps // replan) for ended, _ in rounds for it in ended)
     return time.perf_counter() - started, calls
 
+  play(1)  # Compiles, and starts the renderers.
   with _one_stage_at_a_time(actor, world) as seconds:
     serial, _ = play()
   seconds["host"] = serial - sum(seconds.values())

@@ -234,9 +234,9 @@ def pixels(images: jax.Array) -> jax.Array:
 
 def prefix_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
   """Returns the role of every token before the actions."""
-  cameras = [
-    tokens.OF_CAMERA[camera] for camera in CAMERAS[: len(inputs.images)]
-  ]
+  # A further picture is masked, like openpi's absent camera.
+  cameras = [tokens.OF_CAMERA[camera] for camera in CAMERAS]
+  cameras = [*cameras, tokens.Role.PADDING][: len(inputs.images)]
   return jnp.concat(
     [np.repeat(cameras, config.vision.grid**2), inputs.text_roles]
   )

@@ -143,7 +143,7 @@ class _Pipeline:
         return None
       if not newest.exhausted:
         return newest
-      sociable = isinstance(newest.world, slots_lib.Sociable)
+      sociable = hasattr(newest.world, "steps_in_parts")
       if len(self._open) >= (_MOST_OPEN_WORLDS if sociable else 1):
         return None
     if (scene := next(self._scenes, None)) is None:

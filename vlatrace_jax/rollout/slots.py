@@ -1,9 +1,17 @@
-"""The episodes under way in one world: beginning, observing and stepping."""
+"""The episodes under way in one world: beginning, observing and stepping.
+
+Beyond `env.Env`, a world may have two members that let stages overlap:
+
+- `steps_in_parts` says whether a slot that takes no step costs next to nothing.
+  A world that has it, true or false, may be open beside another.
+- `observe_later` takes the arguments of `observe`, and returns a function that
+  waits for its result. Other slots step meanwhile.
+"""
 
 from collections.abc import Callable, Sequence
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -16,20 +24,6 @@ from vlatrace_jax.behaviour import masking
 from vlatrace_jax.rollout import episodes
 
 _mask_on_device = jax.jit(devices.over_rows(masking.apply_to_all))
-
-
-@runtime_checkable
-class Sociable(Protocol):
-  """A world that may be open beside another.
-
-  It may also have `observe_later`, which takes the arguments of `observe` and
-  returns a function that waits for its result. Other slots step meanwhile.
-
-  Attributes:
-    steps_in_parts: Whether a slot that takes no step costs next to nothing.
-  """
-
-  steps_in_parts: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,7 +75,7 @@ class Slots:
     self.direct = isinstance(world, env.DeviceEnv) and actor.takes_directly(
       world.image_size, world.slots
     )
-    self.in_parts = isinstance(world, Sociable) and world.steps_in_parts
+    self.in_parts = getattr(world, "steps_in_parts", False)
     self._actor, self._suite, self._seed = actor, scene.suite, seed
     self._cameras = actor.description.cameras
     self._waiting = iter(scene.episodes(world))

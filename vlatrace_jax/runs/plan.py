@@ -14,6 +14,8 @@ from vlatrace_jax import rollout
 from vlatrace_jax.behaviour import editing
 from vlatrace_jax.runs import store
 
+USUAL_RENDERER = "gl"
+
 _ONE_FOR_EACH_SUITE = "one for each suite"
 
 
@@ -124,6 +126,11 @@ class Plan:
       return _ONE_FOR_EACH_SUITE
     return self.policies[self.parts[0].suite.name].digest
 
+  def caveats(self, part: Part, task: int) -> list[str]:
+    """Returns those of a task, and of the engine that plays it."""
+    of_engine = getattr(part.suite, "engine_caveats", lambda _: [])
+    return [*part.caveats(task), *of_engine(self.own_settings["physics"])]
+
   def suite_settings(self, part: Part) -> dict[str, Any]:
     """Returns all else that alters the episodes of one suite."""
     described = self.policies[part.suite.name].description
@@ -199,7 +206,8 @@ class Plan:
     if not record.entries and not in_company:
       return
     manifest = record.manifest
-    record.refuse_changes(manifest.settings, self.settings)
+    usual = {"renderer": USUAL_RENDERER}  # It is not stored.
+    record.refuse_changes(usual | manifest.settings, usual | self.settings)
     for label, digest in self.digests.items():
       if manifest.conditions.get(label, digest) != digest:
         raise errors.UserError(
@@ -259,7 +267,7 @@ class Plan:
         .items()
       }
       for task in part.tasks:
-        for caveat in part.caveats(task):
+        for caveat in self.caveats(part, task):
           caveats.setdefault(caveat, set()).add(task)
       manifest.suites[name] = {
         **manifest.suites.get(name, {}),

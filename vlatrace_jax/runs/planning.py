@@ -37,6 +37,7 @@ class Request:
   edits: files.PathLike | None = None
   guide: policy_lib.Policy | None = None
   attention: recording.Attention | None = None
+  renderer: str | None = None
 
 
 def prepare(
@@ -68,6 +69,7 @@ def prepare(
     policies, policy_batch_size, watch, request.guide
   )
   suites = [_fit(suite, described, request.seed) for suite in suites]
+  suites = [with_renderer(suite, request.renderer) for suite in suites]
   parts = [
     plan_lib.Part.of(it, request.tasks, request.trials, request.max_steps)
     for it in suites
@@ -81,12 +83,15 @@ def prepare(
   physics = engines.pop() if len(engines) == 1 else "mujoco"
   catalog, meanings = _edits(request.edits, conditions, parts)
   guide = _guide_digest(request.guide, conditions, policies)
+  settings = {"seed": int(request.seed), "physics": physics}
+  if request.renderer not in (None, plan_lib.USUAL_RENDERER):
+    settings["renderer"] = request.renderer
   plan = plan_lib.Plan(
     parts,
     conditions,
     policies,
     policy.pattern if isinstance(policy, policy_lib.Pattern) else None,
-    {"seed": int(request.seed), "physics": physics},
+    settings,
     {it.label: it.digest(meanings, guide) for it in conditions},
     catalog,
     attention,
@@ -130,6 +135,18 @@ def verify(
     gate.require(policy, conditions, samples, instructions=texts, **use)
     if plan.pattern is not None:  # Its checkpoints take turns in memory.
       policy.release()
+
+
+def with_renderer(suite: env.Suite, name: str | None) -> env.Suite:
+  """Returns a suite drawn by a renderer, or refuses one that has no choice."""
+  if name is None:
+    return suite
+  if not hasattr(suite, "with_renderer"):
+    raise errors.UserError(
+      f"--renderer={name} is for LIBERO, and {suite.name} draws its own "
+      "pictures. Leave the flag out."
+    )
+  return suite.with_renderer(name)
 
 
 def read_edits(file: files.PathLike | None) -> list[edit_lists.Edit]:

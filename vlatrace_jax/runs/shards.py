@@ -14,6 +14,7 @@ from typing import NamedTuple
 import zlib
 
 import filelock
+import jax
 
 from vlatrace_jax import errors
 from vlatrace_jax.runs import store
@@ -47,6 +48,10 @@ class Shard(NamedTuple):
   def split(self, number: int, total: int) -> "Shard":
     """Returns one of `total` shares of this share."""
     return Shard(self.number + self.total * number, self.total * total)
+
+  def of_this_process(self) -> "Shard":
+    """Divides it among the processes that `jax.distributed` has joined."""
+    return self.split(jax.process_index(), jax.process_count())
 
   def holds(self, key: store.Key) -> bool:
     """Deals out each task's trials in turn, whatever else the sweep holds."""
