@@ -57,7 +57,7 @@ def with_cameras(
 
 
 def profile(suite: suite_lib.Suite, policy: policy_lib.Policy) -> str:
-  """Says where the time of our loop goes, on the engine that suits the device."""
+  """Says where our loop's time goes, on the engine that suits the device."""
   actor = acting.Actor(policy)
   physics = suite.choose_physics("auto")
   with contextlib.closing(suite.open([TASK], physics=physics)) as world:

@@ -9,7 +9,6 @@ from typing import Any
 from unittest import mock
 
 import jax
-import numpy as np
 
 from vlatrace_jax import acting
 from vlatrace_jax import devices
@@ -91,7 +90,7 @@ def arithmetic(actor: acting.Actor, query: acting.Query) -> int:
 
   def call(weights: Any, inputs: Any) -> jax.Array:
     context, _ = policy.encode(weights, inputs, removed)
-    noise = np.zeros(actor.description.noise_shape, np.float32)
+    noise = acting.noise(query.moment, actor.description.noise_shape)
     return policy.decode(weights, context, noise, removed)[0]
 
   return flops.count(call, policy.weights, actor.inputs(query))

@@ -92,7 +92,8 @@ def spend(jobs: Sequence[Sequence[str]], options: dict[str, Any]) -> Cost:
     compiling.append(duration_secs * (event == _COMPILING))
 
   jax.monitoring.register_event_duration_secs_listener(note)
-  policy, suite, outcomes = models.load(), envs.load(SUITE), {}
+  policy, suite = models.load(), envs.load(SUITE)
+  outcomes: dict[tuple, str] = {}
   started = time.perf_counter()
   for labels in jobs:
     jax.clear_caches()

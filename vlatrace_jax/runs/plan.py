@@ -128,7 +128,7 @@ class Plan:
 
   def caveats(self, part: Part, task: int) -> list[str]:
     """Returns those of a task, and of the engine that plays it."""
-    of_engine = getattr(part.suite, "engine_caveats", lambda _: [])
+    of_engine: Any = getattr(part.suite, "engine_caveats", lambda _: [])
     return [*part.caveats(task), *of_engine(self.own_settings["physics"])]
 
   def suite_settings(self, part: Part) -> dict[str, Any]:
