@@ -71,7 +71,13 @@ class MujocoEngine:
       if done == engine.FINGERS_SEEN_AFTER:
         seen_fingers = field["qpos"][slots, controller.FINGERS]
       gripper = controller.move_gripper(gripper, actions)
-      field["ctrl"][slots] = controller.controls(arm, goal, gripper)
+      # A slot that ran out of memory may have no mass matrix to solve with.
+      sound = ~np.isin(slots, list(failed)) if failed else slice(None)
+      field["ctrl"][slots[sound]] = controller.controls(
+        controller.Arm(*(it[sound] for it in arm)),
+        controller.Goal(*(it[sound] for it in goal)),
+        gripper[sound],
+      )
       if done < engine.SUBSTEPS - 1:
         call(self._batch.step, _BEFORE_FORCES)
         arm = self._arm(slots)
