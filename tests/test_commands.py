@@ -53,7 +53,6 @@ def test_reading_results_loads_no_simulator():
     ("--windows=wide", "window 'wide'"),
     ("--heads=4", "head=4"),
     ("--physics=bullet", "engine 'bullet'"),
-    ("--physics=mjx", "mjx cannot run LIBERO"),
     ("--trials=0", "trials=0"),
     ("--trials=51", "trials=51 is more than the 50"),
     ("--trials=2.5", "--trials=2.5"),

@@ -16,7 +16,7 @@ SUBSTEPS = 25
 POSES_SEEN_AFTER = 23
 FINGERS_SEEN_AFTER = 24
 
-ENGINES = ("mujoco", "warp")
+ENGINES = ("mujoco", "warp", "mjx")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,11 +106,6 @@ def choose(physics: str) -> str:
   has_warp = importlib.util.find_spec("warp") is not None
   if physics == "auto":
     return "warp" if has_warp and _has_nvidia_gpu() else "mujoco"
-  if physics == "mjx":
-    raise errors.UserError(
-      "--physics=mjx cannot run LIBERO: MJX's JAX backend lacks its colliders. "
-      f"Choose from: auto, {', '.join(ENGINES)}."
-    )
   if physics not in ENGINES:
     raise errors.unknown("physics engine", physics, ("auto", *ENGINES))
   if physics == "warp" and not has_warp:
@@ -125,6 +120,9 @@ def default_slots(physics: str) -> int:
   """Returns a batch size that suits this machine."""
   if physics == "mujoco":
     return 16 if jax.default_backend() == "cpu" else 64
+  if physics == "mjx":
+    each = 4 if jax.default_backend() == "cpu" else 64
+    return each * jax.local_device_count()
   # Warp pays for idle slots too, and on a CPU gains little from a batch.
   return 256 if _has_nvidia_gpu() else 4
 
@@ -135,6 +133,10 @@ def build(physics: str, rig: Rig, slots: int) -> Engine:
     from vlatrace_jax.envs.physics import warp_engine
 
     return warp_engine.WarpEngine(rig, slots)
+  if physics == "mjx":
+    from vlatrace_jax.envs.physics import mjx_engine
+
+    return mjx_engine.MjxEngine(rig, slots)
   from vlatrace_jax.envs.physics import mujoco_engine
 
   return mujoco_engine.MujocoEngine(rig, slots)
