@@ -24,10 +24,21 @@ from vlatrace_jax.envs.libero import starts
 from vlatrace_jax.envs.libero import warm_up
 from vlatrace_jax.envs.libero import world
 from vlatrace_jax.envs.physics import engine
-from vlatrace_jax.envs.rendering import pool
+from vlatrace_jax.envs.rendering import renderers
 from vlatrace_jax.system import files
 
 _PUBLISHED_VERSIONS = {"mujoco": "3.2.3", "robosuite": "1.4.1"}
+# The figures are those that `tests/parity/test_libero.py` prints.
+_APPROXIMATE_PHYSICS = (
+  "its physics is approximate (--physics=mjx simplifies collision shapes; "
+  "replays of six of the original's episodes kept their outcomes, with the "
+  "hand up to 2.8 mm off)"
+)
+_APPROXIMATE_PICTURES = (
+  "its pictures are approximate (with --renderer=warp, 36 of the original's "
+  "frames were up to 8 grey levels of 255 off, against 0.5 with gl, and a "
+  "policy may act differently on them)"
+)
 
 
 class Suite:
@@ -54,6 +65,7 @@ class Suite:
     )
     self._roots = (libero_root, robosuite_root)
     self._absolute = False
+    self.renderer = "gl"
     self._starts_dir = None
     if starts_dir is not None:
       self._starts_dir = files.user_path("--starts_dir", starts_dir)
@@ -90,6 +102,18 @@ class Suite:
     twin._absolute = True
     return twin
 
+  def with_renderer(self, name: str) -> "Suite":
+    """Returns the same suite, drawn by `gl` or, less faithfully, by `warp`."""
+    twin = copy.copy(self)
+    twin.renderer = renderers.choose(name)
+    return twin
+
+  def engine_caveats(self, physics: str) -> list[str]:
+    """Returns why an engine's results differ from published ones."""
+    return (
+      [_APPROXIMATE_PHYSICS] if self.choose_physics(physics) == "mjx" else []
+    )
+
   def choose_physics(self, physics: str) -> str:
     """Resolves `auto`, and refuses an engine that cannot run LIBERO."""
     return engine.choose(physics)
@@ -99,7 +123,7 @@ class Suite:
     for task in tasks:
       self._altered(task)
     if cameras:
-      pool.find_backend(pool.requested_backend())
+      renderers.check_ready(self.renderer)
 
   def trials(self, task: int) -> int:
     """Returns how many starts a task has."""
@@ -143,6 +167,8 @@ class Suite:
       f"{path} differs from the released file (see `vlatrace doctor`)"
       for path in self._altered(task)
     ]
+    if self.renderer == "warp":
+      found.append(_APPROXIMATE_PICTURES)
     return found
 
   def brief(self, task: int) -> briefs.Brief:
@@ -202,6 +228,7 @@ class Suite:
       absolute=self._absolute,
       edited=edited,
       shows_burners=self._shows_burners,
+      renderer=self.renderer,
     )
 
   def _stem(self, task: int) -> str:

@@ -20,13 +20,13 @@ from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import scene
 from vlatrace_jax.envs.physics import engine as engine_lib
 from vlatrace_jax.envs.rendering import messages
-from vlatrace_jax.envs.rendering import pool
+from vlatrace_jax.envs.rendering import renderers
 
 _ACTION_WIDTH = 7
 
 
 class World:
-  """An `env.ProbedEnv`. OpenGL is not touched until a camera is read."""
+  """An `env.ProbedEnv`. No renderer starts until a camera is read."""
 
   steps_per_second = 20
 
@@ -42,6 +42,7 @@ class World:
     absolute: bool = False,
     edited: Sequence[tuple[int, briefs.Brief]] = (),
     shows_burners: bool = True,
+    renderer: str = "gl",
   ):
     """Builds the scene.
 
@@ -55,6 +56,7 @@ class World:
       absolute: Whether actions are poses to reach, not moves.
       edited: Other briefs that those tasks may be played with.
       shows_burners: Whether a lit burner is drawn.
+      renderer: One of `renderers.NAMES`.
     """
     self.slots = slots
     self._assembly = assembly
@@ -79,7 +81,7 @@ class World:
     ]
     self._sizes = (len(self._things), max(map(len, self._goals)))
     self._score = scoring.start([self._played[0][1]] * slots, *self._sizes)
-    self._shows_burners = shows_burners
+    self._shows_burners, self._renderer = shows_burners, renderer
     self._find_start = find_start
     self._engine = engine_lib.build(
       physics, dataclasses.replace(rig, absolute=absolute), slots
@@ -203,7 +205,7 @@ class World:
     return ended
 
   @functools.cached_property
-  def _pool(self) -> pool.Pool:
+  def _pool(self) -> renderers.Renderer:
     fixtures = [name for name, _ in self._layout.fixtures]
     stage = messages.Stage(
       xml=scene.visual_xml(self._assembly, self._layout),
@@ -212,7 +214,8 @@ class World:
       switched_sites=tuple(scene.burners(self._layout)),
       mask_values=scene.instance_of_body(self.model, self._layout),
     )
-    return pool.Pool(stage, most_workers=self.slots * len(scene.CAMERAS))
+    most_shots = self.slots * len(scene.CAMERAS)
+    return renderers.build(self._renderer, stage, most_shots)
 
   def _shot(self, slot: int, camera: str, mask: bool) -> messages.Shot:
     if camera not in scene.CAMERAS:
@@ -225,6 +228,7 @@ class World:
       body_quat=self._starts[slot].fixture_quat,
       sites_shown=self._seen_lit[slot] & self._shows_burners,
       mask=mask,
+      series=slot,
       paint={
         self.instances.index(it.thing): editing.colour(it.colour)
         for it in brief.changes

@@ -123,6 +123,41 @@ def test_replay_on_warp_has_the_same_outcome(file, physics):
   assert (ours is None) == (theirs is None)
 
 
+@pytest.mark.slow
+@pytest.mark.lengthy
+def test_five_in_six_replays_on_mjx_have_the_same_outcome():
+  recordings = [Recording(*it.values) for it in _EPISODES if it.values[0]]
+  if not recordings:
+    pytest.skip("There are no recorded episodes.")
+  replays = [recording.replay("mjx") for recording in recordings]
+  same = sum((ours is None) == (theirs is None) for *_, ours, theirs in replays)
+  assert 6 * same >= 5 * len(replays)
+
+
+@pytest.mark.parametrize("renderer", [libero_files.WARP])
+@pytest.mark.lengthy
+def test_warps_pictures_and_masks(recording, renderer):
+  stored, errors, agreements = recording.stored, [], []
+  suite = recording.suite.with_renderer(renderer)
+  world = suite.open([recording.task], physics="mujoco", slots=3)
+  with contextlib.closing(world):
+    for slot, qpos in enumerate(stored["image_qpos"][:3]):
+      start = dataclasses.replace(recording.start, seen_qpos=qpos)
+      world.place(slot, recording.task, start)
+      seen = world.observe([slot], list(CAMERAS), masks=True)
+      for row, camera in enumerate(CAMERAS.values()):
+        their_rgb = stored[f"{camera}_rgb"][slot, ::-1, ::-1].astype(int)
+        their_mask = stored[f"{camera}_seg"][slot, ::-1, ::-1]
+        errors.append(np.abs(seen.images[0, row] - their_rgb).mean())
+        agreements.append((seen.masks[0, row] == their_mask).mean())
+  print(
+    f"\n{recording.name} drawn by Warp: {np.mean(errors):.2f} grey levels off, "
+    f"{max(errors):.2f} at worst; masks agree on {min(agreements):.2%}"
+  )
+  assert max(errors) <= 10
+  assert min(agreements) >= 0.98
+
+
 def test_pictures_and_masks(recording):
   stored, worst = recording.stored, np.array([0.0, 1.0, 1.0])
   with recording.open() as world:

@@ -1,0 +1,51 @@
+"""The choice between OpenGL and Warp, for scenes that have meshes."""
+
+from collections.abc import Mapping, Sequence
+import importlib.util
+from typing import Any, Protocol
+
+from vlatrace_jax import errors
+from vlatrace_jax.envs.rendering import messages
+from vlatrace_jax.envs.rendering import pool
+
+NAMES = ("gl", "warp")
+
+
+class Renderer(Protocol):
+  """Draws shots of one stage."""
+
+  def draw(self, shots: Sequence[messages.Shot]) -> list[messages.Picture]:
+    """Returns a picture for each shot."""
+
+  def describe(self) -> Mapping[str, Any]:
+    """Returns what draws, and its time for a frame so far."""
+
+  def close(self) -> None:
+    """Frees what it holds."""
+
+
+def choose(name: str) -> str:
+  """Refuses a renderer that does not exist, or is not installed."""
+  if name not in NAMES:
+    raise errors.unknown("renderer", name, NAMES)
+  if name == "warp" and importlib.util.find_spec("warp") is None:
+    raise errors.UserError(
+      "--renderer=warp needs Warp. Run `pip install 'mujoco-mjx[warp]'`, or "
+      "use --renderer=gl."
+    )
+  return name
+
+
+def check_ready(name: str) -> None:
+  """Raises now if a renderer would fail to start."""
+  if name == "gl":
+    pool.find_backend(pool.requested_backend())
+
+
+def build(name: str, stage: messages.Stage, most_shots: int) -> Renderer:
+  """Starts one of `NAMES`, which will be given up to so many shots at once."""
+  if name == "warp":
+    from vlatrace_jax.envs.rendering import warp_painter
+
+    return warp_painter.Painter(stage, most_shots=most_shots)
+  return pool.Pool(stage, most_workers=most_shots)
