@@ -30,6 +30,9 @@ TRAINED_ON = {
   "libero_cf_long": "libero_10",
 }
 
+# The benchmarks that are reached through `vlatrace serve`.
+CALVIN, BRIDGE, ROBOTWIN = SERVED = ("calvin", "simpler_bridge", "robotwin")
+
 _SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10")
 # The baselines of VLA-Trace (Shi et al.): its Table 2 for OpenVLA, and Tables 7
 # to 10 for the others.

@@ -27,7 +27,8 @@ ENV_SEED = 0  # That of both families' LIBERO evaluations.
 
 _COMMON = ("tokenizer", "norm_stats", "unnorm_key", "readout", "center_crop")
 _OF_OFT = ("camera_count", "action_horizon", "replan_steps", "base_checkpoint")
-_LIBERO_CAMERAS, _LIBERO_HORIZON = 2, 8
+# OFT stores neither its cameras nor its horizon. These are its own constants.
+_FOR_ONE_ARM, _FOR_TWO_ARMS = (2, 8), (3, 25)
 _OTHER_MODELS = {
   "vision_backbone": "FiLM",
   "noisy_action_projector": "a diffusion head",
@@ -40,6 +41,8 @@ def open_policy(
   """See `models.load`. What is quick to check is checked first."""
   choices = _read_statistics(place, options)
   recipe = policy.Recipe(**options.given("readout", "center_crop"))
+  crop_chosen = bool(options.given("center_crop"))
+  recipe = dataclasses.replace(recipe, crop_chosen=crop_chosen)
   folder = place.fetch("model*.safetensors", "*--*checkpoint.pt")
   side_files = _find_side_files(folder)
   options.allow(*_COMMON, *(_OF_OFT if side_files else ()))
@@ -65,12 +68,14 @@ def open_policy(
   vlm = _with_pixel_scales(vlm, [folder, home.folder])
   config: network.Config | oft.Config
   if side_files:
-    horizon = options.count("action_horizon", _LIBERO_HORIZON)
+    two_arms = stored_lib.oft_config(stored, vlm, 1).action_width == 14
+    cameras, horizon = _FOR_TWO_ARMS if two_arms else _FOR_ONE_ARM
+    horizon = options.count("action_horizon", horizon)
     config = stored_lib.oft_config(stored, vlm, horizon)
     widths = {"action": config.action_width, "proprio": config.state_width}
     recipe = dataclasses.replace(
       recipe,
-      camera_count=options.get("camera_count", _LIBERO_CAMERAS),
+      camera_count=options.get("camera_count", cameras),
       replan_steps=options.count("replan_steps", horizon, most=horizon),
     )
   else:

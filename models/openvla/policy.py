@@ -16,6 +16,7 @@ from vlatrace_jax.behaviour import patches
 from vlatrace_jax.models import base
 from vlatrace_jax.models import released
 from vlatrace_jax.models.openvla import backbone
+from vlatrace_jax.models.openvla import bridge
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.openvla import oft
 from vlatrace_jax.models.openvla import pictures
@@ -38,6 +39,7 @@ class Recipe:
     center_crop: Whether they are then cropped.
     camera_count: How many of `backbone.CAMERAS` it reads.
     replan_steps: How many actions of a chunk are executed.
+    crop_chosen: Whether the user asked for `center_crop`.
   """
 
   readout: str = "text"
@@ -45,6 +47,7 @@ class Recipe:
   center_crop: bool = True
   camera_count: int = 1
   replan_steps: int = 1
+  crop_chosen: bool = False
 
   def __post_init__(self) -> None:
     if self.readout not in READOUTS:
@@ -77,7 +80,8 @@ class Policy(base.Policy):
     self._tokenizer, self._choices = tokenizer, choices
     self._key = choices.key
     self._bilinear = False
-    self._twins: dict[tuple[str, bool], Policy] = {}
+    self._served = ""  # The benchmark, if it is one of `released.SERVED`.
+    self._twins: dict[tuple[str, bool, str], Policy] = {}
     self._size = config.backbone.dino.image_size
     settings: dict[str, Any] = {
       "readout": recipe.readout,
@@ -110,23 +114,39 @@ class Policy(base.Policy):
     """Returns the same network with the statistics that fit a suite."""
     if not self.description.acts:
       return self
-    key = self._choices.resolve(released.TRAINED_ON.get(suite, suite))
+    data = {**released.TRAINED_ON, released.BRIDGE: bridge.STATISTICS}
+    key = self._choices.resolve(data.get(suite, suite))
+    served = suite if suite in released.SERVED else ""
     # LIBERO-CF's evaluator sends pictures that it has resized itself.
     bilinear = suite in released.TRAINED_ON and self._recipe.as_trained
-    if (key, bilinear) in self._twins:  # Then they share its programs too.
-      return self._twins[key, bilinear]
-    chosen = self._twins[key, bilinear] = copy.copy(self)
-    chosen._key, chosen._bilinear = key, bilinear
+    if (key, bilinear, served) in self._twins:  # They share its programs too.
+      return self._twins[key, bilinear, served]
+    chosen = copy.copy(self)
+    chosen._key, chosen._bilinear, chosen._served = key, bilinear, served
+    if suite == released.ROBOTWIN:  # Joint angles must keep their whole range.
+      chosen._choices = dataclasses.replace(self._choices, ends=("min", "max"))
     reads_state = getattr(self._config, "state_width", 0)
-    digest = self._choices.actions(key).digest(
-      self._choices.state(key) if reads_state else None
+    digest = chosen._choices.actions(key).digest(
+      chosen._choices.state(key) if reads_state else None
     )
     settings = {"unnorm_key": key, "norm_stats": digest}
     settings |= {"resize": "bilinear"} if bilinear else {}
+    settings |= {"resize": "area"} if suite == released.BRIDGE else {}
     chosen.description = dataclasses.replace(
       self.description, suite_settings=settings
     )
+    if suite == released.BRIDGE and not self._recipe.crop_chosen:
+      chosen._leave_uncropped()
+    self._twins[key, bilinear, served] = chosen
     return chosen
+
+  def _leave_uncropped(self) -> None:
+    self._recipe = dataclasses.replace(self._recipe, center_crop=False)
+    self.description = dataclasses.replace(
+      self.description,
+      settings={**self.description.settings, "center_crop": False},
+      patches=patches.Geometry(self._config.backbone.dino.grid),
+    )
 
   def tokenize(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns a prompt's ids and roles."""
@@ -150,6 +170,8 @@ class Policy(base.Policy):
     for image in policy.check_images(images, self.description):
       if self._bilinear:
         image = base.resize_with_pad(image, self._size)
+      elif self._served == released.BRIDGE:
+        image = bridge.resize(image, self._size)
       else:
         image = pictures.through_jpeg(image) if recipe.as_trained else image
         image = pictures.resize(image, self._size)
@@ -181,11 +203,17 @@ class Policy(base.Policy):
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Turns normalized actions into the simulator's."""
-    return self.to_env_on_device(np.asarray(actions, float))
+    actions = self.to_env_on_device(np.asarray(actions, float))
+    if self._served == released.BRIDGE and np.isfinite(actions).all():
+      return bridge.with_axis_angles(actions)
+    return actions
 
   def to_env_on_device(self, actions: Any) -> Any:
     """Does what `to_env` does, inside `jit`."""
-    return statistics.to_simulator(self.unnormalize(actions))
+    actions = self.unnormalize(actions)
+    if self._served == released.ROBOTWIN:  # It takes the data's own grippers.
+      return actions
+    return statistics.to_simulator(actions, opens=1 if self._served else -1)
 
   def unnormalize(self, actions: Any) -> Any:
     """Returns actions in the training data's units, gripper included."""

@@ -53,12 +53,14 @@ class Choices:
     origin: Their file, for messages.
     widths: How many values the network has for `action` and for `proprio`.
     given: The `--unnorm_key`, if there was one.
+    ends: The entries that map to -1 and 1.
   """
 
   stored: Mapping[str, Any]
   origin: str
   widths: Mapping[str, int]
   given: str | None = None
+  ends: tuple[str, str] = ("q01", "q99")
 
   def __post_init__(self) -> None:
     if self.given is not None and self.given not in self.stored:
@@ -100,7 +102,7 @@ class Choices:
       )
     try:
       entry, width = self.stored[key][part], self.widths[part]
-      low, high = np.array([entry["q01"], entry["q99"]], float)
+      low, high = np.array([entry[end] for end in self.ends], float)
       scaled = np.array(entry.get("mask", [True] * width), bool)
       if not low.shape == scaled.shape == (width,):
         raise ValueError(f"they have {low.size} values and the model {width}")
@@ -115,8 +117,8 @@ class Choices:
     return Bounds(low, high, scaled)
 
 
-def to_simulator(actions: Any) -> Any:
-  """Turns the gripper's 0 (closed) to 1 (open) into 1 (close) or -1 (open)."""
+def to_simulator(actions: Any, opens: int = -1) -> Any:
+  """Turns the gripper's 0 (closed) to 1 (open) into `-opens` or `opens`."""
   xp = actions.__array_namespace__()
-  gripper = xp.sign(0.5 - actions[..., -1:])
+  gripper = xp.sign(opens * (actions[..., -1:] - 0.5))
   return xp.concat([actions[..., :-1], gripper], axis=-1)

@@ -9,6 +9,7 @@ from typing import Any
 from vlatrace_jax import errors
 from vlatrace_jax.models import base
 from vlatrace_jax.models import options as options_lib
+from vlatrace_jax.models import released
 from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import orbax_store
 from vlatrace_jax.models.checkpoints import tensors
@@ -51,7 +52,7 @@ def open_policy(
     **options.given(*_RECIPE),
   )
   statistics_file = _find_statistics(folder, recipe, options.get("norm_stats"))
-  statistics = statistics_lib.read(statistics_file)
+  statistics = statistics_lib.read(statistics_file, recipe.state_width)
   given = options.get("tokenizer")
   if given is not None:
     given = gcs.local_file("--tokenizer", given)
@@ -72,6 +73,7 @@ def open_policy(
       "tokenizer": str(tokenizer_file),
     },
     published_rates=_PUBLISHED if folder.address.endswith(_RELEASED) else {},
+    suites=(released.CALVIN,) if recipe.state_width == 7 else (),
   )
 
 

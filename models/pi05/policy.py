@@ -104,8 +104,10 @@ class Policy(base.Policy):
       What `encode` takes.
     """
     images = policy.check_images(images, self.description)
-    state = policy.check_state(state, len(self._statistics.state.low))
     spelled, recipe = None, self._recipe
+    if recipe.state_width == 7 and np.shape(state) == (8,):
+      state = state[:7]  # CALVIN's last value is the gripper's command.
+    state = policy.check_state(state, len(self._statistics.state.low))
     if recipe.state_in_prompt:
       padding = max(0, recipe.spelled_values - len(state))
       spelled = np.pad(self._statistics.state.normalize(state), (0, padding))

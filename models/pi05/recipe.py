@@ -21,6 +21,7 @@ class Recipe:
     asset_id: Which of several sets of statistics it uses, if known.
     resize_in_float: Whether pictures are resized as lerobot does it.
     spelled_values: How many values the state is padded to in the prompt.
+    state_width: How many values the state has.
   """
 
   action_horizon: int
@@ -29,10 +30,15 @@ class Recipe:
   asset_id: str | None = None
   resize_in_float: bool = False
   spelled_values: int = 0
+  state_width: int = 8
 
 
 PRESETS = {
   "pi05_libero": Recipe(10, False, False, "physical-intelligence/libero"),
+  # RLinf calls it pi05_calvin, as others do configs that differ from it.
+  "rlinf_pi05_calvin": Recipe(
+    5, False, False, "InternRobotics/InternData-Calvin_ABC", state_width=7
+  ),
 }
 _OTHER_MODELS = ("pi0_", "paligemma_")
 _OTHER_ROBOTS = ("pi05_aloha", "pi05_droid", "pi05_full_droid")

@@ -11,7 +11,7 @@ import numpy as np
 from vlatrace_jax import errors
 
 FILE_NAME = "norm_stats.json"
-_WIDTHS = {"state": 8, "actions": 7}
+_ACTION_WIDTH = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,24 +73,26 @@ def choose(assets: pathlib.Path, asset_id: str | None) -> pathlib.Path:
   )
 
 
-def read(file: pathlib.Path) -> Statistics:
-  """Reads a file, which must be of LIBERO's state and actions."""
+def read(file: pathlib.Path, state_width: int = 8) -> Statistics:
+  """Reads a file, which must be of one arm's state and actions."""
+  widths = {"state": state_width, "actions": _ACTION_WIDTH}
   try:
     stored = json.loads(file.read_bytes())["norm_stats"]
-    return Statistics(*(_quantiles(stored[name], name) for name in _WIDTHS))
+    return Statistics(
+      *(_quantiles(stored[it], it, widths[it]) for it in widths)
+    )
   except (KeyError, TypeError, ValueError) as error:
     reason = f"it has no {error}" if isinstance(error, KeyError) else error
     raise errors.UserError(
-      f"{file} is not openpi's statistics for LIBERO: {reason}. Pass the right "
-      "file as --norm_stats."
+      f"{file} is not openpi's statistics for LIBERO or CALVIN: {reason}. Pass "
+      "the right file as --norm_stats."
     ) from None
 
 
-def _quantiles(stored: dict, name: str) -> Quantiles:
+def _quantiles(stored: dict, name: str, width: int) -> Quantiles:
   if stored["q01"] is None or stored["q99"] is None:
     raise ValueError(f"its {name} have no quantiles, which π0.5 scales by")
   bounds = np.array([stored["q01"], stored["q99"]], np.float64)
-  width = _WIDTHS[name]
   # Older files are padded with zeros to the model's width.
   if bounds.ndim != 2 or bounds.shape[1] < width or bounds[:, width:].any():
     raise ValueError(f"{name!r} has {bounds[0].size} values, not {width}")

@@ -1,4 +1,4 @@
-"""Puts X-VLA together from a lerobot folder, or Florence-2 from its own."""
+"""Puts X-VLA together from lerobot's or its authors' folder, or Florence-2."""
 
 from collections.abc import Mapping
 import functools
@@ -12,6 +12,7 @@ from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import lerobot
 from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
+from vlatrace_jax.models.xvla import authors
 from vlatrace_jax.models.xvla import network
 from vlatrace_jax.models.xvla import policy
 from vlatrace_jax.models.xvla import prompt
@@ -30,6 +31,8 @@ def open_policy(
   folder = place.folder
   settings = tensors.read_json(folder / "config.json")
   with lerobot.reading(folder):
+    if stretches := authors.wrote(settings):
+      settings = authors.as_lerobot(folder, settings)
     steps = {k: v["config"] for k, v in lerobot.steps(folder).items()}
     text = steps.get("tokenizer_processor") or {
       "max_length": settings["tokenizer_max_length"],
@@ -63,7 +66,8 @@ def open_policy(
     if domain is None:
       raise errors.UserError(
         f"{folder} has no {lerobot.PREPROCESSOR} that names its domain. Pass "
-        "--domain_id; LIBERO's is 3 in the released models."
+        "--domain_id. The released models have 3 for LIBERO, 2 for CALVIN, 0 "
+        "for SimplerEnv and 6 for RoboTwin."
       )
     errors.check_count("domain_id", domain, least=0, most=domains - 1)
     # As lerobot counts them when it loads a config.
@@ -94,6 +98,8 @@ def open_policy(
     base.Weights(functools.partial(layout.read, stored, options.dtype)),
     horizon=horizon,
     replan_steps=replan,
+    stretches=stretches,
+    replan_chosen=bool(options.given("replan_steps")),
     domain_id=domain,
     tokenizer=prompt.Tokenizer(
       tokenizer_file, config.florence.vocabulary, text["max_length"]

@@ -6,7 +6,9 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import numpy as np
+from PIL import Image
 from scipy.spatial import transform
 
 from vlatrace_jax import knockout as knockout_lib
@@ -14,6 +16,7 @@ from vlatrace_jax import policy
 from vlatrace_jax import tokens
 from vlatrace_jax.behaviour import patches
 from vlatrace_jax.models import base
+from vlatrace_jax.models import released
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.xvla import florence
 from vlatrace_jax.models.xvla import network
@@ -39,10 +42,12 @@ class Encoder(base.Policy):
     tokenizer: prompt.Tokenizer,
     image_size: int,
     dtype: str,
+    stretches: bool = False,
     **described: Any,
   ):
     super().__init__(weights)
     self._florence, self._tokenizer, self._size = config, tokenizer, image_size
+    self._stretches = stretches  # As its authors do, where lerobot pads.
     self.description = policy.Description(
       family="xvla",
       cameras=("main",),
@@ -73,6 +78,10 @@ class Encoder(base.Policy):
     return np.asarray(florence.encoder_roles(count, inputs.text_roles))
 
   def _inputs(self, text: str, images: np.ndarray) -> policy.Inputs:
+    if self._stretches:
+      size, bicubic = (self._size, self._size), Image.Resampling.BICUBIC
+      resized = [Image.fromarray(it).resize(size, bicubic) for it in images]
+      images = np.stack([np.asarray(it) for it in resized])
     pixels = (images.astype(np.float32) / 255 - _MEAN) / _DEVIATION
     return policy.Inputs(
       base.resize_as_torch(pixels, self._size, centred=False),
@@ -91,21 +100,16 @@ class Policy(Encoder):
     horizon: int,
     replan_steps: int,
     domain_id: int,
+    replan_chosen: bool = False,
     **others: Any,
   ):
     super().__init__(config.florence, weights, **others)
     self._config, alone = config, self.description
-    roles = {Role.MAIN_IMAGE, Role.WRIST_IMAGE, Role.ACTION}
-    roles |= (
-      {Role.EMPTY_IMAGE} if config.views > len(network.CAMERAS) else set()
-    )
-    roles |= {Role.SOFT_PROMPT} if config.soft_prompts else set()
+    self._replan_chosen = replan_chosen
     self.description = dataclasses.replace(
       alone,
       cameras=network.CAMERAS,
-      stack=dataclasses.replace(
-        _stack(config.actor, roles), encoder=alone.stack
-      ),
+      stack=actor_stack(config, len(network.CAMERAS), alone.stack),
       noise_shape=(horizon, network.ACTION_WIDTH),
       replan_steps=replan_steps,
       settings={
@@ -119,7 +123,7 @@ class Policy(Encoder):
       absolute_actions=True,
       patches=patches.Geometry(
         math.isqrt(config.florence.view_tokens(self._size)),
-        padding_before=1.0,
+        padding_before=None if self._stretches else 1.0,
         turned=network.CAMERAS[1:],
         leading=1,
       ),
@@ -127,6 +131,12 @@ class Policy(Encoder):
       action_values=network.ACTION_WIDTH // 2,  # One arm.
       actions_after_prefix=True,
     )
+
+  def for_suite(self, suite: str) -> "Policy":
+    """Returns the same network with a benchmark's cameras and actions."""
+    from vlatrace_jax.models.xvla import elsewhere  # It extends this class.
+
+    return elsewhere.Policy(self, suite) if suite in released.SERVED else self
 
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray
@@ -141,7 +151,7 @@ class Policy(Encoder):
 
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of each of the action transformer's tokens."""
-    context = network.context_roles(self._config, inputs)
+    context = self._context_roles(inputs)
     horizon = self.description.noise_shape[0]
     return np.asarray(network.all_roles(self._config, context, horizon))
 
@@ -160,6 +170,20 @@ class Policy(Encoder):
     grip = actions[:, 9:10]
     gripper = np.select([grip > 0.5, grip <= 0.5], [1, -1], np.nan)
     return np.concatenate([actions[:, :3], turns, gripper], axis=1)
+
+  def _context_roles(self, inputs: policy.Inputs) -> jax.Array:
+    return network.context_roles(self._config, inputs)
+
+
+def actor_stack(
+  config: network.Config, cameras: int, encoder: knockout_lib.Stack | None
+) -> knockout_lib.Stack:
+  """Describes the action transformer, given how many views are cameras."""
+  roles = {Role.MAIN_IMAGE, Role.ACTION}
+  roles |= {Role.WRIST_IMAGE} if cameras > 1 else set()
+  roles |= {Role.EMPTY_IMAGE} if config.views > cameras else set()
+  roles |= {Role.SOFT_PROMPT} if config.soft_prompts else set()
+  return dataclasses.replace(_stack(config.actor, roles), encoder=encoder)
 
 
 def _stack(
