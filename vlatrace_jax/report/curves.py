@@ -1,7 +1,7 @@
-"""Success against the knocked-out layer: the paper's Figure 4."""
+"""Success against the knocked-out layer: the paper's Figures 4 and 14."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 import math
 from typing import Any, NamedTuple
 
@@ -29,24 +29,14 @@ def draw(
 ) -> figure_lib.Figure:
   """Returns a panel for each windowed condition of a suite."""
   rows = {r.condition: r for r in summary.itertuples() if r.suite == suite}
-  series: dict = collections.defaultdict(lambda: collections.defaultdict(dict))
-  for label, row in rows.items():
-    if point := conditions.curve_point(label):
-      series[point.series][point.width][point.center] = row
-  widths = sorted({width for curves in series.values() for width in curves})
-  last = max(max(c) for curves in series.values() for c in curves.values())
+  series = _series(rows)
   columns = min(_COLUMNS, len(series))
   lines = math.ceil(len(series) / columns)
   figure, grid = style.panels(lines, columns, 3.4, 2.7)
   for spare in grid.flat[len(series) :]:
     spare.remove()
-  for axes, (name, curves) in zip(grid.flat, series.items(), strict=False):
-    _draw_level(axes, rows.get("baseline"), "baseline", "0.3", "--")
-    _draw_level(axes, rows.get(name), "all layers", "#882255", ":")
-    for width, points in sorted(curves.items()):
-      _draw_curve(axes, points, width, widths.index(width), marks)
-    axes.set(title=name, xlim=(-0.5, last + 0.5), ylim=(-4, 104))
-    style.layer_axis(axes, "middle layer")
+  for axes, name in zip(grid.flat, series, strict=False):
+    _draw_panel(axes, rows, name, series, marks)
   for axes in grid[:, 0]:
     axes.set_ylabel("success (%)")
   comparable = all(row.comparable for row in rows.values())
@@ -56,6 +46,54 @@ def draw(
   figure.suptitle(title)
   style.legend_below(figure, 2 * columns + 2)
   return figure
+
+
+def draw_by_task(
+  by_task: pandas.DataFrame, suite: str, names: Sequence[str]
+) -> figure_lib.Figure:
+  """Returns a row of those panels for each task."""
+  tasks: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+  for row in by_task[by_task["suite"] == suite].itertuples():
+    tasks[row.task][row.condition] = row
+  series = _series({k: v for rows in tasks.values() for k, v in rows.items()})
+  figure, grid = style.panels(max(len(tasks), 1), max(len(series), 1), 2.6, 1.9)
+  for line, task in zip(grid, sorted(tasks), strict=False):
+    for axes, name in zip(line, series, strict=False):
+      _draw_panel(axes, tasks[task], name, series, {})
+    line[0].set_ylabel(f"{names[task]}\nsuccess (%)")
+  for axes in grid[1:].flat:
+    axes.set_title("")
+  for axes in grid[:-1].flat:
+    axes.set_xlabel("")
+  style.legend_below(figure, 6)
+  return figure
+
+
+def _series(rows: Mapping[str, Any]) -> dict[str, dict[int, dict[int, str]]]:
+  """Returns the windowed labels, by series, width and centre."""
+  series: dict = collections.defaultdict(lambda: collections.defaultdict(dict))
+  for label in rows:
+    if point := conditions.curve_point(label):
+      series[point.series][point.width][point.center] = label
+  return series
+
+
+def _draw_panel(
+  axes: axes_lib.Axes,
+  rows: Mapping[str, Any],
+  name: str,
+  series: Mapping[str, Mapping[int, Mapping[int, str]]],
+  marks: Mapping[str, Mark],
+) -> None:
+  widths = sorted({width for curves in series.values() for width in curves})
+  last = max(max(c) for curves in series.values() for c in curves.values())
+  _draw_level(axes, rows.get("baseline"), "baseline", "0.3", "--")
+  _draw_level(axes, rows.get(name), "all layers", "#882255", ":")
+  for width, labels in sorted(series[name].items()):
+    if points := {at: rows[it] for at, it in labels.items() if it in rows}:
+      _draw_curve(axes, points, width, widths.index(width), marks)
+  axes.set(title=name, xlim=(-0.5, last + 0.5), ylim=(-4, 104))
+  style.layer_axis(axes, "middle layer")
 
 
 def _draw_level(

@@ -11,6 +11,7 @@ from vlatrace_jax.behaviour import labels as labels_lib
 from vlatrace_jax.report import attention
 from vlatrace_jax.report import attention_tables
 from vlatrace_jax.report import attention_views
+from vlatrace_jax.report import chains
 from vlatrace_jax.report import counterfactuals
 from vlatrace_jax.report import edits
 from vlatrace_jax.report import knockouts
@@ -48,7 +49,7 @@ class Results(tables.Results):
 def results(run: run_lib.Run) -> Results:
   """Returns a run's results with all its tables, and writes nothing."""
   found = {"tasks": run.by_task, "paired": run.paired}
-  for probe in (edits, counterfactuals, attention_tables):
+  for probe in (edits, counterfactuals, attention_tables, chains):
     found |= probe.tables(run)
   return dataclasses.replace(Results(**vars(run.results)), tables=found)
 
@@ -149,6 +150,7 @@ def _of_run(
   return [
     *sections,
     *knockouts.sections(run),
+    *chains.sections(found.tables),
     *attention.sections(run, measured),
     *attention_views.sections(stages, target),
     *masks.sections(run),

@@ -59,6 +59,15 @@ def _windows(run: run_lib.Run, labels: list[str]) -> page.Section:
         svg="" if run.prefix else f"layers_{suite}.svg",
       )
     )
+    if suite == "robotwin":
+      names = run.manifest.suites[suite]["task_names"]
+      blocks.append(
+        page.Figure(
+          f"layers_by_task_{suite}",
+          "The same, with a row for each task (Figures 14 and 15).",
+          functools.partial(curves.draw_by_task, run.by_task, suite, names),
+        )
+      )
   blocks += [
     comparisons.rates(run, labels, "windows", "The rates", folded=True),
     *comparisons.drops(run, labels, "window_drops", folded=True),

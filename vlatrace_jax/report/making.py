@@ -8,6 +8,9 @@ from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runs import tables
 from vlatrace_jax.system import host
 
+# A served run's engine. It keeps episodes that we simulate out of its folder.
+CLIENTS_PHYSICS = "client"
+
 _STATISTICS = (
   "Rates have Wilson intervals. Conditions share their starts and noise, so a "
   "drop has Tango's paired interval and McNemar's exact test. Every interval "
@@ -19,6 +22,11 @@ _STATISTICS = (
 _OF_LIBERO = (
   "LIBERO runs on MuJoCo 4.2, not the 3.2.3 of published results, and episodes "
   "can part from the original's by millimetres on contact."
+)
+_OF_CLIENTS = (
+  "A client simulated these episodes and reported their outcomes. Conditions "
+  "are paired as far as it starts a trial alike each time, which vla-eval's "
+  "own LIBERO class does not for fixtures."
 )
 _OF_TABLETOP = (
   "The tabletop is a small stand-in world. Its results say nothing about other "
@@ -32,11 +40,19 @@ def checkpoint(run: run_lib.Run) -> str:
   return "/".join(origin.rstrip("/").split("/")[-2:])[-32:]
 
 
+def is_served(run: run_lib.Run) -> bool:
+  """Returns whether a run's episodes came over a socket."""
+  return run.manifest.settings.get("physics") == CLIENTS_PHYSICS
+
+
 def sections(run: run_lib.Run) -> list[page.Section]:
   """Returns the last section of a run's report."""
   worlds = {name.partition("_")[0] for name in run.manifest.suites}
   limits = [_STATISTICS.format(len(run.paired))] if len(run.paired) else []
-  limits += [_OF_LIBERO] if worlds & {"libero", "own"} else []
+  if is_served(run):
+    limits.append(_OF_CLIENTS)
+  elif worlds & {"libero", "own"}:
+    limits.append(_OF_LIBERO)
   limits += [_OF_TABLETOP] if "tabletop" in worlds else []
   if run.manifest.settings.get("dtype") == "bfloat16":
     limits.append("In bfloat16, actions differ slightly from the original's.")

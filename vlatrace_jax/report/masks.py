@@ -66,7 +66,14 @@ def _by_task(run: run_lib.Run, labels: list[str], suite: str) -> page.Table:
       for label, row in rates.reindex(labels).iterrows()
     ),
   ]
-  caption = f"Success in each task of {suite} (Tables 7 to 10)."
+  source = "Tables 7 to 10"
+  if suite == "simpler_bridge":
+    source = "Table 11"
+    rows[0].append("all")
+    rows[1].append("")
+    for row, label in zip(rows[2:], labels, strict=True):
+      row.append(wording.percent(run.rates[label, suite].rate))
+  caption = f"Success in each task of {suite} ({source})."
   return page.Table(f"masks_{suite}", caption, rows, folded=True)
 
 

@@ -9,6 +9,7 @@ import pandas
 
 from vlatrace_jax.report import attention_tables
 from vlatrace_jax.report import counterfactuals
+from vlatrace_jax.report import making
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runs import store
@@ -108,12 +109,14 @@ def _setup(
   whole = len({it.task for it in entries}) == suite["task_count"]
   pooling = UNKNOWN if cf or row.measure != "success" else SAME
   usual = suite["env_seed"] == (7 if cf else 0) and not suite["caveats"]
+  served = making.is_served(run)  # Its client does not say what it runs.
   return {
     "checkpoint": checkpoint,
     "statistics": UNKNOWN if overridden else checkpoint,
     "images": images,
-    "starts": SAME if usual else DIFFERENT,
-    "engine": DIFFERENT,  # robosuite 1.4 does not run on MuJoCo 4.
+    "starts": (UNKNOWN if served else SAME) if usual else DIFFERENT,
+    # robosuite 1.4 does not run on MuJoCo 4.
+    "engine": UNKNOWN if served else DIFFERENT,
     "trials": (
       UNKNOWN
       if pandas.isna(row.trials)
