@@ -16,6 +16,7 @@ COMMANDS = {
   "mask": "Hides the target, the robot or the background.",
   "edit": "Edits instructions and layouts.",
   "counterfactual": "Runs LIBERO-CF's test, with controls and guidance.",
+  "serve": "Serves a policy to CALVIN, SimplerEnv, RoboTwin or LIBERO.",
   "report": "Rebuilds reports, and sets runs side by side.",
   "merge": "Joins the run folders of shards.",
   "train": "Trains a small model on the tabletop.",

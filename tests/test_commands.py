@@ -24,7 +24,9 @@ def test_help_shows_one_commands_flags_without_loading_jax(name):
     check=True,
   )
   assert done.stdout.startswith(f"Usage: vlatrace {name}")
-  assert ("--windows" in done.stdout) == ("--physics" in done.stdout)
+  assert ("--windows" in done.stdout) == (
+    "--physics" in done.stdout or name == "serve"
+  )
   assert ("--family" in done.stdout) == (name == "train")
   imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
   assert "absl.flags" in imported

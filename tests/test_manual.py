@@ -22,7 +22,7 @@ from vlatrace_jax.report import page
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # They need a network or minutes, and have tests of their own.
-ONLY_PARSED = ("download", "settle", "train", "doctor", "benchmark")
+ONLY_PARSED = ("download", "settle", "train", "doctor", "benchmark", "serve")
 
 
 @pytest.fixture
@@ -128,6 +128,8 @@ def test_the_papers_flagfiles_run(name, workplace):
   files = sorted(flagfile.SHIPPED.glob("*.flags"))
   commands = [re.match(r"# vlatrace (\w+):", it.read_text())[1] for it in files]
   assert name in commands and set(commands) <= cli.COMMANDS.keys()
+  for file, of in zip(files, commands, strict=True):
+    parsed(of, [f"--flagfile={file.stem}"])
   for file in [
     it for it, of in zip(files, commands, strict=True) if of == name
   ]:

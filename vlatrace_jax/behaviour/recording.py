@@ -109,6 +109,14 @@ class Recorder:
     self._actor, self._layers = actor, np.array(layers)
     self._geometry = actor.description.patches
     self._cameras = actor.description.cameras
+    self._replans: list[_Replan] = []
+    self._queries: dict[int, acting.Query] = {}
+    self.aim(instances, subgoals)
+
+  def aim(
+    self, instances: Sequence[str], subgoals: Sequence[Sequence[str]]
+  ) -> None:
+    """Names the objects from now on, as when a chain's next subtask begins."""
     gripper, arm, robot = (
       masking.members(it, instances) for it in ("gripper", "arm", "robot")
     )
@@ -120,8 +128,6 @@ class Recorder:
       ],
       np.float32,
     )
-    self._replans: list[_Replan] = []
-    self._queries: dict[int, acting.Query] = {}
 
   def listen(
     self,
@@ -131,7 +137,7 @@ class Recorder:
     attention: np.ndarray,
   ) -> None:
     """Implements `rollout.Listener`."""
-    roles, count = _roles(self._actor, inputs), self._members.shape[-1]
+    roles, count = roles_of(self._actor, inputs), self._members.shape[-1]
     assigned = np.stack(
       [
         self._geometry.assign(mask, count, camera)
@@ -141,7 +147,7 @@ class Recorder:
     self._replans.append(
       _Replan(
         step,
-        self._heatmaps(attention, roles),
+        heatmaps(self._actor.description, attention, roles),
         self._members[:, None, None] @ assigned > 0,
         attention @ np.eye(len(tokens.Role), dtype=np.float32)[roles],
         attention[:, np.isin(roles, list(tokens.TEXT))],
@@ -154,13 +160,13 @@ class Recorder:
 
   def sums(self, steps: int) -> dict[str, np.ndarray]:
     """Returns `sums` and `by_role`, given how many steps were executed."""
-    at, heatmaps, regions, by_role, _ = self._stacked(self._replans)
+    at, maps, regions, by_role, _ = self._stacked(self._replans)
     early = at < steps / 2
     counted = np.stack([early, ~early, early | ~early], axis=1)
-    mean = heatmaps[:, self._layers].mean(axis=1, keepdims=True)
+    mean = maps[:, self._layers].mean(axis=1, keepdims=True)
     padded = [
       np.pad(it, [(0, -len(at) % _PADDED_TO)] + [(0, 0)] * (it.ndim - 1))
-      for it in (np.concatenate([heatmaps, mean], axis=1), regions, counted)
+      for it in (np.concatenate([maps, mean], axis=1), regions, counted)
     ]
     return {
       "sums": np.asarray(_sums(*padded)),
@@ -171,7 +177,7 @@ class Recorder:
   def view(self) -> dict[str, np.ndarray]:
     """Returns what the overlays need, for the frames that were observed."""
     queries = list(self._queries.values())
-    at, heatmaps, regions, _, on_words = self._stacked(
+    at, maps, regions, _, on_words = self._stacked(
       [it for it in self._replans if it.step in self._queries]
     )
     policy = cast(policy_lib.Watchable, self._actor.policy)
@@ -189,33 +195,40 @@ class Recorder:
       "edges": np.array(
         [self._geometry.edges(shape, c) for c in self._cameras]
       ),
-      "heatmaps": heatmaps[:, self._layers].mean(axis=1),
+      "heatmaps": maps[:, self._layers].mean(axis=1),
       "regions": regions[:, -1],
       "words": np.array(policy.spell(inputs.token_ids[is_word].tolist()), str),
       "word_roles": inputs.text_roles[is_word],
       "on_words": on_words[:, self._layers].mean(axis=1),
-      "from_words": self._heatmaps(by_word.mean(axis=0)[is_word], keys),
+      "from_words": heatmaps(
+        self._actor.description, by_word.mean(axis=0)[is_word], keys
+      ),
     }
-
-  def _heatmaps(self, weights: np.ndarray, roles: np.ndarray) -> np.ndarray:
-    """Maps `[rows, keys]` to `[rows, cameras, patches]`."""
-    seen = np.isin(roles, _CAMERA_ROLES)
-    each = self._geometry.leading + self._geometry.grid**2
-    pictures = weights[:, seen].reshape(len(weights), seen.sum() // each, each)
-    return np.stack(
-      [
-        self._geometry.heatmap(pictures[:, index], self._cameras[index])
-        for index in range(pictures.shape[1])
-      ],
-      axis=1,
-    )
 
   @staticmethod
   def _stacked(replans: Sequence[_Replan]) -> list[np.ndarray]:
     return [np.stack(field) for field in zip(*replans, strict=True)]
 
 
-def _roles(actor: acting.Actor, inputs: policy_lib.Inputs) -> np.ndarray:
+def heatmaps(
+  described: policy_lib.Description, weights: np.ndarray, roles: np.ndarray
+) -> np.ndarray:
+  """Maps `[rows, keys]` to `[rows, cameras, patches]`."""
+  geometry, seen = described.patches, np.isin(roles, _CAMERA_ROLES)
+  assert geometry is not None
+  each = geometry.leading + geometry.grid**2
+  pictures = weights[:, seen].reshape(len(weights), seen.sum() // each, each)
+  return np.stack(
+    [
+      geometry.heatmap(pictures[:, index], described.cameras[index])
+      for index in range(pictures.shape[1])
+    ],
+    axis=1,
+  )
+
+
+def roles_of(actor: acting.Actor, inputs: policy_lib.Inputs) -> np.ndarray:
+  """Returns the role of each key of the action queries."""
   size = actor.description.direct_image_size
   shape = (len(actor.description.cameras), size, size, 3)
   if inputs.images is not None:

@@ -1,0 +1,1 @@
+"""Serves a policy, with its interventions, to simulators elsewhere."""

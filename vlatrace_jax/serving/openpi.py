@@ -1,0 +1,97 @@
+"""openpi's protocol: a chunk for each observation, under one condition."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from vlatrace_jax import acting
+from vlatrace_jax import conditions
+from vlatrace_jax import errors
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import tokens
+from vlatrace_jax.behaviour import recording
+from vlatrace_jax.serving import batcher as batcher_lib
+from vlatrace_jax.serving import sight
+from vlatrace_jax.serving import wire
+
+
+class Session:
+  """Implements `sockets.Session`."""
+
+  def __init__(
+    self,
+    batcher: batcher_lib.Batcher,
+    suite: str,
+    condition: conditions.Condition,
+    seed: int,
+    attention: bool,
+  ):
+    self._batcher, self._suite, self._seed = batcher, suite, seed
+    self._condition, self._attention = condition, attention
+    self._described = batcher.actor.description
+    self._keys = [
+      "observation/image" if it == "main" else f"observation/{it}_image"
+      for it in self._described.cameras
+    ]
+    self._episode, self._replans = (0, 0), 0
+
+  def greeting(self) -> bytes:
+    """Returns the server's metadata."""
+    return wire.pack(
+      {
+        "family": self._described.family,
+        "suite": self._suite,
+        "condition": self._condition.label,
+        "seed": self._seed,
+        "replan_steps": self._described.replan_steps,
+        "absolute_actions": self._described.absolute_actions,
+      }
+    )
+
+  def answer(self, frame: bytes | str) -> bytes:
+    """Returns the whole chunk."""
+    seen = wire.unpack(frame)
+    images = sight.pictures(seen, self._keys)
+    episode = (0, 0)
+    if "task" in seen and "trial" in seen:
+      episode = (seen.count("task"), seen.count("trial"))
+    replans = self._replans if episode == self._episode else 0
+    query = sight.query(
+      *(self._condition, seen.text("prompt"), images),
+      seen.vector("observation/state"),
+      acting.moment(self._seed, self._suite, *episode, replans),
+      sight.scene(seen, self._keys, images) if self._condition.mask else None,
+    )
+    heard: list[tuple[policy_lib.Inputs, np.ndarray]] = []
+    if self._attention:
+      query = query._replace(listener=lambda *it: heard.append(it))
+    started = time.monotonic()
+    reply: dict[str, Any] = {"actions": self._batcher.act(query)}
+    reply["server_timing"] = {"infer_ms": 1000 * (time.monotonic() - started)}
+    if not np.isfinite(reply["actions"]).all():
+      raise errors.UserError("The policy's actions are not finite.")
+    if heard:
+      reply["attention"] = self._spell_out(*heard[-1])
+    self._episode, self._replans = episode, replans + 1
+    return wire.pack(reply, byte_keys=True)
+
+  def refusal(self, reason: str) -> str:
+    """Returns a text, which openpi's client raises."""
+    return reason
+
+  def close(self, *, left: bool) -> None:
+    """Does nothing: there are no episodes to end."""
+
+  def _spell_out(
+    self, inputs: policy_lib.Inputs, weights: np.ndarray
+  ) -> dict[str, Any]:
+    assert self._described.patches is not None
+    roles = recording.roles_of(self._batcher.actor, inputs)
+    maps = recording.heatmaps(self._described, weights, roles)
+    grid = self._described.patches.grid
+    return {
+      "weights": weights,
+      "roles": [tokens.Role(it).name.lower() for it in roles],
+      "heatmaps": maps.reshape(*maps.shape[:2], grid, grid),
+    }

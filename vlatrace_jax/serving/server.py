@@ -1,0 +1,305 @@
+"""The public entry to serving: a server for each protocol."""
+
+from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import dataclasses
+import functools
+import logging
+import pathlib
+import threading
+import time
+from typing import Any, cast
+
+import numpy as np
+
+from vlatrace_jax import acting
+from vlatrace_jax import conditions as conditions_lib
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax.behaviour import recording
+from vlatrace_jax.conformance import calling
+from vlatrace_jax.conformance import gate
+from vlatrace_jax.report import folders
+from vlatrace_jax.runs import store
+from vlatrace_jax.runs import tables
+from vlatrace_jax.serving import adapter as adapter_lib
+from vlatrace_jax.serving import batcher as batcher_lib
+from vlatrace_jax.serving import client_files
+from vlatrace_jax.serving import ledger as ledger_lib
+from vlatrace_jax.serving import manifests
+from vlatrace_jax.serving import openpi as openpi_lib
+from vlatrace_jax.serving import sockets
+from vlatrace_jax.serving import vla_eval as vla_eval_lib
+from vlatrace_jax.system import files
+
+__all__ = ["Options", "Server", "openpi", "vla_eval"]
+
+# Tables are rewritten whole, so they wait this many times as long as they took.
+_PATIENCE = 20
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+  """What both protocols take.
+
+  Attributes:
+    host: Where to listen.
+    port: Likewise. 0 takes any that is free.
+    api_key: What clients must send, if anything.
+    max_message_mb: The largest message that is read.
+    seed: Decides the policy's noise.
+    policy_batch_size: Requests in one call of the policy, on each device.
+    attention: What attention to record, if any.
+  """
+
+  host: str = "127.0.0.1"
+  port: int = 8000
+  api_key: str | None = dataclasses.field(default=None, repr=False)
+  max_message_mb: int = 32
+  seed: int = 0
+  policy_batch_size: int | None = None
+  attention: recording.Attention | None = None
+
+
+_USUAL = Options()
+
+
+@dataclasses.dataclass
+class Server:
+  """A server that is listening.
+
+  Attributes:
+    client_config: With `vla_eval`, the config that plays what is missing, if
+      anything is.
+    results: With `vla_eval`, what the folder holds once the server has ended.
+  """
+
+  _door: sockets.Door
+  _batcher: batcher_lib.Batcher
+  _ledger: ledger_lib.Ledger | None = None
+  client_config: pathlib.Path | None = None
+  results: folders.Results | None = None
+
+  @property
+  def address(self) -> str:
+    """What clients connect to, such as `ws://127.0.0.1:8000`."""
+    return self._door.address
+
+  @property
+  def port(self) -> int:
+    """The port in that address."""
+    return self._door.port
+
+  @property
+  def mean_batch(self) -> float:
+    """How many requests a call of the policy has answered, on average."""
+    return self._batcher.requests / max(self._batcher.calls, 1)
+
+  def wait(self, linger: float = 5.0) -> None:
+    """Returns when a sweep is whole and clients have left; with openpi, never.
+
+    Args:
+      linger: For how many seconds no client must have been connected. A shard
+        connects anew for each condition, even if it finds nothing to play.
+    """
+    ledger = self._ledger
+    if ledger is None:
+      threading.Event().wait()
+    elif ledger.missing():
+      due = 0.0
+      while ledger.missing() or self._door.idle_seconds() < linger:
+        time.sleep(0.25)
+        if ledger.changed.is_set() and (started := time.monotonic()) >= due:
+          ledger.changed.clear()
+          tables.publish(tables.results(ledger.snapshot()))
+          done = ledger.total - len(ledger.missing())
+          _log.info("%d of %d episodes.", done, ledger.total)
+          due = started + max(10, _PATIENCE * (time.monotonic() - started))
+
+
+@contextlib.contextmanager
+def openpi(
+  adapter: adapter_lib.Adapter,
+  condition: str = "baseline",
+  options: Options = _USUAL,
+) -> Iterator[Server]:
+  """Serves one condition over openpi's protocol, while the block runs.
+
+  Args:
+    adapter: From `envs.remote.adapt`.
+    condition: A label, such as `gen_no_image@14w3` or `target_black`.
+    options: Where and how.
+
+  Yields:
+    The server.
+  """
+  (chosen,) = _conditions(adapter, [condition])
+  actor, attention = _actor(adapter, options)
+  with _server(actor, options) as server:
+    _warm_up(actor, adapter, [chosen], bool(attention))
+    begin = functools.partial(
+      openpi_lib.Session,
+      *(server._batcher, adapter.name, chosen, options.seed, bool(attention)),
+    )
+    server._door.open(begin, server._batcher)
+    yield server
+
+
+@contextlib.contextmanager
+def vla_eval(
+  adapter: adapter_lib.Adapter,
+  options: Options = _USUAL,
+  *,
+  conditions: Sequence[str],
+  output_dir: files.PathLike,
+  windows: Sequence[str | int] = ("all",),
+  heads: Sequence[str | int] = ("all",),
+  tasks: Sequence[int] | None = None,
+  trials: int | None = None,
+  flags: Mapping[str, Any] | None = None,
+  report: bool = True,
+) -> Iterator[Server]:
+  """Serves a sweep over vla-eval's protocol, while the block runs.
+
+  Args:
+    adapter: From `envs.remote.adapt`.
+    options: Where and how.
+    conditions: As for `sweep.run`, like the arguments after it.
+    output_dir: The run folder.
+    windows: `all`, and widths to try at each centre.
+    heads: `all`, and heads to try one at a time.
+    tasks: Task numbers; by default all.
+    trials: Starts for each task; by default as many as the paper plays.
+    flags: A command line to keep in the manifest.
+    report: Whether to write the report at the end.
+
+  Yields:
+    The server.
+  """
+  folder = files.user_path("--output_dir", output_dir)
+  chosen = _conditions(adapter, conditions, windows, heads)
+  tasks = env.choose_tasks(cast(env.Suite, adapter), tasks)
+  trials = adapter.trials if trials is None else trials
+  errors.check_count("trials", trials, most=adapter.most_trials)
+  actor, attention = _actor(adapter, options)
+  with store.writing(folder) as writer, _server(actor, options) as server:
+    run = {"flags": dict(flags or {}), "trials": int(trials)}
+    digests = {it.label: it.digest({}) for it in chosen}
+    manifests.enter(writer, adapter, digests, tasks, options.seed, run)
+    writer.manifest.attention = attention or writer.manifest.attention
+    ledger = ledger_lib.Ledger(writer, adapter, chosen, attention)
+    if ledger.missing():
+      _warm_up(actor, adapter, chosen, bool(attention))
+    # Known only now, since a default may shrink to fit the device's memory.
+    writer.manifest.runs[-1]["policy_batch_size"] = actor.batch_size
+    writer.save_manifest()
+    _log.info(
+      "%d episodes: %d distinct conditions x %d tasks x %d trials. %d to run.",
+      *(ledger.total, len(ledger.conditions), len(tasks), trials),
+      len(ledger.missing()),
+    )
+    server._ledger = ledger
+    config = client_files.write(
+      *(folder, ledger, server.address),
+      run=len(writer.manifest.runs) - 1,
+      keyed=bool(options.api_key),
+    )
+    server.client_config = config if ledger.missing() else None
+    begin = functools.partial(vla_eval_lib.Session, server._batcher, ledger)
+    server._door.open(begin, server._batcher)
+    try:
+      yield server
+    finally:
+      server._door.close()
+      tabulated = tables.results(writer)
+      tables.publish(tabulated)
+      server.results = (
+        folders.publish(writer)
+        if report
+        else folders.Results(**vars(tabulated))
+      )
+
+
+def check(
+  labels: Sequence[str],
+  windows: Sequence[str | int] = ("all",),
+  heads: Sequence[str | int] = ("all",),
+) -> None:
+  """Refuses conditions that cannot be served, before a model is opened."""
+  conditions_lib.check(labels, windows, heads)
+  for label in labels:
+    probes = conditions_lib.probes(label)
+    if "edit" in probes or "_va=" in probes.get("guidance", ""):
+      raise errors.UserError(
+        f"{label} cannot be served: edits need a world of ours, and "
+        "guidance_va a second checkpoint. Leave it out."
+      )
+
+
+def _conditions(
+  adapter: adapter_lib.Adapter, labels: Sequence[str], *places: Any
+) -> list[conditions_lib.Condition]:
+  check(labels, *places)
+  return conditions_lib.expand(
+    labels, adapter.policy.description.stack, *places
+  )
+
+
+def _actor(
+  adapter: adapter_lib.Adapter, options: Options
+) -> tuple[acting.Actor, dict[str, Any]]:
+  errors.check_count("seed", options.seed, least=0, most=2**32 - 1)
+  described = adapter.policy.description
+  attention = options.attention.resolve(described) if options.attention else {}
+  watch = acting.Watch(
+    *(tuple(attention.get(it, ())) for it in ("heads", "denoising_steps"))
+  )
+  actor = acting.Actor(adapter.policy, options.policy_batch_size, watch=watch)
+  return actor, attention
+
+
+@contextlib.contextmanager
+def _server(actor: acting.Actor, options: Options) -> Iterator[Server]:
+  with contextlib.closing(batcher_lib.Batcher(actor)) as batcher:
+    door = sockets.Door(
+      options.host, options.port, options.api_key, options.max_message_mb
+    )
+    with contextlib.closing(door):
+      yield Server(door, batcher)
+
+
+def _warm_up(
+  actor: acting.Actor,
+  adapter: adapter_lib.Adapter,
+  conditions: Sequence[conditions_lib.Condition],
+  attention: bool,
+) -> None:
+  """Compiles before a client can time out, and finds a policy that misfits."""
+  samples = [
+    it._replace(
+      instruction=adapter.tasks[0].instruction,
+      state=np.resize(it.state, adapter.state_width),
+    )
+    for it in calling.made_up(actor.description)
+  ]
+  gate.require(adapter.policy, conditions, lambda: samples, attention=attention)
+  query = acting.Query(
+    *samples[0],
+    conditions[0].knockout,
+    acting.moment(0, "", 0, 0, 0),
+    listener=(lambda *_: None) if attention else None,
+  )
+  try:
+    (chunk,) = actor.act([query])
+  except errors.UserError as error:
+    raise errors.UserError(
+      f"This policy cannot play {adapter.name}. {error}"
+    ) from None
+  if chunk.shape[1] != adapter.action_width:
+    raise errors.UserError(
+      f"This policy's actions have {chunk.shape[1]} values, and on "
+      f"{adapter.name} they need {adapter.action_width}. Use a checkpoint that "
+      "was trained for it."
+    )
