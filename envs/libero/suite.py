@@ -36,7 +36,7 @@ _APPROXIMATE_PHYSICS = (
 )
 _APPROXIMATE_PICTURES = (
   "its pictures are approximate (with --renderer=warp, 36 of the original's "
-  "frames were up to 8 grey levels of 255 off, against 0.5 with gl, and a "
+  "frames were up to 7.2 grey levels of 255 off, against 0.5 with gl, and a "
   "policy may act differently on them)"
 )
 

@@ -61,7 +61,7 @@ def capped_materials(
     camera: The shot's.
   """
   colours, glow = model.mat_rgba.copy(), model.mat_emission.copy()
-  eye, headlight = data.cam_xpos[camera], model.vis.headlight
+  headlight = model.vis.headlight
   planes = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
   flat = planes | (model.geom_type == mujoco.mjtGeom.mjGEOM_BOX)
   # Of geoms that share a material, the last and largest decides.
@@ -71,11 +71,10 @@ def capped_materials(
   for material, geom in geoms.items():
     normal, place = np.array([0.0, 0.0, 1.0]), data.geom_xpos[geom]
     if flat[geom]:
-      thinnest = 2 if planes[geom] else model.geom_size[geom].argmin()
-      normal = data.geom_xmat[geom, thinnest::3]
-      height = (eye - place) @ normal
-      place = eye - normal * height if planes[geom] else place
-      normal = normal * np.sign(height)
+      half = (
+        np.array([np.inf, np.inf, 0]) if planes[geom] else model.geom_size[geom]
+      )
+      normal, place = _spot_in_view(data, geom, half, camera)
     share, rays = _lights(model, data, place)
     light = share * np.maximum(-rays @ normal, 0) @ model.light_diffuse
     if headlight.active:
@@ -90,6 +89,19 @@ def capped_materials(
       colours[material, :3] *= dimming
       glow[material] += even / (tint * dimming)
   return {"mat_rgba": colours, "mat_emission": glow}
+
+
+def _spot_in_view(
+  data: mujoco.MjData, geom: int, half: np.ndarray, camera: int
+) -> tuple[np.ndarray, np.ndarray]:
+  """Returns a slab's normal, and its point nearest to the middle of a shot."""
+  frame, eye = data.geom_xmat[geom].reshape(3, 3), data.cam_xpos[camera]
+  normal, back = frame[:, half.argmin()], data.cam_xmat[camera, 2::3]
+  height = (eye - data.geom_xpos[geom]) @ normal
+  normal = normal * np.sign(height)
+  aim = eye - back * abs(height) / max(back @ normal, 0.5)
+  within = np.clip((aim - data.geom_xpos[geom]) @ frame, -half, half)
+  return normal, data.geom_xpos[geom] + frame @ within
 
 
 def _textures(model: mujoco.MjModel) -> np.ndarray:
