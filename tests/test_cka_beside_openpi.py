@@ -13,7 +13,14 @@ from tests import installing
 @pytest.mark.skipif(
   sys.version_info >= (3, 13), reason="NumPy 1.26 ends at 3.12"
 )
-def test_every_kernel_test_passes_on_jax_0_5(tmp_path):
+@pytest.mark.parametrize(
+  "chosen",
+  [
+    pytest.param("kornblith or manuals or jackknife", id="some"),
+    pytest.param("", id="all", marks=pytest.mark.lengthy),
+  ],
+)
+def test_the_kernels_tests_pass_on_jax_0_5(chosen, tmp_path):
   python = installing.new_python(tmp_path / "venv")
   installing.pip_install(
     python, "--no-compile", "jax==0.5.3", "numpy==1.26.4", "pytest"
@@ -25,5 +32,7 @@ def test_every_kernel_test_passes_on_jax_0_5(tmp_path):
     (tmp_path / file).parent.mkdir()
     shutil.copy(installing.ROOT / file, tmp_path / file)
   subprocess.run(
-    [python, "-I", "-m", "pytest", "-q", "tests"], cwd=tmp_path, check=True
+    [python, "-I", "-m", "pytest", "-q", "tests", "-k", chosen],
+    cwd=tmp_path,
+    check=True,
   )

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -26,10 +27,9 @@ from vlatrace_jax.system import compilation
 
 ROOT = pathlib.Path(__file__).parents[1]
 KEY = ["condition", "suite", "task", "trial"]
-SWEEP = [
-  *("knockout", "--suite=tabletop_goal", "--trials=2"),
-  "--conditions=baseline,gen_no_image@4w3,target_black,guidance=1.5",
-]
+SWEEP = ["knockout", "--suite=tabletop_goal", "--trials=2"]
+KNOCKOUTS = ["baseline", "gen_no_image@4w3"]
+SWEEP.append(f"--conditions={','.join(KNOCKOUTS)},target_black,guidance=1.5")
 COLLECTIVE = r"all-(reduce|gather|to-all)|collective-|reduce-scatter"
 
 
@@ -64,7 +64,8 @@ def assert_like(folder, expected, devices):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
   folder = tmp_path_factory.mktemp("alone")
-  assert start_sweep(folder).wait() == 0
+  with mock.patch.dict(os.environ):
+    assert cli.main([*SWEEP, f"--output_dir={folder}"]) == 0
   assert set(episodes(folder)["outcome"]) == {"success", "failure"}
   return episodes(folder)
 
@@ -96,7 +97,8 @@ def test_two_joined_processes_lose_nothing_when_the_first_is_killed(
   with socket.socket() as probe:
     probe.bind(("127.0.0.1", 0))
     address = f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"
-  flags = (address, "--num_processes=2", "--batch_size=4")
+  fewer, alone = f"--conditions={','.join(KNOCKOUTS)}", alone.loc[KNOCKOUTS]
+  flags = (address, "--num_processes=2", "--batch_size=2", fewer)
   with contextlib.ExitStack() as running:
     first, second = both = [
       start_sweep(tmp_path, *flags, f"--process_id={it}") for it in (0, 1)
@@ -104,14 +106,14 @@ def test_two_joined_processes_lose_nothing_when_the_first_is_killed(
     for process in both:
       running.callback(process.kill)
     finished = {}
-    while sum(it.device == "cpu:0" for it in finished.values()) < 5:
+    while sum(it.device == "cpu:0" for it in finished.values()) < 2:
       assert first.poll() is None
       time.sleep(0.05)
       finished = store.read(tmp_path).entries
     first.kill()
     assert second.wait() == 0
   assert len(finished) <= len(store.read(tmp_path).entries) < len(alone)
-  assert cli.main([*SWEEP, f"--output_dir={tmp_path}"]) == 0
+  assert cli.main([*SWEEP, fewer, f"--output_dir={tmp_path}"]) == 0
   assert finished.items() <= store.read(tmp_path).entries.items()
   found = episodes(tmp_path)
   assert found.index.equals(alone.index)

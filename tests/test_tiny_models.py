@@ -153,12 +153,15 @@ def test_the_command_needs_no_flags(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+def test_the_default_model_succeeds(pi05, tmp_path):
+  results = run(pi05, tmp_path, catalog.FINE_TUNING, trials=20, report=False)
+  assert rates(results)["baseline"] >= 0.85
+
+
+@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
-  ("name", "least"),
-  [
-    ("pi05-tiny", 0.85),
-    pytest.param("openvla-tiny", 0.6, marks=pytest.mark.lengthy),
-  ],
+  ("name", "least"), [("pi05-tiny", 0.85), ("openvla-tiny", 0.6)]
 )
 def test_it_succeeds_on_both_engines_but_not_blind(name, least, tmp_path):
   policy, everywhere = models.load(name), catalog.FINE_TUNING

@@ -12,10 +12,10 @@ import pandas
 from playwright import sync_api
 import pytest
 
-from vlatrace_jax import rollout
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.report import latex
+from vlatrace_jax.rollout import slots
 from vlatrace_jax.runs import store
 from vlatrace_jax.system import files
 
@@ -64,7 +64,7 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
   assert set(sweep.read(folder).tables) == set(store.TABLES)
   for png in (folder / "figures").glob("*.png"):
     assert png.with_suffix(".pdf").exists()
-  monkeypatch.setattr(rollout, "play", None)
+  monkeypatch.setattr(slots, "Slots", None)
   said = command(line)
   assert "the data cannot decide" in said and "Representations:" in said
 
