@@ -14,7 +14,6 @@ from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
-from vlatrace_jax import rollout
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.envs.tabletop import contact
@@ -23,6 +22,7 @@ from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
 from vlatrace_jax.models.openvla import pictures
 from vlatrace_jax.report import counterfactuals
+from vlatrace_jax.rollout import slots
 
 
 def test_the_tabletops_touch_is_mujocos():
@@ -74,7 +74,7 @@ def test_obeying_is_faithful_and_repeating_is_biased(
     assert results.summary["rate"].tolist() == [1 - goal]
     assert (results.episodes["steps"] < suite.max_steps).all()
 
-  monkeypatch.setattr(rollout, "play", None)  # Rescoring plays nothing.
+  monkeypatch.setattr(slots, "Slots", None)  # Rescoring plays nothing.
   labels = tmp_path / "labels.csv"
   labels.write_text(
     "Suite;Task;Faithful;Biased\ntabletop_cf;0;On cube_1 plate;\n"
