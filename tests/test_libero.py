@@ -258,3 +258,16 @@ def test_settle_reproduces_the_shipped_starts(tmp_path):
       getattr(envs.load("libero_10").start(2, 2), field.name),
       atol=1e-9,
     )
+
+
+@libero_files.needed
+def test_a_slot_is_drawn_as_it_is_while_another_steps():
+  with opened(envs.load("libero_goal"), [0], slots=2) as world:
+    for slot in range(2):
+      world.reset(slot, 0, slot)
+    waiting = world.observe_later([0], ["wrist"])
+    world.step(np.ones((2, 3, 7)), np.array([0, 3]))
+    early, both = waiting(), world.observe([0, 1], ["wrist"])
+  np.testing.assert_array_equal(early.images[0], both.images[0])
+  np.testing.assert_array_equal(early.state[0], both.state[0])
+  assert early.images.shape[1] == 1 and (both.images[0] != both.images[1]).any()

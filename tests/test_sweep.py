@@ -328,3 +328,30 @@ def test_videos_have_every_step_and_change_nothing(
   suite = toy.Suite()
   run(policy, folder, suite, videos=3)
   assert suite.resets == []
+
+
+class Approximate(toy.Suite):
+  def with_renderer(self, name):
+    self.renderer = name
+    return self
+
+  def engine_caveats(self, physics):
+    return ["its physics is approximate"] * (physics == "mjx")
+
+
+def test_an_engine_is_labelled_and_a_renderer_stays_with_its_folder(
+  policy, stored, tmp_path_factory
+):
+  folder, small = tmp_path_factory.mktemp("warp"), {"tasks": [0], "trials": 1}
+  results = run(
+    policy, folder, Approximate(), physics="mjx", renderer="warp", **small
+  )
+  assert not results.summary["comparable"].any()
+  assert "approximate" in results.notes[0]
+  run(policy, folder, suite := Approximate(), **small)
+  assert suite.renderer == "warp"
+  for place, other in [(folder, "gl"), (stored, "warp")]:
+    with pytest.raises(errors.UserError, match=f"--renderer is {other} now"):
+      run(policy, place, Approximate(), renderer=other)
+  with pytest.raises(errors.UserError, match="draws its own pictures"):
+    run(policy, stored, renderer="warp")

@@ -1,6 +1,7 @@
 """A batch of episodes in one LIBERO scene."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 import dataclasses
 import functools
 from typing import Any
@@ -59,6 +60,7 @@ class World:
       renderer: One of `renderers.NAMES`.
     """
     self.slots = slots
+    self.steps_in_parts = physics == "mujoco"
     self._assembly = assembly
     self._layout = mjcf.Layout.of(next(iter(problems.values())))
     self.instances = scene.instance_names(self._layout)
@@ -165,9 +167,20 @@ class World:
     masks: bool = False,
   ) -> env.Observation:
     """Returns what the original's sensors would report."""
+    return self.observe_later(slots, cameras, masks=masks)()
+
+  def observe_later(
+    self,
+    slots: Sequence[int],
+    cameras: Sequence[str],
+    *,
+    masks: bool = False,
+  ) -> Callable[[], env.Observation]:
+    """Starts `observe`. Until it is waited for, only other slots may change."""
     shots = [self._shot(s, camera, masks) for s in slots for camera in cameras]
-    pictures = self._pool.draw(shots) if shots else []
+    state = np.array([self._state(slot) for slot in slots])
     shape = (len(slots), len(cameras), scene.IMAGE_SIZE, scene.IMAGE_SIZE)
+    renderer = self._pool if shots else None
 
     def turned(frames: list[Any], *channels: int) -> np.ndarray:
       # Evaluations give OpenGL's bottom-up frames a half turn, so policies are
@@ -175,11 +188,18 @@ class World:
       stacked = np.array(frames, np.uint8).reshape(*shape, *channels)
       return np.ascontiguousarray(stacked[:, :, ::-1, ::-1])
 
-    return env.Observation(
-      images=turned([picture.rgb for picture in pictures], 3),
-      state=np.array([self._state(slot) for slot in slots]),
-      masks=turned([picture.mask for picture in pictures]) if masks else None,
-    )
+    def draw() -> env.Observation:
+      pictures = renderer.draw(shots) if renderer else []
+      return env.Observation(
+        turned([picture.rgb for picture in pictures], 3),
+        state,
+        turned([picture.mask for picture in pictures]) if masks else None,
+      )
+
+    # Warp draws in this process, and may be stepping too.
+    if renderer is None or self._renderer == "warp":
+      return draw
+    return self._dispatcher.submit(draw).result
 
   def describe(self) -> Mapping[str, Any]:
     """Returns the renderer in use and its speed."""
@@ -187,6 +207,9 @@ class World:
 
   def close(self) -> None:
     """Ends the rendering processes."""
+    if "_dispatcher" in vars(self):
+      self._dispatcher.shutdown(cancel_futures=True)
+      del self._dispatcher
     if "_pool" in vars(self):
       self._pool.close()
       del self._pool
@@ -203,6 +226,11 @@ class World:
         holding[live[rows], column] = goal.holds(reading)[rows]
     self._score, ended = scoring.update(self._score, moved, touching, holding)
     return ended
+
+  @functools.cached_property
+  def _dispatcher(self) -> futures.Executor:
+    """The one thread that talks to the rendering processes."""
+    return futures.ThreadPoolExecutor(1)
 
   @functools.cached_property
   def _pool(self) -> renderers.Renderer:

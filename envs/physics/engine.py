@@ -119,7 +119,9 @@ def choose(physics: str) -> str:
 def default_slots(physics: str) -> int:
   """Returns a batch size that suits this machine."""
   if physics == "mujoco":
-    return 16 if jax.default_backend() == "cpu" else 64
+    if jax.default_backend() == "cpu":
+      return 16
+    return 96 * jax.local_device_count()  # Three batches of a large policy.
   if physics == "mjx":
     each = 4 if jax.default_backend() == "cpu" else 64
     return each * jax.local_device_count()
@@ -143,4 +145,4 @@ def build(physics: str, rig: Rig, slots: int) -> Engine:
 
 
 def _has_nvidia_gpu() -> bool:
-  return "cuda" in jax.devices()[0].client.platform_version.lower()
+  return "cuda" in jax.local_devices()[0].client.platform_version.lower()

@@ -62,8 +62,8 @@ def prepare(model: mujoco.MjModel) -> Scene:
   bare.sensor_type[:] = mujoco.mjtSensor.mjSENS_CLOCK
   bare.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
   return Scene(
-    mjx.put_model(bare, impl="jax"),
-    mjx.make_data(bare, impl="jax"),
+    mjx.put_model(bare, jax.local_devices()[0], impl="jax"),
+    mjx.make_data(bare, jax.local_devices()[0], impl="jax"),
     shapes,
     model.geom_priority.copy(),
     model.geom_condim.copy(),

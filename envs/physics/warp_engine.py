@@ -73,7 +73,7 @@ class WarpEngine:
     self._host_data = mujoco.MjData(self._host_model)
     # Warp runs on a CPU or an NVIDIA GPU, so beside a TPU it uses the host.
     on_gpu = jax.default_backend() == "gpu"
-    self._device = jax.devices("gpu" if on_gpu else "cpu")[0]
+    self._device = jax.local_devices(backend="gpu" if on_gpu else "cpu")[0]
     model = mjx.put_model(rig.model, self._device, impl="warp")
     model = model.tree_replace(
       {
