@@ -180,6 +180,22 @@ def test_a_sweep_by_several_workers_matches_vla_evals_counts(
   assert served.results.episodes[same].equals(ours.episodes[same])
 
 
+def test_a_worker_that_dies_in_an_episode_leaves_an_error(
+  policy, packages, bare_python, tmp_path, monkeypatch
+):
+  monkeypatch.setenv(
+    "INSTRUCTIONS", json.dumps([clients.libero_task()["name"]])
+  )
+  adapter = remote.adapt(policy, "libero_spatial", max_steps=4)
+  sweeping = {"conditions": ["baseline"], "tasks": [0], "trials": 2}
+  sweeping |= {"output_dir": tmp_path, "report": False}
+  with server.vla_eval(adapter, server.Options(port=0), **sweeping) as served:
+    harness(bare_python, served.client_config, [packages], 1, stand_in("Dying"))
+    served.wait(linger=0)
+  rows = served.results.episodes[["outcome", "steps", "error"]].values.tolist()
+  assert rows == [["failure", 4, ""], ["error", 3, "client disconnected"]]
+
+
 @libero_files.needed
 def test_openpis_client_plays_the_original_libero(
   policy, packages, original, tmp_path

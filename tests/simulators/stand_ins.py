@@ -55,6 +55,13 @@ class Listed(probing.Probing, Drifting):
     return tasks[task]
 
 
+class Dying(Listed):
+  def step(self, action):
+    if self._task["trial"] == 1 and self._steps == 2:
+      os._exit(0)
+    return super().step(action)
+
+
 class Libero(libero.Libero):
   """The original LIBERO, whose list of tasks alone would need PyTorch."""
 

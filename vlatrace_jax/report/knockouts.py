@@ -64,7 +64,8 @@ def _windows(run: run_lib.Run, labels: list[str]) -> page.Section:
       blocks.append(
         page.Figure(
           f"layers_by_task_{suite}",
-          "The same, with a row for each task (Figures 14 and 15).",
+          "The same for each task, where no point is tested (Figures 14 and "
+          "15).",
           functools.partial(curves.draw_by_task, run.by_task, suite, names),
         )
       )

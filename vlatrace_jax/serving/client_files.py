@@ -26,7 +26,7 @@ def write(
 ) -> pathlib.Path:
   """Writes a config with our client classes beside it, and returns its path."""
   home = folder / FOLDER
-  source = importlib.resources.files("vlatrace_jax") / "envs/remote" / _PACKAGE
+  source = importlib.resources.files(f"vlatrace_jax.envs.remote.{_PACKAGE}")
   (home / _PACKAGE).mkdir(parents=True, exist_ok=True)
   for file in source.iterdir():
     if file.name.endswith(".py"):
