@@ -61,7 +61,10 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
   assert played == [2 * 13, 2]
   assert ["all", "28", "1400"] in [row.split() for row in estimate.splitlines()]
   assert "Memory: about" in estimate and "Time: about" in estimate
-  assert set(sweep.read(folder).tables) == set(store.TABLES)
+  assert set(sweep.read(folder).tables) == {*store.TABLES} - {
+    "chains",
+    "subtasks",
+  }
   for png in (folder / "figures").glob("*.png"):
     assert png.with_suffix(".pdf").exists()
   monkeypatch.setattr(slots, "Slots", None)

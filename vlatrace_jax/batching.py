@@ -68,8 +68,9 @@ class Runner:
 
   def compile(self, function: Callable[..., Any]) -> Any:
     """Turns `function(weights, *row)` into a program for batches."""
-    batched = functools.partial(for_each_row, function)
-    return jax.jit(self._over_rows(batched, shared=1))
+    program = self._over_rows(functools.partial(for_each_row, function), 1)
+    program.__name__ = for_each_row.__name__  # For profiles and the cache.
+    return jax.jit(program)
 
   def start(
     self,

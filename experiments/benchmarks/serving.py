@@ -40,7 +40,7 @@ def lines() -> Iterator[str]:
   alone, batched = (_measure(adapter, size) for size in (1, CLIENTS))
   yield (
     f"Serving {models.DEFAULT} to {CLIENTS} openpi clients on loopback, on "
-    f"{jax.devices()[0].device_kind} (best of {_ROUNDS} rounds):"
+    f"{jax.local_devices()[0].device_kind} (best of {_ROUNDS} rounds):"
   )
   for name, cost in [("one at a time", alone), ("batched", batched)]:
     yield (

@@ -26,7 +26,7 @@ REPORT = "report.html"
 # The other CSV files that a report may write.
 TABLES = (
   *("tasks", "paired", "edit_rates", "counterfactual", "predicates"),
-  *("localization", "attention_mass"),
+  *("localization", "attention_mass", "chains", "subtasks"),
 )
 OUTCOMES = ("success", "failure", "error")
 
