@@ -218,7 +218,8 @@ def _notes(
   if pending:
     notes.append(
       f"Cells with episodes still to run: {len(pending)}. Rates count finished "
-      "requests only; run the same command again to go on."
+      "requests only; run the same command again, or its other shards, to go "
+      "on."
     )
   return list(dict.fromkeys(notes + _mixed_setups(record)))
 
