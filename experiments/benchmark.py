@@ -1,6 +1,6 @@
 """Measures speed and memory, as ratios to other ways of doing the same work.
 
-The default parts take about twenty minutes and 11 GB on two cores.
+The default parts take about 25 minutes and 16 GB on two cores.
 Without --checkpoint, the LIBERO part runs a small π0.5 with random weights.
 """
 
@@ -22,7 +22,6 @@ _PROBES = ("attention", "libero_attention", "trace", "report", "screen")
 _IN_LINES = {
   "batched": ("sweeps", "batched"),
   "scaling": ("sweeps", "scaling"),
-  "padded": ("padding", "lines"),
   "serve": ("serving", "lines"),
   **{name: ("probes", name) for name in _PROBES},
 }
@@ -146,6 +145,14 @@ def _full_size(family: str, values: flags.FlagValues) -> None:
   print(f"a call            {cost.call_seconds:.1f} s")
 
 
+def _padded(values: flags.FlagValues) -> None:
+  from vlatrace_jax import precision
+  from vlatrace_jax.experiments.benchmarks import padding
+
+  for line in padding.lines(precision.choose(values.dtype)):
+    print(line, flush=True)
+
+
 def _cka(values: flags.FlagValues) -> None:
   from vlatrace_jax.experiments.benchmarks import cka_speed
   from vlatrace_jax.experiments.benchmarks import process
@@ -179,6 +186,7 @@ def _main(values: flags.FlagValues) -> int:
     "tabletop": _tabletop,
     "tabletop_memory": _tabletop_memory,
     "cka": _cka,
+    "padded": _padded,
     **{k: functools.partial(_print_lines, *it) for k, it in _IN_LINES.items()},
     "full_size": functools.partial(_full_size, "pi05"),
     "full_size_openvla": functools.partial(_full_size, "openvla"),
@@ -188,7 +196,7 @@ def _main(values: flags.FlagValues) -> int:
     if name not in parts:
       raise errors.unknown("benchmark part", name, parts)
   used = {"parts"}
-  if any(name.startswith("full_size") for name in values.parts):
+  if any(name.startswith(("full_size", "padded")) for name in values.parts):
     used.add("dtype")
   if "cka" in values.parts:
     used.add("ckatorch_python")

@@ -42,10 +42,10 @@ class Call(NamedTuple):
   seconds: list[float]
 
 
-def lines() -> Iterator[str]:
+def lines(dtype: str) -> Iterator[str]:
   """Times both layouts in turn, in a fresh process."""
-  yield "A call of full-size π0.5 in bfloat16, with random weights:"
-  yield from process.run_fresh(_describe)
+  yield f"A call of full-size π0.5 in {dtype}, with random weights:"
+  yield from process.run_fresh(_describe, dtype)
 
 
 def measure(config: network.Config, dtype: str) -> dict[str, Call]:
@@ -85,8 +85,8 @@ def measure(config: network.Config, dtype: str) -> dict[str, Call]:
   return found
 
 
-def _describe() -> list[str]:
-  found = measure(network.FULL_SIZE, "bfloat16")
+def _describe(dtype: str) -> list[str]:
+  found = measure(network.FULL_SIZE, dtype)
   padded, ours = found.values()
   said = [
     f"{name:<9}{sum(it.seconds):>8.3f} s, {it.flops / 1e12:.2f} TFLOP. Stages: "
