@@ -27,3 +27,8 @@ WARP = pytest.param(
   ],
 )
 ENGINES = ["mujoco", WARP]
+# Each scene and batch size takes Warp a minute to compile on a CPU.
+ENGINES_BUT_LENGTHY_WARP = [
+  "mujoco",
+  pytest.param("warp", marks=[*WARP.marks, pytest.mark.lengthy]),
+]

@@ -260,7 +260,7 @@ def test_a_close_command_narrows_the_fingers(folders, name):
 
 
 @libero_files.needed
-@pytest.mark.parametrize("physics", libero_files.ENGINES)
+@pytest.mark.parametrize("physics", libero_files.ENGINES_BUT_LENGTHY_WARP)
 def test_the_absolute_controller_reaches_a_pose(physics):
   suite = envs.load("libero_goal").with_absolute_actions()
   with contextlib.closing(suite.open([0], physics=physics, slots=1)) as world:

@@ -118,7 +118,7 @@ def test_every_task_builds_and_steps(name):
 
 
 @libero_files.needed
-@pytest.mark.parametrize("physics", libero_files.ENGINES)
+@pytest.mark.parametrize("physics", libero_files.ENGINES_BUT_LENGTHY_WARP)
 def test_the_bowl_stays_on_the_ramekin_and_the_gripper_closes(physics):
   suite = envs.load("libero_spatial")
   with opened(suite, [5], physics=physics) as world:
@@ -132,7 +132,7 @@ def test_the_bowl_stays_on_the_ramekin_and_the_gripper_closes(physics):
 
 
 @libero_files.needed
-@pytest.mark.parametrize("physics", libero_files.ENGINES)
+@pytest.mark.parametrize("physics", libero_files.ENGINES_BUT_LENGTHY_WARP)
 def test_a_slot_depends_on_no_neighbour_and_no_earlier_episode(physics):
   suite = envs.load("libero_10")
   actions = np.random.RandomState(0).uniform(-1, 1, (3, 4, 7))
