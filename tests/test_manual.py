@@ -78,7 +78,7 @@ def run_small(name, arguments, *more):
       small.append(
         "--checkpoint=pi05_libero/C2,TRAINING_RUN/10,TRAINING_RUN/20"
       )
-  elif name != "report":
+  elif name not in ("report", "merge"):
     small = ["--tasks=0", "--trials=1", "--max_steps=1", "--batch_size=2"]
     suites = [envs.load(it).name for it in values.suite or ["tabletop_goal"]]
     small.append(f"--suite={suites[0]}")
