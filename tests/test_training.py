@@ -36,6 +36,7 @@ def test_a_caption_is_scored_without_a_look_ahead(name):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_each_stage_starts_from_the_last(tmp_path):
   line = "train --family=openvla --steps=2,2,2 --batch_size=4 --episodes=24"
   assert cli.main([*line.split(), f"--output_dir={tmp_path}"]) == 0
