@@ -55,7 +55,11 @@ def scores(results):
 
 
 @pytest.mark.parametrize(
-  "physics", ["mujoco", pytest.param("mjx", marks=pytest.mark.slow)]
+  "physics",
+  [
+    "mujoco",
+    pytest.param("mjx", marks=[pytest.mark.slow, pytest.mark.lengthy]),
+  ],
 )
 def test_obeying_is_faithful_and_repeating_is_biased(
   tmp_path, monkeypatch, physics
