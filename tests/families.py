@@ -52,9 +52,11 @@ def write_openvla(folder, key="libero_spatial_no_noops", seed=0):
   return folder
 
 
-def write_oft(folder, key="libero_spatial_no_noops", step="latest"):
+def write_oft(
+  folder, key="libero_spatial_no_noops", step="latest", sizes=(8, 7, 8)
+):
   write_openvla(folder, key)
-  shapes = stored.layout_of(oft.Config(PRISMATIC, 8, 7, 8)).shapes
+  shapes = stored.layout_of(oft.Config(PRISMATIC, *sizes)).shapes
   pool = np.random.default_rng(0).standard_normal(9999, np.float32)
   for part in ("action_head", "proprio_projector"):
     tensors = {

@@ -16,7 +16,6 @@ from scipy.spatial import transform
 from tests import clients
 from tests import families
 from tests import own
-from tests import torch_files
 from tests import toy
 from vlatrace_jax import acting
 from vlatrace_jax import errors
@@ -24,10 +23,7 @@ from vlatrace_jax import models
 from vlatrace_jax import sweep
 from vlatrace_jax.envs import remote
 from vlatrace_jax.experiments import flagfile
-from vlatrace_jax.models.checkpoints import random_shards
 from vlatrace_jax.models.openvla import bridge
-from vlatrace_jax.models.openvla import oft
-from vlatrace_jax.models.openvla import stored
 from vlatrace_jax.report import page
 from vlatrace_jax.serving import server
 from vlatrace_jax.serving import wire
@@ -52,16 +48,7 @@ POSES = np.array([0.1, 0.2, 0.3, 0.5, 0.5, -0.5, 0.5, 1.0] * 2)
 
 
 def _write_two_arms(folder):
-  families.write_openvla(folder, "aloha")
-  shapes = stored.layout_of(oft.Config(families.PRISMATIC, 25, 14, 14)).shapes
-  pool = np.random.default_rng(0).standard_normal(9999, np.float32)
-  for part in ("action_head", "proprio_projector"):
-    tensors = {
-      name.replace(part, "module"): random_shards.draw(name, shape, pool)
-      for name, shape in shapes.items()
-      if name.startswith(part)
-    }
-    torch_files.save(tensors, folder / f"{part}--1_checkpoint.pt")
+  families.write_oft(folder, "aloha", step=1, sizes=(25, 14, 14))
   ends = {"min": 0.0, "q01": 0.25, "q99": 0.5, "max": 1.0}
   bounds = {name: [value] * 14 for name, value in ends.items()}
   statistics = {"aloha": {"action": bounds, "proprio": bounds}}

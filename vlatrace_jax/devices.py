@@ -150,6 +150,11 @@ def kind() -> str:
   return jax.local_devices()[0].device_kind
 
 
+def on_cuda() -> bool:
+  """Returns whether JAX runs on NVIDIA GPUs."""
+  return "cuda" in jax.local_devices()[0].client.platform_version.lower()
+
+
 def names(on: sharding.Mesh) -> list[str]:
   """Names each replica: its kind, and among several devices, their ids."""
   if jax.device_count() == 1:

@@ -23,8 +23,9 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], jax.Array]
 
 def implementation() -> str | None:
   """Returns JAX's name for this device's fused kernel, if it has one."""
-  on_cuda = "cuda" in jax.local_devices()[0].client.platform_version.lower()
-  return "cudnn" if on_cuda and os.environ.get(_SWITCH) != "0" else None
+  return (
+    "cudnn" if devices.on_cuda() and os.environ.get(_SWITCH) != "0" else None
+  )
 
 
 def choose(plain: Attend, query: Any, key: Any, allowed: Any) -> Attend:

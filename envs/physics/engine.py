@@ -8,6 +8,7 @@ import jax
 import mujoco
 import numpy as np
 
+from vlatrace_jax import devices
 from vlatrace_jax import errors
 
 SUBSTEPS = 25
@@ -105,7 +106,7 @@ def choose(physics: str) -> str:
   """Resolves `auto`, and refuses an engine that cannot run here."""
   has_warp = importlib.util.find_spec("warp") is not None
   if physics == "auto":
-    return "warp" if has_warp and _has_nvidia_gpu() else "mujoco"
+    return "warp" if has_warp and devices.on_cuda() else "mujoco"
   if physics not in ENGINES:
     raise errors.unknown("physics engine", physics, ("auto", *ENGINES))
   if physics == "warp" and not has_warp:
@@ -126,7 +127,7 @@ def default_slots(physics: str) -> int:
     each = 4 if jax.default_backend() == "cpu" else 64
     return each * jax.local_device_count()
   # Warp pays for idle slots too, and on a CPU gains little from a batch.
-  return 256 if _has_nvidia_gpu() else 4
+  return 256 if devices.on_cuda() else 4
 
 
 def build(physics: str, rig: Rig, slots: int) -> Engine:
@@ -142,7 +143,3 @@ def build(physics: str, rig: Rig, slots: int) -> Engine:
   from vlatrace_jax.envs.physics import mujoco_engine
 
   return mujoco_engine.MujocoEngine(rig, slots)
-
-
-def _has_nvidia_gpu() -> bool:
-  return "cuda" in jax.local_devices()[0].client.platform_version.lower()

@@ -16,8 +16,6 @@ from vlatrace_jax.runs import store
 
 USUAL_RENDERER = "gl"
 
-_ONE_FOR_EACH_SUITE = "one for each suite"
-
 
 @dataclasses.dataclass(frozen=True)
 class Part:
@@ -123,7 +121,7 @@ class Plan:
   def checkpoint_digest(self) -> str:
     """What the manifest says of the weights, which are read for it."""
     if self.pattern is not None:
-      return _ONE_FOR_EACH_SUITE
+      return store.ONE_FOR_EACH_SUITE
     return self.policies[self.parts[0].suite.name].digest
 
   def caveats(self, part: Part, task: int) -> list[str]:

@@ -28,6 +28,8 @@ TABLES = (
   *("tasks", "paired", "edit_rates", "counterfactual", "predicates"),
   *("localization", "attention_mass", "chains", "subtasks"),
 )
+# The `checkpoint_digest` of a run whose suites each store their own.
+ONE_FOR_EACH_SUITE = "one for each suite"
 OUTCOMES = ("success", "failure", "error")
 
 

@@ -12,7 +12,6 @@ from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.system import host
 
 _PER_SUITE = ("tokenizer", "norm_stats")
-_ONE_FOR_EACH_SUITE = "one for each suite"
 
 
 def enter(
@@ -46,7 +45,7 @@ def enter(
   digest = policy.digest
   if adapter.one_of_several:
     of_suite |= {it: settings.pop(it) for it in _PER_SUITE if it in settings}
-    of_suite["checkpoint"], digest = digest, _ONE_FOR_EACH_SUITE
+    of_suite["checkpoint"], digest = digest, store.ONE_FOR_EACH_SUITE
 
   played = {key.task for key in writer.entries if key.suite == name}
   if not writer.entries:  # Nothing came of earlier runs.
