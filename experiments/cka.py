@@ -47,7 +47,6 @@ def run(
 ) -> study.Results:
   """Does what `vlatrace cka` does. The arguments are its flags."""
   given = {name: _plain(it) for name, it in locals().items()}
-  from vlatrace_jax import precision
   from vlatrace_jax.models import lineup
   from vlatrace_jax.representations import folder as folder_lib
   from vlatrace_jax.representations import samples as samples_lib
@@ -62,13 +61,12 @@ def run(
   path = files.user_path("--output_dir", output_dir)
   files.check_folder("--output_dir", path)
   known = folder_lib.Folder(path).manifest["checkpoints"]
-  stored = next((it["dtype"] for it in reversed(known.values())), None)
-  arguments = {
-    "dtype": precision.choose(dtype or stored),
+  typed = {
+    "dtype": dtype,
     "tokenizer": tokenizer,
     "base_checkpoint": base_checkpoint,
   }
-  members = lineup.members(checkpoint, labels, known, arguments)
+  members = lineup.members(checkpoint, labels, known, typed)
   if anchor is not None:
     names = [it.label for it in members]
     first = f"step {anchor}" if f"step {anchor}" in names else anchor

@@ -42,7 +42,7 @@ def members(
   checkpoints: Sequence[files.PathLike],
   labels: Sequence[str] | None,
   known: Mapping[str, Mapping[str, Any]],
-  arguments: Mapping[str, Any],
+  typed: Mapping[str, Any],
 ) -> list[Member]:
   """Finds a study's checkpoints, without opening any.
 
@@ -50,11 +50,14 @@ def members(
     checkpoints: Checkpoints, banks, and at most one training run.
     labels: A name for each. By default as much of its path as tells it apart.
     known: What the study's folder holds, by address.
-    arguments: `dtype`, `tokenizer` and `base_checkpoint`, for all of them.
+    typed: `dtype`, `tokenizer` and `base_checkpoint`, for all of them. Each
+      is None if it was left out.
 
   Returns:
     The members in order. A run gives its steps, deleted ones included.
   """
+  stored = next((it.get("dtype") for it in reversed([*known.values()])), None)
+  arguments = {**typed, "dtype": precision.choose(typed.get("dtype") or stored)}
   names = [os.fspath(it) for it in checkpoints]
   if len(names) == 1:
     names = _stages(names[0]) or names
@@ -74,8 +77,8 @@ def members(
   for name, label in zip(names, labels, strict=True):
     if name in own:
       # Beside checkpoints of ours, the flags are meant for those.
-      typed = _typed(arguments, known) if len(own) == len(names) else {}
-      found.append(_own_member(label, name, typed))
+      given = typed if len(own) == len(names) else {}
+      found.append(_own_member(label, name, given))
       continue
     address = _address(name)
     steps = _steps(address, known)
@@ -197,15 +200,6 @@ def _open(address: str, arguments: Mapping[str, Any]) -> policy.Encoder:
       "Restore its manifest, or choose another --output_dir."
     )
   return opening.open_policy(address, arguments, encode_only=True)
-
-
-def _typed(
-  arguments: Mapping[str, Any], known: Mapping[str, Mapping[str, Any]]
-) -> dict[str, Any]:
-  """Returns the arguments without a precision that is only the default."""
-  stored = next((it["dtype"] for it in reversed([*known.values()])), None)
-  usual = arguments["dtype"] == precision.choose(stored)
-  return {**arguments, "dtype": None} if usual else dict(arguments)
 
 
 def _own_member(label: str, name: str, arguments: Mapping[str, Any]) -> Member:

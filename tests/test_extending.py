@@ -178,3 +178,10 @@ def test_cka_takes_a_factory(lab):
     cka.run(["my_lab:policy"], **given)
   with pytest.raises(errors.UserError, match="--dtype does not apply"):
     cka.run(["my_lab:Encoder"], dtype="bfloat16", **given)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_cka_gives_a_factory_any_precision_that_was_typed(dtype, lab):
+  (member,) = lineup.members(["my_lab:Encoder"], None, {}, {"dtype": dtype})
+  with pytest.raises(errors.UserError, match="--dtype does not apply"):
+    member.open()
