@@ -47,14 +47,18 @@ class Norm(nnx.Module):
     self.epsilon = epsilon
 
   def __call__(
-    self, x: jax.Array, time: jax.Array | None = None
+    self, x: jax.Array, modulation: jax.Array | None = None
   ) -> tuple[jax.Array, float]:
     """Returns the normalized input, and a gate that is always open."""
     return layers.rms_normalize(x, self.epsilon) * (1 + self.scale[...]), 1.0
 
 
 class AdaptiveNorm(nnx.Module):
-  """RMSNorm whose scale, shift and gate come from the flow's time."""
+  """RMSNorm whose scale, shift and gate come from the flow's time.
+
+  Attributes:
+    modulation: Maps the time's embedding to the second argument of a call.
+  """
 
   def __init__(self, width: int, *, stack: layers.Shape = (), rngs: nnx.Rngs):
     self.modulation = layers.Dense(
@@ -62,11 +66,11 @@ class AdaptiveNorm(nnx.Module):
     )
 
   def __call__(
-    self, x: jax.Array, time: jax.Array | None
+    self, x: jax.Array, modulation: jax.Array | None
   ) -> tuple[jax.Array, jax.Array]:
     """Returns the normalized input, and the gate for its residual branch."""
-    assert time is not None
-    scale, shift, gate = jnp.split(self.modulation(time), 3)
+    assert modulation is not None
+    scale, shift, gate = jnp.split(modulation, 3)
     return layers.rms_normalize(x) * (1 + scale) + shift, gate
 
 
@@ -116,7 +120,7 @@ class Blocks(nnx.Module):
     allowed: jax.Array,
     *,
     earlier: Cache | None = None,
-    time: jax.Array | None = None,
+    modulations: tuple[Any, Any] = (None, None),
   ) -> tuple[jax.Array, Cache, jax.Array]:
     """Runs one layer.
 
@@ -125,12 +129,12 @@ class Blocks(nnx.Module):
       positions: `[tokens]`.
       allowed: The attention mask, `[heads, tokens, keys]`.
       earlier: Keys and values that come before the tokens' own.
-      time: The conditioning of adaptive norms, `[width]`.
+      modulations: What `modulate` returns, if the norms are adaptive.
 
     Returns:
       The new `x`, all keys and values, and the attention weights.
     """
-    normed, gate = self.attention_norm(x, time)
+    normed, gate = self.attention_norm(x, modulations[0])
     query = self._project("query", "td,hdw->thw", normed)
     key, value = self._project("key_value", "td,ckdw->ctkw", normed)
     dtype = precision.read(self.key_value).dtype
@@ -144,7 +148,7 @@ class Blocks(nnx.Module):
     )
     x += gate * self._project("out", "thw,hwd->td", mixed)
 
-    normed, gate = self.mlp_norm(x, time)
+    normed, gate = self.mlp_norm(x, modulations[1])
     # Two products: a joint one would transpose the largest weight each call.
     switch, up = (
       self._project("gate_up", "td,df->tf", normed, i) for i in range(2)
@@ -152,6 +156,12 @@ class Blocks(nnx.Module):
     gated = layers.ACTIVATIONS[self.activation](switch) * up
     down = self._project("down", "tf,fd->td", gated)
     return x + gate * down, cache, weights
+
+  def modulate(self, conditioning: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns what one layer's adaptive norms take, given `[..., width]`."""
+    first, second = self.attention_norm, self.mlp_norm
+    assert isinstance(first, AdaptiveNorm) and isinstance(second, AdaptiveNorm)
+    return first.modulation(conditioning), second.modulation(conditioning)
 
   def _project(
     self, name: str, subscripts: str, x: jax.Array, part: Any = ...

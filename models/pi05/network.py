@@ -73,6 +73,20 @@ class Context(NamedTuple):
   roles: jax.Array
 
 
+class Moment(NamedTuple):
+  """All that the expert takes from one time of the flow.
+
+  Attributes:
+    time: From 1, which is noise, to 0.
+    conditioning: Its embedding, `[expert_width]`.
+    modulations: Those of the two norms, `[layers, 3 * expert_width]` each.
+  """
+
+  time: jax.Array
+  conditioning: jax.Array
+  modulations: tuple[jax.Array, jax.Array]
+
+
 class Network(nnx.Module):
   """The weights, and the forward pass for one example."""
 
@@ -137,11 +151,17 @@ class Network(nnx.Module):
       record["final"] = self.language_norm(last)[0]
     return Context(cache, roles), record
 
+  def moment(self, time: jax.Array) -> Moment:
+    """Computes what depends on the flow's time alone."""
+    conditioning = self._embed_time(time)
+    modulations = jax.lax.map(lambda it: it.modulate(conditioning), self.expert)
+    return Moment(time, conditioning, modulations)
+
   def velocity(
     self,
     context: Context,
     actions: jax.Array,
-    time: jax.Array,
+    moment: Moment,
     knockout: knockout_lib.Knockout,
     blocked_tokens: jax.Array | None,
     taps: policy.Taps,
@@ -152,33 +172,32 @@ class Network(nnx.Module):
     real = roles != tokens.Role.PADDING
     base = jnp.broadcast_to(real, (horizon, len(roles)))
     positions = (jnp.cumsum(real) - 1)[-horizon:]
-    conditioning = self._embed_time(time)
     if blocked_tokens is not None:
       chex.assert_shape(blocked_tokens, (None, len(roles), len(roles)))
       blocked_tokens = blocked_tokens[:, -horizon:]
 
     def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
-      block, cache, *blocked = parts
+      block, cache, modulations, *blocked = parts
       allowed = attention.mask(base, roles, *blocked)
       x, _, weights = block(
-        x, positions, allowed, earlier=cache, time=conditioning
+        x, positions, allowed, earlier=cache, modulations=modulations
       )
       seen = tapping.attention(taps, weights, actions=slice(None), words=None)
       return x, (x if taps.hidden else None, seen)
 
     first = self.action_in(actions)
+    by_layer = (self.expert, context.cache, moment.modulations)
     last, (hidden, record) = jax.lax.scan(
-      layer,
-      first,
-      (self.expert, context.cache, knockout.blocked, blocked_tokens),
+      layer, first, (*by_layer, knockout.blocked, blocked_tokens)
     )
-    final, _ = self.expert_norm(last, conditioning)
+    norm = self.expert_norm
+    final, _ = norm(last, norm.modulation(moment.conditioning))
     if taps.hidden:
       record |= {
         "hidden": jnp.concat([first[None], hidden]),
         "final": final,
-        "time": time,
-        "conditioning": conditioning,
+        "time": moment.time,
+        "conditioning": moment.conditioning,
         "noisy_actions": actions,
       }
     return self.action_out(final), record
@@ -196,13 +215,15 @@ class Network(nnx.Module):
     # Summed in float32, as openpi does: the embedding magnifies the rounding.
     times = np.cumsum([1] + [stride] * (FLOW_STEPS - 1), dtype=np.float32)
 
-    def euler(x: jax.Array, time: jax.Array) -> tuple[jax.Array, policy.Record]:
+    def euler(x: jax.Array, moment: Moment) -> tuple[jax.Array, policy.Record]:
       velocity, record = self.velocity(
-        context, x, time, knockout, blocked_tokens, taps
+        context, x, moment, knockout, blocked_tokens, taps
       )
       return x + stride * velocity, record
 
-    return jax.lax.scan(euler, noise, jnp.asarray(times))
+    # The norms hold a quarter of the expert's weights, which are read once.
+    moments = jax.vmap(self.moment)(jnp.asarray(times))
+    return jax.lax.scan(euler, noise, moments)
 
   def _embed_time(self, time: jax.Array) -> jax.Array:
     # In float32 and in openpi's order. Angles reach 1,570 radians, so exact

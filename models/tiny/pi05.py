@@ -131,7 +131,8 @@ class Family:
       # Beta(1.5, 1), which favours noisy times.
       time = jax.random.uniform(time_key) ** (1 / 1.5) * 0.999 + 0.001
       noisy = time * noise + (1 - time) * actions
-      velocity, _ = network.velocity(context, noisy, time, *given)
+      moment = network.moment(time)
+      velocity, _ = network.velocity(context, noisy, moment, *given)
       return jnp.mean((velocity - (noise - actions)) ** 2)
 
     total = jax.vmap(loss)(jax.random.split(key, _DRAWS)).sum()
