@@ -140,6 +140,24 @@ def test_a_run_resumes_until_its_code_or_its_flags_change(lab):
     run(replan_steps=1)
 
 
+@pytest.mark.parametrize("field", ["settings", "suite_settings"])
+def test_a_setting_that_is_dropped_or_added_is_a_change(field, tmp_path):
+  def run(folder, trials, **settings):
+    return sweep.run(
+      *(own.Policy(**{field: settings}), own.Suite()),
+      **{"conditions": ["baseline"], "trials": trials, "report": False},
+      output_dir=tmp_path / folder,
+    )
+
+  run("with", 1, gain=2)
+  with pytest.raises(errors.UserError, match="--gain is unset now and was 2"):
+    run("with", 2)
+  assert len(run("with", 2, gain=2).episodes) == 4
+  run("without", 1)
+  with pytest.raises(errors.UserError, match="--gain is 2 now and was unset"):
+    run("without", 2, gain=2)
+
+
 def test_trace_checks_and_opens_each_policy_once(lab, monkeypatch, capsys):
   panels, panel = [], witnesses.Panel
   monkeypatch.setattr(

@@ -127,7 +127,11 @@ def test_folders_merge_without_loss_or_double_counting(whole, apart, tmp_path):
       '"seed": 0, "renderer": "warp"',
       "--renderer",
     ),
-    (store.MANIFEST, '"max_steps": 17', '"max_steps": 5', "toy max_steps is 5"),
+    (store.MANIFEST, '"max_steps": 17', '"max_steps": 5', "--max_steps is 5"),
+    (
+      *(store.MANIFEST, '"max_steps": 17', '"max_steps": 17, "resize": "area"'),
+      "in toy than the folders before it: --resize is area now and was unset",
+    ),
     (
       store.MANIFEST,
       '"checkpoint_digest": "',

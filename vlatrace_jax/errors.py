@@ -22,16 +22,19 @@ def unknown(kind: str, value: object, choices: Iterable[str]) -> UserError:
 def changed_flags(
   stored: Mapping[str, object], wanted: Mapping[str, object]
 ) -> str:
-  """Says which settings, named as their flags, differ from the stored ones."""
+  """Says which settings differ, named as flags. One left out differs too."""
 
   def short(value: object) -> str:
+    if value is None:
+      return "unset"
     is_digest = isinstance(value, str) and len(value) == 64
     return f"content {str(value)[:12]}" if is_digest else str(value)
 
   return "; ".join(
-    f"--{flag} is {short(value)} now and was {short(stored.get(flag))}"
-    for flag, value in wanted.items()
-    if stored.get(flag) != value
+    f"--{flag} is {short(wanted.get(flag))} now and was "
+    f"{short(stored.get(flag))}"
+    for flag in {**wanted, **stored}
+    if stored.get(flag) != wanted.get(flag)
   )
 
 

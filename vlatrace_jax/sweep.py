@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 import contextlib
-import datetime
 import logging
 from typing import Any
 
@@ -25,7 +24,6 @@ from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runs import videos as videos_lib
 from vlatrace_jax.system import files
-from vlatrace_jax.system import host
 
 __all__ = ["Attention", "Results", "read", "run"]
 
@@ -126,25 +124,17 @@ def run(
       plan.check_fits(writer)
     job = job_lib.Job(plan, writer, videos, share)
     _announce(plan, job, first.description, share)
-    now = datetime.datetime.now(datetime.UTC)
-    run = {
-      "started": now.isoformat(timespec="seconds"),
-      "flags": dict(flags or {}),
-      "origins": plan.origins,
-      "versions": host.versions(),
-      "device": devices.kind(),
-      "devices": jax.local_device_count(),
-      "shard": str(share),
-      "policy_batch_size": first.batch_size,
-      "batch_size": None,  # Known, like the renderer, once a world is open.
-      "renderer": {},
-    }
     _ = plan.checkpoint_digest  # Other shards need not wait for the weights.
     with writer.turn():
       writer.join()
       if share.total > 1:  # Another may have begun since.
         plan.check_fits(writer)
-      plan.enter(writer, run)
+      plan.enter(
+        writer,
+        flags=dict(flags or {}),
+        shard=str(share),
+        policy_batch_size=first.batch_size,
+      )
       writer.manifest.labels = {}
       if labels is not None:
         file = files.user_path("--labels", labels)
@@ -188,8 +178,7 @@ def stored_settings(output_dir: files.PathLike) -> Mapping[str, Any]:
   """Returns what a folder's episodes ran with, for defaults to follow."""
   folder = files.user_path("--output_dir", output_dir)
   files.check_folder("--output_dir", folder)
-  record = store.read(folder)
-  return record.manifest.settings if record.entries else {}
+  return store.read_settings(folder)
 
 
 def _leave(

@@ -35,6 +35,10 @@ _TO_ACT = {
 _OPTIONAL = (policy_lib.PromptDropper, policy_lib.TokenPolicy)
 # A run folder keeps its own settings under these names.
 _RESERVED = ("family", "checkpoint", "seed", "physics", "max_steps", "env_seed")
+_RESERVED_IN_A_SUITE = (
+  *_RESERVED,
+  *("task_count", "task_names", "tasks", "published_rate", "caveats"),
+)
 _FAMILIES = "vlatrace_jax.models."
 
 
@@ -216,10 +220,11 @@ def _faults(policy: Any) -> Iterator[Problem]:
       "of (query, key) pairs of `tokens.Role` as its edges",
     ),
   }
-  for name in ("settings", "suite_settings"):
+  reserved = {"settings": _RESERVED, "suite_settings": _RESERVED_IN_A_SUITE}
+  for name, keys in reserved.items():
     rules[name] = (
-      _can_be_stored(getattr(described, name)),
-      f"a dict that JSON can hold, without the keys {', '.join(_RESERVED)}",
+      _can_be_stored(getattr(described, name), keys),
+      f"a dict that JSON can hold, without the keys {', '.join(keys)}",
     )
   for name, (sound, wanted) in rules.items():
     if not sound:
@@ -227,9 +232,9 @@ def _faults(policy: Any) -> Iterator[Problem]:
       yield Problem(f"policy.description.{name}", fault, f"Use {wanted}.")
 
 
-def _can_be_stored(settings: Any) -> bool:
+def _can_be_stored(settings: Any, reserved: tuple[str, ...]) -> bool:
   try:
-    return not _as_stored(settings).keys() & set(_RESERVED)
+    return not _as_stored(settings).keys() & set(reserved)
   except (TypeError, ValueError):
     return False
 

@@ -9,6 +9,7 @@ import shutil
 from typing import Any
 
 from vlatrace_jax import errors
+from vlatrace_jax.runs import entering
 from vlatrace_jax.runs import store
 from vlatrace_jax.system import files
 
@@ -72,17 +73,31 @@ def _joined(
   mine, its = (
     {"checkpoint": it.checkpoint_digest, **it.settings} for it in (ours, theirs)
   )
-  if changes := errors.changed_flags(mine, dict.fromkeys(mine) | its):
-    raise errors.UserError(
-      f"{source.folder} was run otherwise than the folders before it: "
-      f"{changes}. Compare them with `vlatrace report` instead."
+  _refuse_changes(mine, its, source)
+  for name in [it for it in ours.suites if it in theirs.suites]:
+    mine, its = (
+      entering.suite_settings(it.suites[name]) for it in (ours, theirs)
     )
+    _refuse_changes(mine, its, source, f" in {name}")
   for field in ("suites", "conditions", "edits"):
     _unite(getattr(ours, field), getattr(theirs, field), source, [])
   ours.runs += [run for run in theirs.runs if run not in ours.runs]
   ours.attention = ours.attention or theirs.attention
   ours.labels = ours.labels or theirs.labels
   return ours
+
+
+def _refuse_changes(
+  ours: Mapping[str, Any],
+  theirs: Mapping[str, Any],
+  source: store.Record,
+  scope: str = "",
+) -> None:
+  if changes := errors.changed_flags(ours, theirs):
+    raise errors.UserError(
+      f"{source.folder} was run otherwise{scope} than the folders before it: "
+      f"{changes}. Compare them with `vlatrace report` instead."
+    )
 
 
 def _unite(

@@ -12,9 +12,8 @@ from vlatrace_jax import errors
 from vlatrace_jax import policy
 from vlatrace_jax import rollout
 from vlatrace_jax.behaviour import editing
+from vlatrace_jax.runs import entering
 from vlatrace_jax.runs import store
-
-USUAL_RENDERER = "gl"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,13 +56,8 @@ class Part:
 
   def caveats(self, task: int) -> list[str]:
     """Returns why a task's results cannot be compared with published ones."""
-    found = list(self.suite.caveats(task))
-    if self.max_steps != self.suite.max_steps:
-      found.append(
-        f"episodes end after {self.max_steps} steps instead of "
-        f"{self.suite.max_steps}"
-      )
-    return found
+    cut = entering.step_caveats(self.max_steps, self.suite.max_steps)
+    return [*self.suite.caveats(task), *cut]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +88,7 @@ class Plan:
     first = self._described
     for name, other in self.policies.items():
       changes = errors.changed_flags(
-        self._shared(first), self._shared(other.description)
+        self._split(first)[0], self._split(other.description)[0]
       )
       if changes or other.description.stack != first.stack:
         raise errors.UserError(
@@ -105,7 +99,7 @@ class Plan:
   @property
   def settings(self) -> dict[str, Any]:
     """All that alters an episode in every suite, by the flag that sets it."""
-    return self._shared(self._described) | dict(self.own_settings)
+    return self._split(self._described)[0] | dict(self.own_settings)
 
   @property
   def origins(self) -> dict[str, str]:
@@ -131,23 +125,16 @@ class Plan:
 
   def suite_settings(self, part: Part) -> dict[str, Any]:
     """Returns all else that alters the episodes of one suite."""
-    described = self.policies[part.suite.name].description
-    shared = self._shared(described)
-    return {
-      "max_steps": part.max_steps,
-      "env_seed": part.suite.env_seed,
-      **{k: v for k, v in described.settings.items() if k not in shared},
-      **described.suite_settings,
-    }
+    _, own = self._split(self.policies[part.suite.name].description)
+    return {"max_steps": part.max_steps, "env_seed": part.suite.env_seed, **own}
 
   @property
   def _described(self) -> policy.Description:
     return self.policies[self.parts[0].suite.name].description
 
-  def _shared(self, described: policy.Description) -> dict[str, Any]:
-    own = () if self.pattern is None else ("tokenizer", "norm_stats")
-    settings = {"family": described.family, **described.settings}
-    return {name: it for name, it in settings.items() if name not in own}
+  def _split(self, described: policy.Description) -> tuple[dict, dict]:
+    several = self.pattern is not None
+    return entering.policy_settings(described, one_of_several=several)
 
   @functools.cached_property
   def distinct(self) -> dict[str, conditions_lib.Condition]:
@@ -200,94 +187,43 @@ class Plan:
 
   def check_fits(self, record: store.Record) -> None:
     """Refuses whatever would alter an episode that a folder holds."""
-    in_company = record.in_company
-    if not record.entries and not in_company:
-      return
-    manifest = record.manifest
-    usual = {"renderer": USUAL_RENDERER}  # It is not stored.
-    record.refuse_changes(usual | manifest.settings, usual | self.settings)
-    for label, digest in self.digests.items():
-      if manifest.conditions.get(label, digest) != digest:
+    self._intent.check_fits(record)
+    parts = {part.suite.name: part for part in self.parts}
+    starts = {key[1:]: entry.start for key, entry in record.entries.items()}
+    for (name, task, trial), start in starts.items():
+      part = parts.get(name)
+      if not part or task not in part.tasks or trial >= part.suite.trials(task):
+        continue
+      if start != part.suite.fingerprint(task, trial):
         raise errors.UserError(
-          f"{label} is not what it was in {record.folder}. Use the same "
-          "--checkpoint, --edits and --guide_checkpoint, or choose another "
-          "--output_dir."
+          f"Trial {trial} of {name} task {task} would not start as it did in "
+          f"{record.folder}: its scene or its recorded starts (--starts_dir) "
+          "have changed. Choose another --output_dir."
         )
-    for part in self.parts:
-      suite = part.suite
-      starts = {
-        (entry.task, entry.trial): entry.start
-        for entry in record.entries.values()
-        if entry.suite == suite.name
-      }
-      if starts or (in_company and suite.name in manifest.suites):
-        record.refuse_changes(
-          manifest.suites[suite.name],
-          self.suite_settings(part),
-          f" of {suite.name}",
-        )
-      for (task, trial), start in starts.items():
-        asked = task in part.tasks and trial < suite.trials(task)
-        if asked and start != suite.fingerprint(task, trial):
-          raise errors.UserError(
-            f"Trial {trial} of {suite.name} task {task} would not start as it "
-            f"did in {record.folder}: its scene or its recorded starts "
-            "(--starts_dir) have changed. Choose another --output_dir."
-          )
 
-  def enter(self, record: store.Record, run: Mapping[str, Any]) -> None:
+  def enter(self, record: store.Record, **run: Any) -> None:
     """Adds the plan to the manifest of a folder that it fits."""
-    digest, in_company = self.checkpoint_digest, record.in_company
-    if record.entries or in_company:
-      record.refuse_changes(
-        {"checkpoint": record.manifest.checkpoint_digest},
-        {"checkpoint": digest},
-      )
-    else:  # Nothing came of earlier plans.
-      record.manifest = store.Manifest(checkpoint_digest=digest)
-    manifest = record.manifest
-    manifest.settings = dict(self.settings)
-    manifest.conditions |= self.digests
-    manifest.attention = dict(self.attention) or manifest.attention
+    self._intent.enter(record, self.checkpoint_digest, **run)
     for digest, condition in self.distinct.items():
       for (name, task), it in self.edits.get(condition.edit or "", {}).items():
-        tasks = manifest.edits.setdefault(digest, {}).setdefault(name, {})
-        tasks[str(task)] = _edit_as_stored(it)
+        edits = record.manifest.edits.setdefault(digest, {})
+        edits.setdefault(name, {})[str(task)] = _edit_as_stored(it)
+
+  @functools.cached_property
+  def _intent(self) -> entering.Intent:
+    suites = {}
     for part in self.parts:
       name = part.suite.name
-      played = {key.task for key in record.entries if key.suite == name}
-      if in_company:  # The others may be about to play any task.
-        played = set(range(len(part.suite.tasks)))
-      caveats = {
-        caveat: played.intersection(tasks)
-        for caveat, tasks in manifest.suites.get(name, {})
-        .get("caveats", {})
-        .items()
-      }
-      for task in part.tasks:
-        for caveat in self.caveats(part, task):
-          caveats.setdefault(caveat, set()).add(task)
-      manifest.suites[name] = {
-        **manifest.suites.get(name, {}),
-        **self.suite_settings(part),
-        "task_count": len(part.suite.tasks),
-        "task_names": [task.name for task in part.suite.tasks],
-        "tasks": manifest.suites.get(name, {}).get("tasks", {})
-        | {str(task): _task_as_stored(part.suite, task) for task in part.tasks},
-        "published_rate": self.policies[name].description.published_rates.get(
-          name
-        ),
-        "caveats": {
-          text: sorted(tasks) for text, tasks in caveats.items() if tasks
-        },
-      }
-    manifest.runs.append(
-      {
-        **run,
-        "conditions": list(self.digests),
-        "tasks": {part.suite.name: list(part.tasks) for part in self.parts},
-        "trials": self.parts[0].trials,
-      }
+      suites[name] = entering.Suite(
+        self.suite_settings(part),
+        part.suite.tasks,
+        {task: _task_as_stored(part.suite, task) for task in part.tasks},
+        {task: self.caveats(part, task) for task in part.tasks},
+        self.policies[name].description.published_rates.get(name),
+      )
+    return entering.Intent(
+      *(self.settings, self.digests, suites, self.parts[0].trials),
+      *(self.attention, self.origins),
     )
 
   @contextlib.contextmanager
@@ -307,7 +243,8 @@ class Plan:
           if any(key.suite == name for key in writer.entries) or (
             "checkpoint" in stored and writer.in_company
           ):
-            writer.refuse_changes(stored, wanted, f" of {name}")
+            before = {"checkpoint": stored.get("checkpoint")}
+            writer.refuse_changes(before, wanted, f" of {name}")
           stored |= wanted
         writer.save_manifest()
       yield

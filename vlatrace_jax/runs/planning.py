@@ -18,6 +18,7 @@ from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.extending import policies as own_policies
 from vlatrace_jax.extending import suites as own_suites
+from vlatrace_jax.runs import entering
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.system import files
 
@@ -84,7 +85,7 @@ def prepare(
   catalog, meanings = _edits(request.edits, conditions, parts)
   guide = _guide_digest(request.guide, conditions, policies)
   settings = {"seed": int(request.seed), "physics": physics}
-  if request.renderer not in (None, plan_lib.USUAL_RENDERER):
+  if request.renderer not in (None, entering.USUAL_RENDERER):
     settings["renderer"] = request.renderer
   plan = plan_lib.Plan(
     parts,

@@ -146,15 +146,7 @@ class Writer(Record):
 
 def read(folder: pathlib.Path) -> Record:
   """Reads a folder, even while it is written. A new one reads as empty."""
-  names = (JOURNAL, EPISODES, SUMMARY, REPORT, *(f"{t}.csv" for t in TABLES))
-  # A writer makes the manifest first, so that is looked for last.
-  found = [name for name in names if (folder / name).exists()]
-  if not (folder / MANIFEST).exists():
-    if found:
-      raise errors.UserError(
-        f"{folder} holds {found[0]} but no {MANIFEST}, so it is no run of ours "
-        "and would be overwritten. Choose another --output_dir."
-      )
+  if not _is_begun(folder):
     return Record(folder, Manifest(), {})
   # In this order, a writer cannot get ahead of what has been read.
   published = _count_rows(folder / EPISODES)
@@ -167,6 +159,16 @@ def read(folder: pathlib.Path) -> Record:
       f"be lost. Restore {JOURNAL}, or choose another --output_dir."
     )
   return Record(folder, manifest, entries)
+
+
+def read_settings(folder: pathlib.Path) -> dict[str, Any]:
+  """Returns what a folder's episodes ran with, without reading them all."""
+  if _is_begun(folder) and (folder / JOURNAL).exists():
+    with (folder / JOURNAL).open("rb") as lines:
+      if any(line.strip() and line.endswith(b"\n") for line in lines):
+        return read_manifest(folder / MANIFEST).settings
+  read(folder)  # It refuses a damaged one.
+  return {}
 
 
 @contextlib.contextmanager
@@ -237,6 +239,21 @@ def read_journal(file: pathlib.Path, start: int = 0) -> dict[Key, Entry]:
         f"{EPISODES}; the next run plays the episode again."
       ) from None
   return entries
+
+
+def _is_begun(folder: pathlib.Path) -> bool:
+  """Returns whether a folder has a manifest, and refuses a foreign one."""
+  names = (JOURNAL, EPISODES, SUMMARY, REPORT, *(f"{t}.csv" for t in TABLES))
+  # A writer makes the manifest first, so that is looked for last.
+  found = [name for name in names if (folder / name).exists()]
+  if (folder / MANIFEST).exists():
+    return True
+  if found:
+    raise errors.UserError(
+      f"{folder} holds {found[0]} but no {MANIFEST}, so it is no run of ours "
+      "and would be overwritten. Choose another --output_dir."
+    )
+  return False
 
 
 def _count_rows(table: pathlib.Path) -> int:

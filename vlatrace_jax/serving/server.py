@@ -185,10 +185,15 @@ def vla_eval(
   errors.check_count("trials", trials, most=adapter.most_trials)
   actor, attention = _actor(adapter, options)
   with store.writing(folder) as writer, _server(actor, options) as server:
-    run = {"flags": dict(flags or {}), "trials": int(trials)}
-    digests = {it.label: it.digest({}) for it in chosen}
-    manifests.enter(writer, adapter, digests, tasks, options.seed, run)
-    writer.manifest.attention = attention or writer.manifest.attention
+    manifests.enter(
+      *(writer, adapter),
+      digests={it.label: it.digest({}) for it in chosen},
+      tasks=tasks,
+      trials=int(trials),
+      seed=options.seed,
+      attention=attention,
+      flags=flags or {},
+    )
     ledger = ledger_lib.Ledger(writer, adapter, chosen, attention)
     if ledger.missing():
       _warm_up(actor, adapter, chosen, bool(attention))
