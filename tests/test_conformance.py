@@ -227,6 +227,8 @@ def test_only_our_families_as_they_are_go_unchecked(policy, monkeypatch):
   for other in (patched, derived, Wrapper(policy)):
     assert not policies.is_built_in(other)
     assert policies.complete(other).digest != policy.digest
+  vouching = type("Vouching", (Wrapper,), {"digest": policy.digest})
+  assert policies.complete(vouching(policy)).digest == policy.digest
   with pytest.raises(errors.UserError, match="played in its place"):
     policies.complete(Wrapper(Rewrapper(policy)))
 
