@@ -8,10 +8,12 @@ import pytest
 from tests import toy
 from vlatrace_jax import knockout
 from vlatrace_jax import policy
+from vlatrace_jax import sweep
 from vlatrace_jax.experiments.benchmarks import cka_speed
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import full_size
 from vlatrace_jax.experiments.benchmarks import padding
+from vlatrace_jax.experiments.benchmarks import probes
 from vlatrace_jax.experiments.benchmarks import stages
 from vlatrace_jax.models.pi05 import network
 
@@ -76,6 +78,12 @@ def test_openpis_padding_costs_more_and_changes_no_action():
   padded, ours = padding.measure(toy.CONFIG, "float32").values()
   np.testing.assert_allclose(padded.actions, ours.actions, atol=1e-5)
   assert padded.flops > ours.flops
+
+
+def test_the_report_benchmarks_folder_reads_as_a_whole_run(tmp_path):
+  count = probes.invent_run(tmp_path, trials=1)
+  results = sweep.read(tmp_path)
+  assert len(results.episodes) == results.summary["episodes"].sum() == count
 
 
 def test_the_share_of_the_peak_counts_every_device(monkeypatch):

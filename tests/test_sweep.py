@@ -15,6 +15,7 @@ import pytest
 
 from tests import toy
 from vlatrace_jax import acting
+from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
 from vlatrace_jax.runs import store
@@ -289,6 +290,16 @@ def test_a_damaged_or_foreign_folder_is_left_alone(
   with pytest.raises(errors.UserError, match=message):
     run(policy, stored)
   assert contents(stored) == before
+
+
+def test_episodes_from_two_kinds_of_device_are_noted(
+  policy, stored, monkeypatch
+):
+  first = devices.kind()
+  monkeypatch.setattr(devices, "kind", lambda: "TPU v4")
+  assert "more than one" not in " ".join(run(policy, stored).notes)
+  notes = " ".join(run(policy, stored, trials=4).notes)
+  assert f"kind of device: {', '.join(sorted([first, 'TPU v4']))}." in notes
 
 
 def test_errors_are_not_failures(policy, tmp_path, monkeypatch):

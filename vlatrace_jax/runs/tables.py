@@ -229,7 +229,7 @@ def _mixed_setups(record: store.Record) -> list[str]:
   seen = collections.defaultdict(set)
   for entry in record.entries.values():
     run = record.manifest.runs[entry.run]
-    seen["kind of device"].add(run["device"])
+    seen["kind of device"].add(run.get("device", ""))
     seen["renderer"].add(run["renderer"].get("renderer", ""))
     for package in ("vlatrace-jax", "mujoco-core"):
       seen[f"version of {package}"].add(run["versions"].get(package, ""))
