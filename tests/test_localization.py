@@ -158,7 +158,7 @@ def test_sums_are_those_of_each_phases_own_objects():
   )
   inputs = actor.inputs(acting.Query("lift", None, None, None, None))
   scores = {"phase 1": [], "phase 2": [], "full": []}
-  for step in range(0, 20, 4):
+  for step in range(0, 20, 2):  # More than one block of replans.
     masks = rng.integers(0, 4, (2, 8, 8), np.uint8).repeat(8, 1).repeat(8, 2)
     masks[masks == 3] = 3 * (step != 12)  # The second object is hidden once.
     attention = rng.random((6, 128 + 32 + 4), np.float32)

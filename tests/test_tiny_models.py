@@ -20,6 +20,7 @@ from vlatrace_jax.envs.tabletop import blocks
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.models.tiny import folder as tiny_folder
+from vlatrace_jax.rollout import pipeline
 
 PLANTED = pathlib.Path(__file__).parent / "fixtures/training_v1/c2"
 PLANTED_LAYER = 3
@@ -109,6 +110,22 @@ def test_a_replan_interval_on_mjx_needs_nothing_from_the_device(pi05):
     return world.start_steps(chunks, np.full(52, 4))
 
   assert jax.eval_shape(interval, world.state).success.shape == (52,)
+
+
+def test_stepping_on_the_host_queues_nothing_behind_the_next_policy_call(
+  pi05, monkeypatch, tmp_path
+):
+  """Work on a device would have to send it a mask or an index."""
+  execute, stepped = pipeline._Pipeline._execute, []
+
+  def guarded(self, group, wait):
+    stepped.append(group[0].owner.direct)
+    with jax.transfer_guard_host_to_device("disallow"):
+      return execute(self, group, wait)
+
+  monkeypatch.setattr(pipeline._Pipeline, "_execute", guarded)
+  run(pi05, tmp_path, physics="mujoco", max_steps=8, report=False)
+  assert set(stepped) == {True}
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])

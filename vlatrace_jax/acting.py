@@ -145,11 +145,16 @@ class Actor:
 
   def start(self, queries: Sequence[Query]) -> Callable[[], list[np.ndarray]]:
     """Begins what `act` does, and returns a function that finishes it."""
-    wait = self._start(dict(enumerate(queries)), None)
-    return lambda: [
-      self.policy.to_env(chunk, query.state)
-      for chunk, query in zip(wait(), queries, strict=True)
-    ]
+    gather, tell_listeners = self._start(dict(enumerate(queries)), None)
+
+    def finish() -> list[np.ndarray]:
+      tell_listeners()
+      return [
+        self.policy.to_env(chunk, query.state)
+        for chunk, query in zip(gather(), queries, strict=True)
+      ]
+
+    return finish
 
   def takes_directly(self, image_size: int, slots: int) -> bool:
     """Returns whether a `DeviceEnv`'s pictures can go to `start_directly`."""
@@ -174,8 +179,15 @@ class Actor:
       was no query.
     """
     asked = np.isin(np.arange(len(images)), list(queries))
-    wait = self._start(queries, devices.split_rows(images))
-    return lambda: self._to_env(wait(), asked)
+    gather, tell_listeners = self._start(queries, devices.split_rows(images))
+    # A device works in order: later, this would queue behind the next group.
+    chunks = self._to_env(gather(), asked)
+
+    def finish() -> jax.Array:
+      tell_listeners()
+      return chunks
+
+    return finish
 
   def inputs(self, query: Query) -> policy_lib.Inputs:
     """Prepares a query. Pictures that are on the device stay there."""
@@ -209,8 +221,8 @@ class Actor:
 
   def _start(
     self, queries: Mapping[int, Query], images: Any
-  ) -> Callable[[], Any]:
-    """Dispatches every call, and returns what waits for normalized chunks."""
+  ) -> tuple[Callable[[], Any], Callable[[], None]]:
+    """Dispatches every call. Returns what gathers chunks, and attention."""
     spells = isinstance(self.policy, policy_lib.TokenPolicy)
     replicas = {slot: query.replica for slot, query in queries.items()}
     plain, watched = {}, {}
@@ -249,17 +261,19 @@ class Actor:
       else:
         unguided += start(other, other.program, free)
 
-    def wait() -> Any:
+    def tell_listeners() -> None:
       attention = batching.fetch([(rows, it) for rows, (_, it) in heard])
       for slot, weights in attention.items():
         cast(Listener, queries[slot].listener)(watched[slot][0], weights)
+
+    def gather() -> Any:
       chunks = self._gather(calls, count, images is None)
       if not unguided:
         return chunks
       others = self._gather(unguided, count, images is None)
       return policy_lib.guide(chunks, others, strengths)
 
-    return wait
+    return gather, tell_listeners
 
   def _row(self, query: Query) -> tuple[Any, ...]:
     return self.inputs(query), query.knockout, query.moment

@@ -24,7 +24,7 @@ REGIONS = ("gripper", "arm", "object", "robot+object", "subgoal 1", "subgoal 2")
 METRICS = ("mass", "iou", "hit")
 MOMENTS = ("count", "sum", "squares", "chance")
 
-_PADDED_TO = 32  # Replans, so that few lengths are compiled.
+_BLOCK = 8  # Replans in one call, so that one length is compiled.
 _MOST_FRAMES = 100
 _CAMERA_ROLES = list(tokens.IMAGE - {tokens.Role.EMPTY_IMAGE})
 
@@ -165,11 +165,15 @@ class Recorder:
     counted = np.stack([early, ~early, early | ~early], axis=1)
     mean = maps[:, self._layers].mean(axis=1, keepdims=True)
     padded = [
-      np.pad(it, [(0, -len(at) % _PADDED_TO)] + [(0, 0)] * (it.ndim - 1))
+      np.pad(it, [(0, -len(at) % _BLOCK)] + [(0, 0)] * (it.ndim - 1))
       for it in (np.concatenate([maps, mean], axis=1), regions, counted)
     ]
+    blocks = [
+      _sums(*(it[first : first + _BLOCK] for it in padded))
+      for first in range(0, len(at), _BLOCK)
+    ]
     return {
-      "sums": np.asarray(_sums(*padded)),
+      "sums": np.sum(jax.device_get(blocks), axis=0),
       "by_role": by_role.sum(axis=0),
       "replans": np.array(len(at)),
     }
@@ -263,10 +267,4 @@ def _sums(heatmaps: jax.Array, regions: jax.Array, counted: Any) -> jax.Array:
     sound = ~jnp.isnan(moments).any(axis=-1, keepdims=True)
     return jnp.where(sound & counts.reshape(-1, *[1] * 6), moments, 0)
 
-  def add(total: jax.Array, block: Any) -> tuple[jax.Array, None]:
-    return total + jax.vmap(of_replan)(*block).sum(axis=0), None
-
-  rows = (heatmaps, regions, counted)
-  blocks = jax.tree.map(lambda it: it.reshape(-1, 8, *it.shape[1:]), rows)
-  shape = jax.eval_shape(of_replan, *(it[0] for it in rows)).shape
-  return jax.lax.scan(add, jnp.zeros(shape, jnp.float32), blocks)[0]
+  return jax.vmap(of_replan)(heatmaps, regions, counted).sum(axis=0)

@@ -116,10 +116,7 @@ class Slots:
 
   def look(self, slots: Sequence[Slot]) -> Callable[[], Seen]:
     """Starts on some slots' pictures, and returns what waits for them."""
-    if not self.direct:
-      return self._observe(slots)
-    seen = self._look_on_device(slots)
-    return lambda: seen
+    return self._look_on_device(slots) if self.direct else self._observe(slots)
 
   def query(self, slot: Slot, seen: Seen) -> acting.Query:
     """Returns a slot's request, and shows it to those who watch the episode."""
@@ -164,6 +161,9 @@ class Slots:
 
   def execute(self, slots: Sequence[Slot], actions: Any) -> None:
     """Steps some slots to their next replan, given a chunk for every slot."""
+    if self.in_parts:
+      # The device is busy with the next group, and would get to these after it.
+      actions = np.asarray(actions)
     actions = actions[:, : self._actor.description.replan_steps]
     finite = actions.__array_namespace__().isfinite(actions).all(axis=(1, 2))
     counts = np.zeros(self.world.slots, np.int32)
@@ -208,11 +208,12 @@ class Slots:
   def _free_on(self, replica: int) -> list[int]:
     return self._free[replica if self.direct else 0]
 
-  def _look_on_device(self, slots: Sequence[Slot]) -> Seen:
+  def _look_on_device(self, slots: Sequence[Slot]) -> Callable[[], Seen]:
     world = cast(env.DeviceEnv, self.world)
     indices = [slot.index for slot in slots]
     if not any(slot.needs_masks for slot in slots):
-      return Seen(world.look(indices, self._cameras), None, None)
+      plain = world.look(indices, self._cameras)
+      return lambda: Seen(plain, None, None)
     images, masks = world.look_with_masks(indices, self._cameras)
     if any(slot.episode.condition.mask for slot in slots):
       covers = [masking.cover(None, world.instances)] * world.slots
@@ -221,7 +222,7 @@ class Slots:
       stacked = masking.Cover(*map(np.stack, zip(*covers, strict=True)))
       images = _mask_on_device(*devices.split_rows((images, masks)), stacked)
     heard = any(slot.episode.listener for slot in slots)
-    return Seen(images, np.asarray(masks) if heard else None, None)
+    return lambda: Seen(images, np.asarray(masks) if heard else None, None)
 
   def _observe(self, slots: Sequence[Slot]) -> Callable[[], Seen]:
     def at_once(*arguments: Any, masks: bool) -> Callable[[], env.Observation]:
