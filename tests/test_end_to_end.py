@@ -41,7 +41,7 @@ def knockout(program, checkpoint, flags):
   return [*program, "knockout", f"--checkpoint={checkpoint}", *known.split()]
 
 
-@pytest.mark.parametrize("physics", libero_files.ENGINES)
+@pytest.mark.parametrize("physics", libero_files.ENGINES_BUT_LENGTHY_WARP)
 def test_an_installed_sweep_compiles_nothing_for_more_conditions(
   checkpoint, tmp_path, physics
 ):
@@ -77,6 +77,7 @@ def test_an_installed_sweep_compiles_nothing_for_more_conditions(
   assert "<img" in (folder / store.REPORT).read_text()
 
 
+@pytest.mark.lengthy
 def test_a_killed_sweep_resumes_to_an_unbroken_ones_results(
   checkpoint, tmp_path
 ):

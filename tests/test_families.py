@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from scipy.spatial import transform
 
+from tests import cases
 from tests import families
 from tests import libero_files
 from tests import small_tokenizers
@@ -282,7 +283,7 @@ def test_the_absolute_controller_reaches_a_pose(physics):
 
 @libero_files.needed
 @pytest.mark.slow
-@pytest.mark.parametrize("name", families.WRITERS)
+@pytest.mark.parametrize("name", cases.lengthy_but(["xvla"], families.WRITERS))
 def test_the_command_sweeps_a_libero_task(folders, name, tmp_path):
   line = (
     f"knockout --checkpoint={folders[name]} --suite=libero_spatial --tasks=0 "

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests import cases
 from tests import libero_files
 from vlatrace_jax import envs
 from vlatrace_jax import errors
@@ -96,9 +97,7 @@ def test_an_angle_past_pi_keeps_its_axis():
 
 
 @libero_files.needed
-@pytest.mark.parametrize(
-  "name", [*SHIPPED, pytest.param("libero_90", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", [*SHIPPED, cases.lengthy("libero_90")])
 def test_every_task_builds_and_steps(name):
   suite = envs.load(name)
   for tasks in suite.group_by_scene(range(len(suite.tasks))):
@@ -157,7 +156,7 @@ def test_a_slot_depends_on_no_neighbour_and_no_earlier_episode(physics):
 
 
 @libero_files.needed
-@pytest.mark.parametrize("physics", libero_files.ENGINES)
+@pytest.mark.parametrize("physics", libero_files.ENGINES_BUT_LENGTHY_WARP)
 def test_goals_see_each_slots_own_fixtures(physics):
   suite = envs.load("libero_10")
   with opened(suite, [2], 3, physics) as world:
@@ -181,7 +180,7 @@ def test_goals_see_each_slots_own_fixtures(physics):
 @libero_files.needed
 @pytest.mark.parametrize("physics", [libero_files.WARP])
 @pytest.mark.parametrize(
-  "buffer", ["_CONTACTS_PER_SLOT", "_CONSTRAINTS_PER_SLOT"]
+  "buffer", ["_CONTACTS_PER_SLOT", cases.lengthy("_CONSTRAINTS_PER_SLOT")]
 )
 def test_a_full_buffer_is_an_error(monkeypatch, physics, buffer):
   monkeypatch.setattr(f"vlatrace_jax.envs.physics.warp_engine.{buffer}", 16)
@@ -247,6 +246,7 @@ def test_an_edited_checkout_is_not_comparable(tmp_path):
 
 @libero_files.needed
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_settle_reproduces_the_shipped_starts(tmp_path):
   line = "settle --suite=libero_10 --tasks=2 --trials=3"
   assert cli.main([*line.split(), f"--output_dir={tmp_path}"]) == 0

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 import pytest
 
+from tests import cases
 from tests import libero_files
 from tests.parity import reference
 from vlatrace_jax import envs
@@ -23,6 +24,14 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # They need a network or minutes, and have tests of their own.
 ONLY_PARSED = ("download", "settle", "train", "doctor", "benchmark", "serve")
+LENGTHY_PAGES = (
+  "trace",
+  "representations",
+  "checkpoints",
+  "tiny-models",
+  "devices",
+  "sweeps",
+)
 
 
 @pytest.fixture
@@ -95,22 +104,40 @@ def run_small(name, arguments, *more):
   assert cli.main([name, *arguments, *small, *more]) == 0, arguments
 
 
+def commands_in(block):
+  lines = re.findall(r"^vlatrace (.*?)(?: &&)?$", block, re.M)
+  return [(name, arguments) for name, *arguments in map(str.split, lines)]
+
+
+def blocks_of(file):
+  return re.findall(r"^```(\w+)\n(.*?)^```", file.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("file", PAGES, ids=lambda it: it.name)
+def test_a_pages_commands_parse_and_its_links_lead_somewhere(file):
+  for kind, block in blocks_of(file):
+    for command in commands_in(block) if kind == "sh" else []:
+      parsed(*command)
+  for link in re.findall(r"\]\((?!http)([^)#]+)", file.read_text()):
+    assert (file.parent / link).exists(), link
+
+
 @pytest.mark.slow
 @libero_files.needed
-@pytest.mark.parametrize("file", PAGES, ids=lambda it: it.name)
+@pytest.mark.parametrize(
+  "file",
+  [cases.lengthy(it) if it.stem in LENGTHY_PAGES else it for it in PAGES],
+  ids=lambda it: it.name,
+)
 def test_a_pages_commands_and_examples_run(file, workplace):
-  text = file.read_text()
-  for kind, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
+  for kind, block in blocks_of(file):
     if kind == "csv" and block.startswith("id,"):
       pathlib.Path("edits.csv").write_text(block)
     elif kind == "python":
       exec(block, {})
     elif kind == "sh":
-      for line in re.findall(r"^vlatrace (.*?)(?: &&)?$", block, re.M):
-        name, *arguments = line.split()
-        run_small(name, arguments)
-  for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-    assert (file.parent / link).exists(), link
+      for command in commands_in(block):
+        run_small(*command)
 
 
 def test_the_localization_example():
@@ -122,7 +149,13 @@ def test_the_localization_example():
 @pytest.mark.slow
 @libero_files.needed
 @pytest.mark.parametrize(
-  "name", ["cka", "knockout", "localize", "mask", "edit", "counterfactual"]
+  "name",
+  [
+    "cka",
+    "edit",
+    "counterfactual",
+    *map(cases.lengthy, ["knockout", "localize", "mask"]),
+  ],
 )
 def test_the_papers_flagfiles_run(name, workplace):
   files = sorted(flagfile.SHIPPED.glob("*.flags"))

@@ -37,6 +37,7 @@ def frames():
   return chosen
 
 
+@pytest.mark.lengthy
 def test_masks_agree_with_mujocos_renderer(frames):
   try:
     pool.find_backend(pool.requested_backend())

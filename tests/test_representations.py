@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 import pytest
 
+from tests import cases
 from tests import families
 from tests import toy
 from vlatrace_jax import cka
@@ -61,7 +62,9 @@ def opened(monkeypatch, no_figures):
   return found
 
 
-@pytest.mark.parametrize("family", ["pi05", *families.WRITERS])
+@pytest.mark.parametrize(
+  "family", ["pi05", *cases.lengthy_but(["openvla"], families.WRITERS)]
+)
 def test_views_are_means_of_real_tokens_in_any_batch(family, tmp_path):
   write = families.WRITERS.get(family, toy.write_checkpoint)
   folder = write(tmp_path / "step")

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests import cases
 from tests import families
 from vlatrace_jax import acting
 from vlatrace_jax import conditions
@@ -24,7 +25,13 @@ FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 LABELS = ("gen_no_image@1w1", "prefill@0w1", "gen_no_text@2w3h1")
 
 
-@pytest.fixture(scope="module", params=["pi05", *families.WRITERS])
+@pytest.fixture(
+  scope="module",
+  params=[
+    "pi05",
+    *cases.lengthy_but(["openvla", "openvla_oft"], families.WRITERS),
+  ],
+)
 def family(request, policy, tmp_path_factory):
   if request.param != "pi05":
     folder = tmp_path_factory.mktemp("family") / "step"

@@ -73,6 +73,7 @@ def decided(rng, rates):
   return np.flatnonzero(run_lib.Run(record).paired["decided"]).tolist()
 
 
+@pytest.mark.lengthy
 def test_no_effect_is_seldom_reported_and_a_planted_one_mostly():
   rng = np.random.default_rng(0)
   false = np.mean([bool(decided(rng, [0.9] * 18)) for _ in range(150)])

@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 import pytest
 
+from tests import cases
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax.envs.tabletop import arm
@@ -129,7 +130,7 @@ def test_kinematics_agree_with_mujoco():
     np.testing.assert_allclose(arm.pose(data.qpos), wanted, atol=1e-9)
 
 
-@pytest.mark.parametrize("physics", ENGINES)
+@pytest.mark.parametrize("physics", ["mujoco", cases.lengthy("mjx")])
 def test_the_expert_solves_every_task_without_teleporting(physics):
   ended, path = play(world_of(TASKS, physics), 55)
   assert ended.min() > 8
@@ -214,7 +215,7 @@ def test_each_value_of_an_action_does_what_it_says(physics):
   np.testing.assert_allclose(change, expected, rtol=0.25, atol=0.003)
 
 
-@pytest.mark.parametrize("physics", ENGINES)
+@pytest.mark.parametrize("physics", ["mujoco", cases.lengthy("mjx")])
 def test_wild_actions_break_nothing(physics):
   world, rng = world_of(TASKS, physics), np.random.RandomState(0)
   for _ in range(15):

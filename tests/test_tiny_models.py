@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests import cases
 from vlatrace_jax import acting
 from vlatrace_jax import envs
 from vlatrace_jax import errors
@@ -64,7 +65,9 @@ def test_what_is_shipped():
     assert stages[-1].description.suites == catalog.FINE_TUNING
 
 
-@pytest.mark.parametrize("name", tiny_folder.BUILT_IN)
+@pytest.mark.parametrize(
+  "name", cases.lengthy_but(["pi05-tiny"], tiny_folder.BUILT_IN)
+)
 def test_on_the_device_it_acts_as_on_the_host(name):
   policy = models.load(name)
   actor, cameras = acting.Actor(policy), policy.description.cameras

@@ -53,6 +53,7 @@ def test_each_stage_starts_from_the_last(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_stopped_run_resumes_to_the_same_weights(
   tmp_path, monkeypatch, caplog
 ):

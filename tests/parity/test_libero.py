@@ -202,6 +202,7 @@ def is_red(rgb):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_settling_reaches_the_recorded_start(recording):
   suite, task, stored = recording.suite, recording.task, recording.stored
   rows = init_states.read(suite.init_file(task))[[stored["init_state_index"]]]

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
+from tests import cases
 from tests import libero_files
 from tests import scripted
 from tests import toy
@@ -51,7 +52,7 @@ def test_every_task_file_runs_or_names_the_asset_that_it_lacks(folder):
 )
 @pytest.mark.parametrize(
   ("thing", "expected"),
-  [("orange_juice_1", [1, 0, 1, 0]), ("milk_1", [0, 1, 0, 1])],
+  [cases.lengthy("orange_juice_1", [1, 0, 1, 0]), ("milk_1", [0, 1, 0, 1])],
 )
 def test_obeying_is_faithful_and_repeating_is_biased(
   file, thing, expected, checkpoint, tmp_path, monkeypatch
