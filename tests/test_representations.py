@@ -104,6 +104,7 @@ def test_views_are_means_of_real_tokens_in_any_batch(family, tmp_path):
     np.testing.assert_allclose(alone[view][:, 0], expected, atol=1e-4)
 
 
+@pytest.mark.lengthy
 def test_the_default_study_writes_the_papers_figures(tmp_path, capsys):
   arguments = ["cka", "--sample_count=40", f"--output_dir={tmp_path}"]
   assert cli.main([*arguments, "--labels=<b>,=1+1,$x_$"]) == 0

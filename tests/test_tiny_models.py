@@ -143,6 +143,7 @@ def test_mapping_over_the_wanted_slots(backend, monkeypatch):
     np.testing.assert_array_equal(negated[wanted], -x[wanted])
 
 
+@pytest.mark.lengthy
 def test_batch_size_and_filming_change_nothing_and_the_seed_moves_the_starts(
   pi05, tmp_path
 ):

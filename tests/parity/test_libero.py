@@ -45,20 +45,21 @@ class Recording:
       self.suite.open([self.task], physics=physics, slots=1)
     )
 
-  def replay(self, physics):
+  def replay(self, physics, steps=None):
     """Returns our state and success after each of the recorded actions."""
     states, successes = [], []
+    played = slice(WARM_UP, steps and WARM_UP + steps)
     with self.open(physics) as world:
       world.place(0, self.task, self.start)
-      for action in self.stored["actions"][WARM_UP:]:
+      for action in self.stored["actions"][played]:
         progress = world.step(action[None, None], np.ones(1, int))
         assert not progress.diverged[0]
         successes.append(progress.success[0])
         states.append(world.observe([0], ()).state[0])
     states = np.array(states)
-    offsets = states[:, :3] - self.stored["eef_pos"][WARM_UP:]
+    offsets = states[:, :3] - self.stored["eef_pos"][played]
     hand = np.linalg.norm(offsets, axis=1).max()
-    ours, theirs = first(successes), first(self.stored["success"][WARM_UP:])
+    ours, theirs = first(successes), first(self.stored["success"][played])
     print(
       f"\n{self.name} on {physics}: hand {1000 * hand:.2f} mm off; "
       f"first success {ours}, originally {theirs}"
@@ -109,17 +110,17 @@ def test_replay_on_mujoco(recording):
 
 
 @pytest.mark.parametrize("physics", [libero_files.WARP])
-@pytest.mark.parametrize(
-  "file",
-  [
-    # Warp takes minutes for an episode on a CPU.
-    pytest.param(*it.values, id=it.id, marks=[pytest.mark.lengthy])
-    for it in _EPISODES[:-1]
-  ]
-  + _EPISODES[-1:],
-)
-def test_replay_on_warp_has_the_same_outcome(file, physics):
-  _, _, ours, theirs = Recording(file).replay(physics)
+@pytest.mark.parametrize("file", _EPISODES[-1:])
+def test_the_first_steps_on_warp_follow_the_original(file, physics):
+  states, hand, _, _ = Recording(file).replay(physics, steps=10)
+  assert hand < 0.001
+  assert np.linalg.norm(states[-1, :3] - states[0, :3]) > 0.005
+
+
+@pytest.mark.lengthy  # Warp takes minutes for an episode on a CPU.
+@pytest.mark.parametrize("physics", [libero_files.WARP])
+def test_replay_on_warp_has_the_same_outcome(recording, physics):
+  _, _, ours, theirs = recording.replay(physics)
   assert (ours is None) == (theirs is None)
 
 

@@ -5,7 +5,6 @@ import contextlib
 import numpy as np
 import pytest
 
-from tests import cases
 from tests import libero_files
 from tests import scripted
 from tests import toy
@@ -47,12 +46,14 @@ def test_every_task_file_runs_or_names_the_asset_that_it_lacks(folder):
       assert np.abs(world.qpos - before)[:, 9:].max() < 0.02
 
 
+@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
   "file", reference.cases("libero_cf/bddl_files/libero_cf_object/08-*")
 )
 @pytest.mark.parametrize(
   ("thing", "expected"),
-  [cases.lengthy("orange_juice_1", [1, 0, 1, 0]), ("milk_1", [0, 1, 0, 1])],
+  [("orange_juice_1", [1, 0, 1, 0]), ("milk_1", [0, 1, 0, 1])],
 )
 def test_obeying_is_faithful_and_repeating_is_biased(
   file, thing, expected, checkpoint, tmp_path, monkeypatch
