@@ -1,6 +1,6 @@
 """Measures speed and memory, as ratios to other ways of doing the same work.
 
-The default parts take about 25 minutes and 16 GB on two cores.
+The default parts take up to an hour and 16 GB on two cores.
 Without --checkpoint, the LIBERO part runs a small π0.5 with random weights.
 """
 
