@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests import cases
 from tests import installing
 
 
@@ -17,7 +18,7 @@ from tests import installing
   "chosen",
   [
     pytest.param("kornblith or manuals or jackknife", id="some"),
-    pytest.param("", id="all", marks=pytest.mark.lengthy),
+    cases.lengthy("", id="all"),
   ],
 )
 def test_the_kernels_tests_pass_on_jax_0_5(chosen, tmp_path):

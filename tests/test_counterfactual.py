@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 import pytest
 
+from tests import cases
 from tests import families
 from tests import scripted
 from tests import toy
@@ -58,7 +59,7 @@ def scores(results):
   "physics",
   [
     "mujoco",
-    pytest.param("mjx", marks=[pytest.mark.slow, pytest.mark.lengthy]),
+    cases.lengthy("mjx"),
   ],
 )
 def test_obeying_is_faithful_and_repeating_is_biased(
