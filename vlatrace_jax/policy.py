@@ -9,7 +9,7 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
-from vlatrace_jax import tokens
+from vlatrace_jax import sites as sites_lib
 from vlatrace_jax.behaviour import patches as patches_lib
 
 
@@ -43,6 +43,7 @@ class Description:
       generation knockouts can share its context.
     pictures_bypass_attention: Whether pictures also reach the actions by a way
       that no knockout can block, such as FiLM.
+    sites: Those of `sites.ALL` that `encode` and `decode` can capture and edit.
   """
 
   family: str
@@ -65,27 +66,10 @@ class Description:
   action_values: int | None = None
   actions_after_prefix: bool = False
   pictures_bypass_attention: bool = False
+  sites: tuple[str, ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class Taps:
-  """A static request for what to record. Recording never changes actions.
-
-  Attributes:
-    hidden: Every token's state before the first layer and after each.
-    attention: The action queries' weights, averaged over heads.
-    pooled: Sets of roles. `encode` averages the states of each, at the same
-      places as `hidden`: `[layers + 1, sets, width]`.
-    word_attention: In `encode`, the weights of the prompt's slots, averaged
-      over heads: `[layers, text, keys]`.
-    heads: Those to average over, if not all.
-  """
-
-  hidden: bool = False
-  attention: bool = False
-  pooled: tuple[frozenset[tokens.Role], ...] = ()
-  word_attention: bool = False
-  heads: tuple[int, ...] = ()
+Taps = sites_lib.Taps
 
 
 class Inputs(NamedTuple):
@@ -156,6 +140,57 @@ class Policy(Protocol):
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Turns a normalized chunk into the simulator's actions, on the host."""
+
+
+def encode(
+  policy: Policy, weights: Any, inputs: Inputs, hooks: sites_lib.Hooks
+) -> tuple[Any, Record]:
+  """Calls any policy's `encode` with hooks, and refuses sites that it lacks."""
+  if policy.description.stack.encoder is not None:
+    hooks = hooks.replace(blocked_tokens=hooks.encoder_blocked_tokens)
+  keywords = _keywords(policy, hooks)
+  return policy.encode(weights, inputs, hooks.knockout, **keywords)
+
+
+def decode(
+  policy: Policy,
+  weights: Any,
+  context: Any,
+  noise: jax.Array,
+  hooks: sites_lib.Hooks,
+) -> tuple[jax.Array, Record]:
+  """Calls any policy's `decode` with the hooks that `encode` was given."""
+  keywords = _keywords(policy, hooks)
+  return policy.decode(weights, context, noise, hooks.knockout, **keywords)
+
+
+def decode_guided(
+  policy: Any,
+  weights: tuple[Any, Any],
+  contexts: tuple[Any, Any],
+  hooks: sites_lib.Hooks,
+  strength: jax.Array,
+) -> jax.Array:
+  """Calls a `TokenPolicy`'s `decode_guided`, which records nothing."""
+  keywords = _keywords(policy, hooks.without_recording())
+  return policy.decode_guided(
+    weights, contexts, hooks.knockout, strength, **keywords
+  )
+
+
+def _keywords(policy: Policy, hooks: sites_lib.Hooks) -> dict[str, Any]:
+  """Returns only the keywords in use, since a user's policy may take none."""
+  sites_lib.check(hooks.sites, policy.description.sites)
+  keywords: dict[str, Any] = {}
+  if hooks.blocked_tokens is not None:
+    keywords["blocked_tokens"] = hooks.blocked_tokens
+  if hooks.edits:
+    keywords["edits"] = hooks.edits
+  if hooks.capture:
+    keywords["capture"] = hooks.capture
+  if hooks.taps != sites_lib.NO_TAPS:
+    keywords["taps"] = hooks.taps
+  return keywords
 
 
 class DirectPolicy(Policy, Protocol):
