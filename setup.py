@@ -25,9 +25,10 @@ setuptools.setup(
   include_package_data=False,
   package_data={
     "vlatrace_jax": ["py.typed"],
-    "vlatrace_jax.behaviour": ["*.csv"],
+    "vlatrace_jax.interventions": ["*.csv"],
     "vlatrace_jax.experiments": ["flagfiles/*.flags"],
-    "vlatrace_jax.report": ["*.csv", "*.html"],
+    "vlatrace_jax.probes": ["*.csv"],
+    "vlatrace_jax.report": ["*.html"],
     "vlatrace_jax.models.tiny": ["data/*/*/*"],
     "vlatrace_jax.envs.libero": [
       "data/*.json",

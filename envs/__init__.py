@@ -51,12 +51,12 @@ def load(
   from vlatrace_jax import errors
   from vlatrace_jax.envs.libero import catalog as libero_catalog
   from vlatrace_jax.envs.tabletop import catalog as tabletop_catalog
-  from vlatrace_jax.extending import factories
+  from vlatrace_jax.plugins import factories
   from vlatrace_jax.system import files
 
   name = os.fspath(given.pop("suite"))
   if factories.is_factory(suite):
-    from vlatrace_jax.extending import suites
+    from vlatrace_jax.plugins import suites
 
     return suites.complete(factories.call("--suite", name, given), name, given)
   env_seed = 7 if env_seed is None else env_seed

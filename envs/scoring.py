@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 
 
 class Score(NamedTuple):
@@ -16,7 +16,7 @@ class Score(NamedTuple):
     touched: The step after which the gripper first touched each thing, or 0.
     reached: Whether each goal has held.
     wanted: Which of those places hold a goal at all.
-    first_ends: As `briefs.Brief.first_goal_ends`.
+    first_ends: As `task.TaskSpec.first_goal_ends`.
   """
 
   steps: Any
@@ -26,7 +26,9 @@ class Score(NamedTuple):
   first_ends: Any
 
 
-def start(played: Sequence[briefs.Brief], things: int, goals: int) -> Score:
+def start(
+  played: Sequence[task_lib.TaskSpec], things: int, goals: int
+) -> Score:
   """Returns the score of episodes that have not begun."""
   return Score(
     steps=np.zeros(len(played), np.int32),
@@ -65,8 +67,8 @@ def update(
 
 
 def verdict(
-  score: Score, slot: int, brief: briefs.Brief, things: Sequence[str]
-) -> briefs.Verdict:
+  score: Score, slot: int, brief: task_lib.TaskSpec, things: Sequence[str]
+) -> task_lib.Verdict:
   """Reads one slot of a score that is on the host."""
   reached = [
     goal
@@ -74,8 +76,8 @@ def verdict(
     if held
   ]
   touched = sorted(zip(score.touched[slot].tolist(), things, strict=True))
-  return briefs.Verdict(
-    success=any(goal.label == briefs.FAITHFUL for goal in reached),
+  return task_lib.Verdict(
+    success=any(goal.label == task_lib.FAITHFUL for goal in reached),
     reached=[goal.name for goal in reached],
     touched={name: step for step, name in touched if step},
   )

@@ -21,8 +21,8 @@ from vlatrace_jax.experiments import common_flags
 from vlatrace_jax.system import files
 
 if TYPE_CHECKING:
-  from vlatrace_jax.representations import samples as samples_lib
-  from vlatrace_jax.representations import study
+  from vlatrace_jax.probes.representations import samples as samples_lib
+  from vlatrace_jax.probes.representations import study
 
 _TABLETOP = "tabletop"
 
@@ -47,10 +47,10 @@ def run(
 ) -> study.Results:
   """Does what `vlatrace cka` does. The arguments are its flags."""
   given = {name: _plain(it) for name, it in locals().items()}
-  from vlatrace_jax.models import lineup
-  from vlatrace_jax.representations import folder as folder_lib
-  from vlatrace_jax.representations import samples as samples_lib
-  from vlatrace_jax.representations import study
+  from vlatrace_jax.probes.representations import checkpoint_list
+  from vlatrace_jax.probes.representations import folder as folder_lib
+  from vlatrace_jax.probes.representations import samples as samples_lib
+  from vlatrace_jax.probes.representations import study
 
   for flag in ("checkpoint", "samples", "labels"):
     if isinstance(given[flag], str) or given[flag] == []:
@@ -66,7 +66,7 @@ def run(
     "tokenizer": tokenizer,
     "base_checkpoint": base_checkpoint,
   }
-  members = lineup.members(checkpoint, labels, known, typed)
+  members = checkpoint_list.members(checkpoint, labels, known, typed)
   if anchor is not None:
     names = [it.label for it in members]
     first = f"step {anchor}" if f"step {anchor}" in names else anchor
@@ -75,7 +75,7 @@ def run(
     anchor = first
 
   if samples is None and not all(it.is_bank for it in members):
-    if not all(map(lineup.is_small, members)):
+    if not all(map(checkpoint_list.is_small, members)):
       raise errors.UserError(f"--samples is required. {_SAMPLES}")
     samples = [_TABLETOP]
   if len(samples or ()) > 1 and any(it.is_bank for it in members):
@@ -110,8 +110,8 @@ def _read(
   """Returns a source's name and its samples."""
   from vlatrace_jax.envs.libero import catalog as libero
   from vlatrace_jax.envs.tabletop import catalog as tabletop
-  from vlatrace_jax.representations import sample_files
-  from vlatrace_jax.representations import samples as samples_lib
+  from vlatrace_jax.probes.representations import sample_files
+  from vlatrace_jax.probes.representations import samples as samples_lib
 
   worlds = [_TABLETOP, *tabletop.SUITES, *libero.MAX_STEPS]
   path = files.user_path("--samples", source)
@@ -187,8 +187,8 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _main(values: flags.FlagValues) -> int:
+  from vlatrace_jax.probes.representations import sections
   from vlatrace_jax.report import page
-  from vlatrace_jax.representations import sections
   from vlatrace_jax.system import compilation
 
   compilation.keep_programs()

@@ -108,7 +108,7 @@ def load_policy(
   values: flags.FlagValues, other: str | None = None, **defaults: object
 ) -> policy.Policy:
   """Opens the checkpoint or an `other`, with `defaults` for missing flags."""
-  from vlatrace_jax.extending import factories
+  from vlatrace_jax.plugins import factories
 
   given = {
     n: values[n].value for n in _POLICY_FLAGS if values[n].value is not None
@@ -172,7 +172,7 @@ def load_suites(
   values: flags.FlagValues, names: Sequence[str], usual_env_seed: int = 7
 ) -> list[env.Suite]:
   """Opens each named suite once."""
-  from vlatrace_jax.extending import factories
+  from vlatrace_jax.plugins import factories
 
   places = ("libero_root", "robosuite_root", "libero_cf_root", "starts_dir")
   given = {it: values[it].value for it in places if it in values}

@@ -85,7 +85,7 @@ def _refuse_idle_flags(values: flags.FlagValues) -> None:
 def _examine_own(values: flags.FlagValues) -> Iterator[checkup.Finding]:
   from vlatrace_jax import conformance
   from vlatrace_jax.experiments import checkup
-  from vlatrace_jax.extending import problems
+  from vlatrace_jax.plugins import problems
   from vlatrace_jax.system import compilation
 
   compilation.keep_programs()

@@ -26,7 +26,7 @@ def listed(
   values: flags.FlagValues, suites: Sequence[env.Suite]
 ) -> tuple[list[str], list[int]]:
   """Returns a label for each edit of the chosen tasks, and those tasks."""
-  from vlatrace_jax.behaviour import editing
+  from vlatrace_jax.interventions import editing
   from vlatrace_jax.runs import planning
 
   wanted = common_flags.tasks(values)

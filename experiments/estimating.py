@@ -14,13 +14,13 @@ import jax
 import psutil
 import tqdm
 
-from vlatrace_jax import acting
-from vlatrace_jax import rollout
 from vlatrace_jax.experiments import command
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
-from vlatrace_jax.runs import shards
-from vlatrace_jax.runs import store
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import rollout
+from vlatrace_jax.storage import shards
+from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
 
 if TYPE_CHECKING:

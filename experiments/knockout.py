@@ -30,7 +30,7 @@ def _define(values: flags.FlagValues) -> None:
 def _main(values: flags.FlagValues) -> int:
   conditions, typed = values.conditions, command.typed(values)
   if values.ranking:
-    from vlatrace_jax.screening import screen
+    from vlatrace_jax.probes.screening import screen
 
     extra = typed.get("conditions", [])
     conditions = ["baseline", *screen.top(values.ranking, values.top), *extra]

@@ -84,14 +84,14 @@ def run_earlier(
   """Records the same episodes of the earlier checkpoint, if there is one."""
   from vlatrace_jax import policy
   from vlatrace_jax import sweep
-  from vlatrace_jax.report import folders
+  from vlatrace_jax.probes import folders
 
   if checkpoint := earlier_checkpoint(values):
     earlier = sweeping.beside(values, checkpoint)
     folder = os.path.join(values.output_dir, folders.EARLIER)
     own = {"output_dir": folder, "videos": 0, "report": False}
     sweep.run(earlier, suites, **dict[str, Any](given, **own))
-    if not isinstance(earlier, policy.Pattern):
+    if not isinstance(earlier, policy.PerSuiteCheckpoint):
       earlier.release()
 
 

@@ -16,7 +16,7 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _main(values: flags.FlagValues) -> int:
-  from vlatrace_jax.behaviour import masking
+  from vlatrace_jax.interventions import masking
 
   results = sweeping.run(
     values,

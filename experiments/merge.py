@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 def run(*folders: files.PathLike, output_dir: files.PathLike) -> sweep.Results:
   """Does what `vlatrace merge` does, and returns all that the folder holds."""
-  from vlatrace_jax.report import folders as reporting
-  from vlatrace_jax.runs import merging
-  from vlatrace_jax.runs import store
+  from vlatrace_jax.probes import folders as reporting
   from vlatrace_jax.runs import tables
+  from vlatrace_jax.storage import merging
+  from vlatrace_jax.storage import store
 
   sources = [files.user_path("A folder", it) for it in folders]
   if not sources:

@@ -23,7 +23,7 @@ def run(
   labels: files.PathLike | None = None,
 ) -> tuple[pathlib.Path, list[str]]:
   """Does what `vlatrace report` does, and returns the page and its findings."""
-  from vlatrace_jax.report import folders as reporting
+  from vlatrace_jax.probes import folders as reporting
   from vlatrace_jax.report import page
 
   sources = [files.user_path("A folder", it) for it in folders]

@@ -53,9 +53,9 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _main(values: flags.FlagValues) -> int:
+  from vlatrace_jax.probes.screening import screen
+  from vlatrace_jax.probes.screening import sections
   from vlatrace_jax.report import page
-  from vlatrace_jax.screening import screen
-  from vlatrace_jax.screening import sections
   from vlatrace_jax.system import files
 
   names = sweeping.suite_names(values, small=["tabletop_goal"])

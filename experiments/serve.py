@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from vlatrace_jax import errors
-from vlatrace_jax.envs import remote
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
 from vlatrace_jax.experiments import localize
 from vlatrace_jax.experiments import sweeping
+from vlatrace_jax.serving import adapters
 
 if TYPE_CHECKING:
   from vlatrace_jax.serving import adapter as adapter_lib
@@ -46,7 +46,7 @@ _FLAGS = {
   "max_message_mb": (_COUNTS, 32, "The largest message that is read."),
   "suite": (
     *(_STRINGS, None),
-    f"One of {', '.join(remote.SUITES)}. With openpi, by default any of "
+    f"One of {', '.join(adapters.SUITES)}. With openpi, by default any of "
     "LIBERO's.",
   ),
   "conditions": (
@@ -110,9 +110,9 @@ def _main(values: flags.FlagValues) -> int:
   )
   sweeps = values.protocol == "vla-eval"
   stored = sweep.stored_settings(values.output_dir) if sweeps else {}
-  adapter = remote.adapt(
+  adapter = adapters.adapt(
     common_flags.load_policy(values, dtype=stored.get("dtype")),
-    values.suite or remote.ANY_LIBERO,
+    values.suite or adapters.ANY_LIBERO,
     max_steps=values.max_steps,
     env_seed=values.env_seed,
   )
@@ -133,8 +133,8 @@ def _check(values: flags.FlagValues) -> None:
   typed = command.typed(values)
   if values.protocol == "vla-eval":
     command.require(values, "suite", "output_dir")
-    if values.suite not in remote.SUITES:
-      raise errors.unknown("suite", values.suite, remote.SUITES)
+    if values.suite not in adapters.SUITES:
+      raise errors.unknown("suite", values.suite, adapters.SUITES)
   elif len(values.conditions) > 1:
     raise errors.UserError(
       "openpi's protocol has no episodes, so it serves one condition. Name "
@@ -154,8 +154,8 @@ def _check(values: flags.FlagValues) -> None:
   unused = [it for it in _OF_ATTENTION if it in typed]
   if unused and not values.record_attention:
     raise errors.UserError(f"--{unused[0]} needs --record_attention.")
-  suite = values.suite or remote.ANY_LIBERO
-  remote.check(suite, values.max_steps, values.env_seed)
+  suite = values.suite or adapters.ANY_LIBERO
+  adapters.check(suite, values.max_steps, values.env_seed)
   errors.check_count("port", values.port, least=0, most=65535)
   common_flags.tasks(values)
 

@@ -148,12 +148,12 @@ def load(
   """Opens the checkpoint, which may download gigabytes, after other checks."""
   tasks = common_flags.tasks(values)
 
-  from vlatrace_jax import conditions as conditions_lib
   from vlatrace_jax import policy as policy_lib
   from vlatrace_jax import sweep
+  from vlatrace_jax.interventions import conditions as conditions_lib
   from vlatrace_jax.runs import plan
   from vlatrace_jax.runs import planning
-  from vlatrace_jax.runs import shards
+  from vlatrace_jax.storage import shards
   from vlatrace_jax.system import compilation
 
   given = values.flag_values_dict()

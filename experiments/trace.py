@@ -89,8 +89,8 @@ def _define(values: flags.FlagValues) -> None:
 def _main(values: flags.FlagValues) -> int:
   from vlatrace_jax import sweep
   from vlatrace_jax.experiments import estimating
-  from vlatrace_jax.report import folders
-  from vlatrace_jax.runs import shards
+  from vlatrace_jax.probes import folders
+  from vlatrace_jax.storage import shards
 
   probes = values.probes or PROBES
   for probe in probes:
@@ -147,14 +147,14 @@ def _step(
 ) -> Step | None:
   from vlatrace_jax import env
   from vlatrace_jax import policy as policy_lib
-  from vlatrace_jax.behaviour import masking
+  from vlatrace_jax.interventions import masking
 
   described = policy_lib.for_suite(policy, suites[0].name).description
   bare = [it.name for it in suites if not isinstance(it, env.ProbedSuite)]
   if bare and probe in ("localize", "mask", "edit"):
     return _skip(values, probe, f"{bare[0]} is no `env.ProbedSuite`")
   if probe == "localize" and described.patches is None:
-    return _skip(values, probe, "the policy is no `policy.Watchable`")
+    return _skip(values, probe, "the policy is no `policy.RecordsAttention`")
   given = dict(arguments)
   if probe != "counterfactual":
     given |= {"guide": None, "labels": None}
@@ -184,9 +184,9 @@ def _step(
 
 
 def _stages(values: flags.FlagValues, policy: Any) -> list[str] | None:
-  from vlatrace_jax.extending import factories
   from vlatrace_jax.models import released
   from vlatrace_jax.models.tiny import folder
+  from vlatrace_jax.plugins import factories
 
   name = values.checkpoint or models.DEFAULT
   if not values.samples and any(map(factories.is_factory, values.suite or ())):

@@ -69,11 +69,11 @@ def _main(values: flags.FlagValues) -> int:
     given["steps"] = tuple(map(int, values.steps))
   settings = settings_lib.Settings(**given)
 
-  from vlatrace_jax.experiments.training import course
+  from vlatrace_jax.experiments.training import trainer
   from vlatrace_jax.system import compilation
 
   compilation.keep_programs()
-  print(f"Done. Use it as --checkpoint={course.train(settings, output_dir)}")
+  print(f"Done. Use it as --checkpoint={trainer.train(settings, output_dir)}")
   return 0
 
 

@@ -46,11 +46,15 @@ class Policy:
 
   def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the roles in `encode`, which are the first of `roles`."""
-    return cast(policy.Watchable, self).roles(inputs)
+    return cast(policy.RecordsAttention, self).roles(inputs)
+
+  def token_strings(self, token_ids: Sequence[int]) -> list[str]:
+    """Returns each token as a text."""
+    return [self._tokenizer.token_string(int(it)) for it in token_ids]
 
   def spell(self, token_ids: Sequence[int]) -> list[str]:
-    """Returns each token as a text."""
-    return [self._tokenizer.spell(int(it)) for it in token_ids]
+    """The name of `token_strings` in earlier releases."""
+    return self.token_strings(token_ids)
 
   def encode(
     self,

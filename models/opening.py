@@ -10,8 +10,6 @@ from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import policy
 from vlatrace_jax import precision
-from vlatrace_jax.extending import factories
-from vlatrace_jax.extending import policies
 from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models import released
 from vlatrace_jax.models import vlms
@@ -23,6 +21,8 @@ from vlatrace_jax.models.pi05 import lerobot_loading
 from vlatrace_jax.models.pi05 import loading as openpi_loading
 from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.models.xvla import loading as xvla_loading
+from vlatrace_jax.plugins import factories
+from vlatrace_jax.plugins import policies
 from vlatrace_jax.system import files
 
 # By `type` in lerobot's configs, and `model_type` in those of `transformers`.
@@ -39,7 +39,7 @@ _OTHERS = {"pi0": "π0", "pi0_fast": "π0-FAST", "pi0fast": "π0-FAST"}
 
 @dataclasses.dataclass(frozen=True)
 class OneForEachSuite:
-  """Implements `policy.Pattern` for a checkpoint with `{suite}` in its name."""
+  """A `policy.PerSuiteCheckpoint`, whose name has `{suite}` in it."""
 
   pattern: str
   arguments: Mapping[str, Any]

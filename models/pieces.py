@@ -67,7 +67,7 @@ def encode_parts(
   return encoded["ids"], roles
 
 
-def spell(processor: Processor, token_id: int) -> str:
+def token_string(processor: Processor, token_id: int) -> str:
   """Returns a piece as people can read it."""
   piece = processor.id_to_piece(token_id).replace("▁", " ").strip(" ")
   return {"\n": "\\n", "<0x0A>": "\\n", "": "(blank)"}.get(piece, piece)

@@ -5,15 +5,15 @@ import dataclasses
 import numpy as np
 
 from tests import torch_files
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models.checkpoints import random_shards
 from vlatrace_jax.models.openvla import oft
 from vlatrace_jax.models.openvla import stored
 from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.xvla import synthetic as xvla
+from vlatrace_jax.runtime import acting
 
 replace = dataclasses.replace
 
@@ -88,5 +88,5 @@ def query(policy, label="baseline", text="open the drawer", seed=0):
     rng.randint(0, 256, (len(described.cameras), 32, 32, 3), np.uint8),
     np.linspace(0, 1, 8),
     conditions.parse(label, described.stack).knockout,
-    acting.moment(0, "", 0, 0, 0),
+    acting.noise_seed(0, "", 0, 0, 0),
   )

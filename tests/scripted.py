@@ -4,7 +4,7 @@ import numpy as np
 
 from vlatrace_jax.envs.tabletop import expert
 from vlatrace_jax.envs.tabletop import goals
-from vlatrace_jax.rollout import pipeline
+from vlatrace_jax.runtime.rollout import pipeline
 
 
 def on_the_tabletop(monkeypatch, aim):

@@ -17,14 +17,14 @@ from tests import clients
 from tests import families
 from tests import own
 from tests import toy
-from vlatrace_jax import acting
 from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import sweep
-from vlatrace_jax.envs import remote
 from vlatrace_jax.experiments import flagfile
 from vlatrace_jax.models.openvla import bridge
 from vlatrace_jax.report import page
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server
 from vlatrace_jax.serving import wire
 from vlatrace_jax.tokens import Role
@@ -80,7 +80,7 @@ def six(rotation):
 @pytest.mark.parametrize(("family", "suite"), PAIRS)
 @pytest.mark.parametrize("close", [True, False])
 def test_a_close_command_narrows_the_fingers(policies, family, suite, close):
-  adapter = remote.adapt(policies[family], suite)
+  adapter = adapters.adapt(policies[family], suite)
   # What each model is trained to put out, before it is unnormalized.
   if family == "xvla":
     turn = [1, 0, 0, 0, 1, 0] if "libero" in suite else [1, 0, 0, 1, 0, 0]
@@ -105,13 +105,13 @@ def test_a_close_command_narrows_the_fingers(policies, family, suite, close):
 
 
 def test_calvins_moves_are_sent_in_metres_and_radians(policies):
-  sent = remote.adapt(policies["oft"], "calvin").command(np.ones(7), 0)
+  sent = adapters.adapt(policies["oft"], "calvin").command(np.ones(7), 0)
   np.testing.assert_allclose(sent, [0.02] * 3 + [0.05] * 3 + [1])
 
 
 def test_xvla_holding_still_asks_for_the_pose_that_it_has(policies):
   turn = Rotation.from_euler("xyz", angles := [3.0, -0.2, 1.5])
-  adapter = remote.adapt(policies["xvla"], "calvin")
+  adapter = adapters.adapt(policies["xvla"], "calvin")
   seen = fields(states=[0.1, 0.2, 0.3, *angles, 0.08, 1.0])
   state = adapter.state(seen, None)
   np.testing.assert_allclose(state, [0.1, 0.2, 0.3, *six(turn), 1] + [0] * 10)
@@ -120,7 +120,7 @@ def test_xvla_holding_still_asks_for_the_pose_that_it_has(policies):
   last = np.arange(20.0)
   assert adapter.state(seen, last).tolist() == [*range(10)] + [0] * 10
 
-  adapter = remote.adapt(policies["xvla"], "robotwin")
+  adapter = adapters.adapt(policies["xvla"], "robotwin")
   state = adapter.state(fields(poses=POSES), None)
   assert state[[9, 19]].tolist() == [-1, -1]
   np.testing.assert_allclose(adapter.command(state, 0), POSES)
@@ -129,7 +129,7 @@ def test_xvla_holding_still_asks_for_the_pose_that_it_has(policies):
   with pytest.raises(errors.UserError, match="takes joints only"):
     adapter.state(fields(joint_state=np.zeros(14)), None)
 
-  adapter = remote.adapt(policies["xvla"], "simpler_bridge")
+  adapter = adapters.adapt(policies["xvla"], "simpler_bridge")
   state = adapter.state(fields(states=POSES[:8]), None)
   np.testing.assert_allclose(
     adapter.command(state, 0), [0.1, 0.2, 0.3, 0, np.pi / 2, 0, 1]
@@ -141,7 +141,7 @@ def test_xvla_holding_still_asks_for_the_pose_that_it_has(policies):
 
 
 def test_openvla_follows_simplerenvs_wrapper(policies):
-  policy = remote.adapt(policies["openvla"], "simpler_bridge").policy
+  policy = adapters.adapt(policies["openvla"], "simpler_bridge").policy
   assert not policy.description.settings["center_crop"]
   assert policy.description.patches.crop == 1
   assert policies["openvla"].for_suite("calvin").description.patches.crop < 1
@@ -162,7 +162,7 @@ def test_openvla_follows_simplerenvs_wrapper(policies):
 
 
 def test_oft_takes_its_two_armed_constants(policies):
-  policy = remote.adapt(policies["two_arms"], "robotwin").policy
+  policy = adapters.adapt(policies["two_arms"], "robotwin").policy
   assert len(policy.description.cameras) == 3
   assert policy.description.replan_steps == 25
   chunk = np.array([[-1.0] * 7 + [1.0] * 7])
@@ -173,7 +173,7 @@ def test_oft_takes_its_two_armed_constants(policies):
   ("suite", "wrists"), [("simpler_bridge", 0), ("calvin", 1), ("robotwin", 2)]
 )
 def test_xvlas_views_are_named_as_what_they_are(policies, suite, wrists):
-  policy = remote.adapt(policies["xvla"], suite).policy
+  policy = adapters.adapt(policies["xvla"], suite).policy
   images = clients.pictures(0, 1 + wrists, (24, 32))
   inputs = policy.prepare("a", images, np.zeros(20))
   roles = policy.roles(inputs).tolist()
@@ -233,7 +233,7 @@ def test_rlinfs_calvin_recipe_reads_a_state_of_seven(checkpoint, tmp_path):
 @pytest.mark.lengthy
 @pytest.mark.parametrize(("family", "suite"), PAIRS[1:])
 def test_every_pair_is_served_as_in_process(policies, family, suite, tmp_path):
-  adapter = remote.adapt(policies[family], suite)
+  adapter = adapters.adapt(policies[family], suite)
   keys = [adapter.cameras[it] for it in adapter.policy.description.cameras]
   seen = clients.observation(keys, 0, (24, 32), masks=True, poses=POSES)
   seen["joint_state"] = np.linspace(0, 1, 14)
@@ -247,7 +247,7 @@ def test_every_pair_is_served_as_in_process(policies, family, suite, tmp_path):
     instruction=start.instruction or "open the drawer",
     images=np.stack([*seen["images"].values()]),
     state=adapter.state(fields(**seen), None),
-    moment=acting.moment(0, suite, 0, start.draw, 0),
+    noise_seed=acting.noise_seed(0, suite, 0, start.draw, 0),
   )
   (chunk,) = acting.Actor(adapter.policy).act([query])
   expected = adapter.command(chunk[0], 0)
@@ -287,7 +287,7 @@ def drawn(monkeypatch):
 
 def serve(suite, folder, max_steps, **sweeping):
   policy = _Wide(14 if suite == "robotwin" else 7)
-  adapter = remote.adapt(policy, suite, max_steps=max_steps)
+  adapter = adapters.adapt(policy, suite, max_steps=max_steps)
   return server.vla_eval(adapter, clients.LOCAL, output_dir=folder, **sweeping)
 
 
@@ -324,7 +324,7 @@ def test_calvin_reports_its_chain_lengths(tmp_path, drawn):
 
 
 def test_a_chain_without_names_still_has_a_length(policy):
-  adapter = remote.adapt(policy, "calvin")
+  adapter = adapters.adapt(policy, "calvin")
   start = adapter.identify(fields(seq_idx=7))
   two = fields(success=False, completed_subtasks=2)
   assert adapter.reached(start, two) == ["subtask 1", "subtask 2"]
@@ -338,7 +338,7 @@ def test_simplerenv_gives_table_11(tmp_path, drawn):
   with serve("simpler_bridge", tmp_path, 1, conditions=labels, trials=1) as it:
     client = clients.VlaEval(it)
     for label in labels:
-      for task in remote.adapt(_Wide(7), "simpler_bridge").tasks:
+      for task in adapters.adapt(_Wide(7), "simpler_bridge").tasks:
         success = label == "baseline" or "spoon" in task.name
         client.play(
           {"task_name": task.name, "episode_idx": 0}, seen, 1, success
@@ -383,8 +383,8 @@ def test_robotwin_gives_figures_14_and_15(tmp_path, drawn):
 
 def test_a_policy_for_another_robot_is_refused(policies, tmp_path):
   with pytest.raises(errors.UserError, match="reads the camera second_wrist"):
-    remote.adapt(policies["two_arms"], "calvin")
-  adapter = remote.adapt(_Wide(7), "robotwin")
+    adapters.adapt(policies["two_arms"], "calvin")
+  adapter = adapters.adapt(_Wide(7), "robotwin")
   options = dataclasses.replace(clients.LOCAL, policy_batch_size=1)
   with (
     pytest.raises(errors.UserError, match="have 7 values, and on robotwin"),

@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from vlatrace_jax import conditions
 from vlatrace_jax import errors
 from vlatrace_jax import knockout
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.tokens import Role
 
 IMAGE = {Role.MAIN_IMAGE, Role.WRIST_IMAGE}

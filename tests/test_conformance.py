@@ -12,7 +12,6 @@ import pytest
 from tests import families
 from tests import own
 from tests import toy
-from vlatrace_jax import conditions
 from vlatrace_jax import conformance
 from vlatrace_jax import env
 from vlatrace_jax import envs
@@ -23,11 +22,12 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sweep
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
-from vlatrace_jax.conformance import probes
-from vlatrace_jax.conformance import witnesses
-from vlatrace_jax.extending import policies
-from vlatrace_jax.extending import suites
-from vlatrace_jax.screening import screen
+from vlatrace_jax.conformance import knockout_parts
+from vlatrace_jax.conformance import test_inputs
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.plugins import policies
+from vlatrace_jax.plugins import suites
+from vlatrace_jax.probes.screening import screen
 from vlatrace_jax.tokens import Role
 
 STACK = own.Policy.description.stack
@@ -128,14 +128,16 @@ def test_an_honest_policy_passes_even_with_a_silent_head(one_program):
 
 
 def test_knockouts_differ_in_effect_exactly_when_actions_do(one_program):
-  panel = witnesses.Panel(policies.complete(Faulty()), samples())
+  panel = test_inputs.TestInputs(policies.complete(Faulty()), samples())
   rng, edges, drawn = np.random.default_rng(0), sorted(own.EDGES), []
   for share in [0.02, 0.05, 0.9, 0.97] * 15:
     made = knockout.none(STACK)
     for edge in edges:
       made.blocked[(..., *edge)] = rng.random((own.DEPTH, own.HEADS)) < share
-    drawn.append(probes.take_apart(made, STACK))
-    assert probes.put_together(drawn[-1], STACK).digest() == made.digest()
+    drawn.append(knockout_parts.take_apart(made, STACK))
+    assert (
+      knockout_parts.put_together(drawn[-1], STACK).digest() == made.digest()
+    )
   verdicts = {
     (
       panel.must_differ(*pair),
@@ -219,7 +221,7 @@ class Rewrapper(Wrapper):
 
 
 def test_only_our_families_as_they_are_go_unchecked(policy, monkeypatch):
-  monkeypatch.setattr(witnesses, "Panel", None)
+  monkeypatch.setattr(test_inputs, "TestInputs", None)
   require(policy, "gen_no_image")
   patched, derived = copy.copy(policy), copy.copy(policy)
   patched.decode = lambda *given: policy.decode(*given)

@@ -10,8 +10,6 @@ from tests import cases
 from tests import families
 from tests import scripted
 from tests import toy
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
@@ -21,9 +19,11 @@ from vlatrace_jax.envs.tabletop import contact
 from vlatrace_jax.envs.tabletop import expert
 from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models.openvla import pictures
-from vlatrace_jax.report import counterfactuals
-from vlatrace_jax.rollout import slots
+from vlatrace_jax.probes import counterfactuals
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime.rollout import slots
 
 
 def test_the_tabletops_touch_is_mujocos():

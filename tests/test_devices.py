@@ -16,13 +16,13 @@ import pandas
 import pytest
 
 from tests import families
-from vlatrace_jax import acting
-from vlatrace_jax import batching
 from vlatrace_jax import models
 from vlatrace_jax.experiments import cli
-from vlatrace_jax.representations import banks
-from vlatrace_jax.representations import comparing
-from vlatrace_jax.runs import store
+from vlatrace_jax.probes.representations import banks
+from vlatrace_jax.probes.representations import comparing
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import batching
+from vlatrace_jax.storage import store
 from vlatrace_jax.system import compilation
 
 ROOT = pathlib.Path(__file__).parents[1]

@@ -12,11 +12,11 @@ from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import sweep
-from vlatrace_jax.behaviour import briefs
-from vlatrace_jax.behaviour import edit_lists
-from vlatrace_jax.behaviour import editing
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import scene
-from vlatrace_jax.runs import store
+from vlatrace_jax.interventions import edit_lists
+from vlatrace_jax.interventions import editing
+from vlatrace_jax.storage import store
 
 HEADER = "id,task,type,instruction,object,replacement,goal,dx,colour"
 CLEAN = (
@@ -75,9 +75,9 @@ def test_the_authors_format(tmp_path):
     it["tabletop_goal", 0].brief for it in found.values()
   )
   assert worded.asked == (("on", "cube_2", "plate"),) and not worded.changes
-  assert swapped.changes == (briefs.Change("swap", "cube_1", "ball"),)
+  assert swapped.changes == (task_lib.Change("swap", "cube_1", "ball"),)
   assert painted.changes == (
-    briefs.Change("recolour", "cube_1", colour="cyan"),
+    task_lib.Change("recolour", "cube_1", colour="cyan"),
   )
 
 
@@ -154,7 +154,7 @@ def test_a_users_list_is_never_overwritten(tmp_path):
 def edited(suite, task, *changes, physics="mujoco"):
   """Returns the world with a usual start in slot 0, and an edited one in 1."""
   usual = suite.brief(task)
-  brief = briefs.Brief("", usual.goals, (), False, changes)
+  brief = task_lib.TaskSpec("", usual.goals, (), False, changes)
   world = suite.open([task], physics=physics, slots=2, edited=[(task, brief)])
   world.reset(0, task, 0)
   world.reset(1, task, 0, brief)
@@ -164,9 +164,9 @@ def edited(suite, task, *changes, physics="mujoco"):
 def test_the_tabletops_layout_edits():
   suite = envs.load("tabletop_goal")
   with edited(
-    *(suite, 0, briefs.Change("swap", "cube_1", "ball")),
-    briefs.Change("remove", "cube_2"),
-    briefs.Change("recolour", "capsule", colour="cyan"),
+    *(suite, 0, task_lib.Change("swap", "cube_1", "ball")),
+    task_lib.Change("remove", "cube_2"),
+    task_lib.Change("recolour", "capsule", colour="cyan"),
   ) as world:
     before, after = scene.object_positions(world.qpos)
     np.testing.assert_array_equal(after[[2, 0]], before[[0, 2]])
@@ -174,8 +174,8 @@ def test_the_tabletops_layout_edits():
     assert world.instances.index("cube_2") not in masks
     assert world.state.colors[:, 3].tolist() == [3, 5]
   onto = tuple((before[2] - before[0])[:2] + 0.01)
-  with pytest.raises(briefs.UnplayableError, match="cube_1 and ball overlap"):
-    edited(suite, 0, briefs.Change("move", "cube_1", offset=onto))
+  with pytest.raises(task_lib.UnplayableError, match="cube_1 and ball overlap"):
+    edited(suite, 0, task_lib.Change("move", "cube_1", offset=onto))
 
 
 @libero_files.needed
@@ -188,8 +188,8 @@ def test_table_5_is_built_in():
     found[2].brief.instruction == "turn on the stove and put the frypan on it"
   )
   new = [
-    set(briefs.names_in(it.brief.asked))
-    - set(briefs.names_in(suite.brief(task).asked))
+    set(task_lib.names_in(it.brief.asked))
+    - set(task_lib.names_in(suite.brief(task).asked))
     for task, it in enumerate(found)
   ]
   assert new == [
@@ -212,10 +212,10 @@ def test_liberos_layout_edits():
     return world.qpos[:, first : first + 3]
 
   with edited(
-    *(suite, 8, briefs.Change("swap", bowl, "cream_cheese_1")),
-    briefs.Change("move", "plate_1", offset=(0.04, 0.03)),
-    briefs.Change("remove", bottle),
-    briefs.Change("recolour", "plate_1", colour="blue"),
+    *(suite, 8, task_lib.Change("swap", bowl, "cream_cheese_1")),
+    task_lib.Change("move", "plate_1", offset=(0.04, 0.03)),
+    task_lib.Change("remove", bottle),
+    task_lib.Change("recolour", "plate_1", colour="blue"),
   ) as world:
     bowls, plates = place(world, bowl).copy(), place(world, "plate_1").copy()
     cheese = place(world, "cream_cheese_1")[0]
@@ -238,5 +238,5 @@ def test_liberos_layout_edits():
     (plates[0] - bowls[0], "overlap"),
     ((0.9, 0), "fell"),
   ]:
-    with pytest.raises(briefs.UnplayableError, match=message):
-      edited(suite, 8, briefs.Change("move", bowl, offset=tuple(offset[:2])))
+    with pytest.raises(task_lib.UnplayableError, match=message):
+      edited(suite, 8, task_lib.Change("move", bowl, offset=tuple(offset[:2])))

@@ -12,7 +12,7 @@ import pytest
 
 from tests import installing
 from tests import libero_files
-from vlatrace_jax.runs import store
+from vlatrace_jax.storage import store
 
 pytestmark = [pytest.mark.slow, libero_files.needed]
 

@@ -13,11 +13,11 @@ from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import sweep
-from vlatrace_jax.conformance import witnesses
+from vlatrace_jax.conformance import test_inputs
 from vlatrace_jax.experiments import cka
 from vlatrace_jax.experiments import cli
-from vlatrace_jax.extending import factories
-from vlatrace_jax.models import lineup
+from vlatrace_jax.plugins import factories
+from vlatrace_jax.probes.representations import checkpoint_list
 from vlatrace_jax.report import page
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/extending.md"
@@ -159,9 +159,9 @@ def test_a_setting_that_is_dropped_or_added_is_a_change(field, tmp_path):
 
 
 def test_trace_checks_and_opens_each_policy_once(lab, monkeypatch, capsys):
-  panels, panel = [], witnesses.Panel
+  panels, panel = [], test_inputs.TestInputs
   monkeypatch.setattr(
-    witnesses, "Panel", lambda *it: panels.append(1) or panel(*it)
+    test_inputs, "TestInputs", lambda *it: panels.append(1) or panel(*it)
   )
   small = ["--conditions=gen_no_image", "--windows=all", "--trials=1"]
   guide = "--guide_checkpoint=my_lab:policy"
@@ -177,7 +177,7 @@ def test_a_name_in_a_studys_manifest_is_never_imported(lab):
   run = lab.with_name("run")
   run.mkdir()
   known = {"my_lab:policy": {"run": str(run), "step": 1}}
-  (member,) = lineup.members([run], None, known, {})
+  (member,) = checkpoint_list.members([run], None, known, {})
   with pytest.raises(errors.UserError, match="Restore its manifest"):
     member.open()
   assert "my_lab" not in sys.modules
@@ -200,6 +200,8 @@ def test_cka_takes_a_factory(lab):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_cka_gives_a_factory_any_precision_that_was_typed(dtype, lab):
-  (member,) = lineup.members(["my_lab:Encoder"], None, {}, {"dtype": dtype})
+  (member,) = checkpoint_list.members(
+    ["my_lab:Encoder"], None, {}, {"dtype": dtype}
+  )
   with pytest.raises(errors.UserError, match="--dtype does not apply"):
     member.open()

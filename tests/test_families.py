@@ -15,8 +15,6 @@ from tests import families
 from tests import libero_files
 from tests import small_tokenizers
 from tests import toy
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
@@ -24,10 +22,12 @@ from vlatrace_jax import sweep
 from vlatrace_jax import tokens
 from vlatrace_jax.envs.libero import scene
 from vlatrace_jax.experiments import cli
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models import released
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.xvla import policy as xvla_policy
-from vlatrace_jax.runs import store
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.storage import store
 
 Role = tokens.Role
 

@@ -10,18 +10,18 @@ import pytest
 from tests import families
 from tests import libero_files
 from tests import toy
-from vlatrace_jax import acting
 from vlatrace_jax import env
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import localization
 from vlatrace_jax import models
+from vlatrace_jax import patches
 from vlatrace_jax import sweep
 from vlatrace_jax import tokens
-from vlatrace_jax.behaviour import masking
-from vlatrace_jax.behaviour import patches
-from vlatrace_jax.behaviour import recording
-from vlatrace_jax.report import attention_views
+from vlatrace_jax.interventions import masking
+from vlatrace_jax.probes.attention import views as attention_views
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import recording
 
 KERNELS = (localization.mass, localization.iou, localization.hit)
 INSTANCES = ("background", "gripper", "first", "second")

@@ -11,7 +11,6 @@ import pytest
 
 from tests import families
 from tests import toy
-from vlatrace_jax import acting
 from vlatrace_jax import cka
 from vlatrace_jax import envs
 from vlatrace_jax import knockout
@@ -23,7 +22,8 @@ from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.pi05 import network as pi05
 from vlatrace_jax.models.xvla import synthetic as xvla
-from vlatrace_jax.representations import comparing
+from vlatrace_jax.probes.representations import comparing
+from vlatrace_jax.runtime import acting
 
 Shape = jax.ShapeDtypeStruct
 ROWS = 32

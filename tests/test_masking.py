@@ -8,15 +8,15 @@ import pytest
 from scipy import ndimage
 
 from tests import toy
-from vlatrace_jax import conditions
 from vlatrace_jax import env
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import sweep
-from vlatrace_jax.behaviour import masking
-from vlatrace_jax.runs import keepsakes
-from vlatrace_jax.runs import store
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import masking
+from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import store
 
 
 def by_the_rules(fill, image, mask):
@@ -106,7 +106,7 @@ def test_hiding_the_target_lowers_success_on_the_device_and_the_host(tmp_path):
     assert hidden < usual - 0.5
     digest = store.read(results.folder).manifest.conditions["target_black"]
     key = store.Key(digest, suite.name, 0, 0)
-    seen.append(keepsakes.stills(results.folder, key)[0])
+    seen.append(artifacts.stills(results.folder, key)[0])
   np.testing.assert_array_equal(*seen)
   world = suite.open([0], physics="mujoco", slots=1)
   world.reset(0, 0, 0)

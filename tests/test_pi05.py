@@ -8,10 +8,10 @@ import pytest
 import sentencepiece
 
 from tests import toy
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.runtime import acting
 from vlatrace_jax.tokens import Role
 
 STATE = np.linspace(-2, 5, 8)
@@ -27,7 +27,7 @@ def query(
   removed = conditions.parse(label, policy.description.stack).knockout
   images = pictures() if images is None else images
   return acting.Query(
-    text, images, STATE, removed, acting.moment(0, "s", 0, trial, 0)
+    text, images, STATE, removed, acting.noise_seed(0, "s", 0, trial, 0)
   )
 
 
@@ -42,7 +42,7 @@ def act(policy, *arguments, **options):
 
 def forward(policy, inputs, label="baseline", **options):
   asked = query(policy, label)
-  noise = acting.noise(asked.moment, policy.description.noise_shape)
+  noise = acting.noise(asked.noise_seed, policy.description.noise_shape)
   context, _ = policy.encode(policy.weights, inputs, asked.knockout, **options)
   return policy.decode(
     policy.weights, context, noise, asked.knockout, **options
@@ -109,17 +109,17 @@ def test_a_mixed_batch_equals_single_calls(policy):
 
 def test_noise_is_pinned_and_every_part_of_the_moment_matters():
   moment = (0, "libero_10", 1, 2, 3)
-  drawn = acting.noise(acting.moment(*moment), (3,))
+  drawn = acting.noise(acting.noise_seed(*moment), (3,))
   # Stored runs can be extended only while these stay as they are.
   np.testing.assert_allclose(
     drawn, [-0.3835692, 0.5719537, 0.7374516], atol=1e-6
   )
   with jax.threefry_partitionable(False), jax.default_prng_impl("rbg"):
     np.testing.assert_array_equal(
-      acting.noise(acting.moment(*moment), (3,)), drawn
+      acting.noise(acting.noise_seed(*moment), (3,)), drawn
     )
   for index, other in enumerate((1, "libero_goal", 2, 1, 4)):
-    changed = acting.moment(*moment[:index], other, *moment[index + 1 :])
+    changed = acting.noise_seed(*moment[:index], other, *moment[index + 1 :])
     assert (acting.noise(changed, (3,)) != drawn).all()
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from tests import toy
-from vlatrace_jax import acting
-from vlatrace_jax import batching
-from vlatrace_jax import conditions
 from vlatrace_jax import devices
-from vlatrace_jax import rollout
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import batching
+from vlatrace_jax.runtime import rollout
 
 BATCH = 2
 
@@ -45,7 +45,7 @@ def actor(policy):
   return Actor(policy, BATCH)
 
 
-def play(actor, sizes, slots, *, in_parts=True, sociable=True):
+def play(actor, sizes, slots, *, in_parts=True, can_overlap=True):
   suite, log = toy.Suite(), []
   actor.log = log
   baseline = conditions.parse("baseline", actor.description.stack)
@@ -55,7 +55,7 @@ def play(actor, sizes, slots, *, in_parts=True, sociable=True):
     log.append(("open", 1))
     yield (
       World(suite, slots, log, in_parts)
-      if sociable
+      if can_overlap
       else suite.open([0], physics="", slots=slots)
     )
     log.append(("open", -1))
@@ -86,18 +86,22 @@ def counts(log, name):
 
 
 def test_any_division_into_scenes_and_slots_plays_the_same_episodes(actor):
-  expected, _ = play(actor, [14], 1, sociable=False)
+  expected, _ = play(actor, [14], 1, can_overlap=False)
   assert [trial for trial, *_ in expected] == list(range(14))
   rng = np.random.RandomState(0)
   for _ in range(12):
     sizes = np.diff([0, *sorted(rng.randint(15, size=3)), 14])
-    in_parts, sociable = (rng.rand(2) < 0.7).tolist()
+    in_parts, can_overlap = (rng.rand(2) < 0.7).tolist()
     found, log = play(
-      actor, sizes, rng.randint(1, 10), in_parts=in_parts, sociable=sociable
+      actor,
+      sizes,
+      rng.randint(1, 10),
+      in_parts=in_parts,
+      can_overlap=can_overlap,
     )
     assert found == expected
     opened = np.cumsum(counts(log, "open"))
-    assert opened.max() <= 1 + sociable and opened[-1] == 0
+    assert opened.max() <= 1 + can_overlap and opened[-1] == 0
 
 
 def test_physics_runs_while_the_renderer_and_the_policy_have_work(actor):

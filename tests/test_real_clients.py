@@ -22,18 +22,18 @@ from tests import installing
 from tests import libero_files
 from tests import own
 from tests import toy
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import models
 from vlatrace_jax import sweep
-from vlatrace_jax.envs import remote
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero.original import launcher
-from vlatrace_jax.runs import keepsakes
-from vlatrace_jax.runs import store
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server
+from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import store
 
 pytestmark = [pytest.mark.slow, pytest.mark.lengthy]
 
@@ -122,8 +122,8 @@ def stand_in(name):
 def first_still(folder, label):
   record = store.read(folder)
   digest = record.manifest.conditions[label]
-  key = min(it for it in record.entries if it.knockout == digest)
-  return keepsakes.stills(folder, key)[0]
+  key = min(it for it in record.entries if it.condition_digest == digest)
+  return artifacts.stills(folder, key)[0]
 
 
 def test_a_sweep_by_several_workers_matches_vla_evals_counts(
@@ -170,7 +170,7 @@ def test_a_sweep_by_several_workers_matches_vla_evals_counts(
 
   policy = toy.load_policy(checkpoint)
   with server.vla_eval(
-    remote.adapt(policy, "libero_spatial", max_steps=12),
+    adapters.adapt(policy, "libero_spatial", max_steps=12),
     server.Options(port=0),
     **{"conditions": labels, "tasks": range(3), "trials": 8, "report": False},
     output_dir=tmp_path / "b",
@@ -186,7 +186,7 @@ def test_a_worker_that_dies_in_an_episode_leaves_an_error(
   monkeypatch.setenv(
     "INSTRUCTIONS", json.dumps([clients.libero_task()["name"]])
   )
-  adapter = remote.adapt(policy, "libero_spatial", max_steps=4)
+  adapter = adapters.adapt(policy, "libero_spatial", max_steps=4)
   sweeping = {"conditions": ["baseline"], "tasks": [0], "trials": 2}
   sweeping |= {"output_dir": tmp_path, "report": False}
   with server.vla_eval(adapter, server.Options(port=0), **sweeping) as served:
@@ -203,7 +203,7 @@ def test_openpis_client_plays_the_original_libero(
   python, suite, home, variables = original
   text, label = suite.tasks[0].instruction, "gen_no_text@1w1"
   options = server.Options(port=0, api_key="secret")
-  with server.openpi(remote.adapt(policy), label, options) as served:
+  with server.openpi(adapters.adapt(policy), label, options) as served:
     arguments = [SIMULATORS / "openpi_libero.py", served.port, "secret"]
     arguments += [suite.task_file(0), text, home / "init.npy", suite.max_steps]
     arguments.append(tmp_path / "asked.npz")
@@ -215,7 +215,7 @@ def test_openpis_client_plays_the_original_libero(
     # The client has resized them to the released model's size already.
     side = (224, 224), Image.Resampling.BILINEAR
     images = np.stack([Image.fromarray(it).resize(*side) for it in images])
-    moment = acting.moment(0, "libero", 0, 0, replan)
+    moment = acting.noise_seed(0, "libero", 0, 0, replan)
     return actor.act([acting.Query(text, images, state, knockout, moment)])[0]
 
   assert len(asked["chunk"]) == 2 * 44
@@ -247,7 +247,7 @@ def test_the_original_liberos_masks_are_those_of_our_world(
   sweeping = {"conditions": ["target_black"], "tasks": [0], "trials": 1}
   sweeping |= {"report": False}
   with server.vla_eval(
-    remote.adapt(policy, suite.name, max_steps=6),
+    adapters.adapt(policy, suite.name, max_steps=6),
     server.Options(port=0, attention=sweep.Attention()),
     **sweeping,
     output_dir=tmp_path / "served",
@@ -274,7 +274,7 @@ def test_our_simplerenv_class_on_a_stand_in(packages, bare_python, tmp_path):
   )
   labels = ["target_black", "gripper_black", "background_black"]
   sweeping = {"conditions": labels, "tasks": [1], "trials": 2, "report": False}
-  adapter = remote.adapt(policy, "simpler_bridge", max_steps=2)
+  adapter = adapters.adapt(policy, "simpler_bridge", max_steps=2)
   folder = tmp_path / "run"
   with server.vla_eval(
     adapter, clients.LOCAL, output_dir=folder, **sweeping
@@ -291,7 +291,7 @@ def test_our_robotwin_class_on_a_stand_in(packages, bare_python, tmp_path):
   policy = models.load(families.write_xvla(tmp_path / "model"))
   labels = ["target_black", "arm_black"]
   sweeping = {"conditions": labels, "tasks": [3], "trials": 2, "report": False}
-  adapter, folder = remote.adapt(policy, "robotwin"), tmp_path / "run"
+  adapter, folder = adapters.adapt(policy, "robotwin"), tmp_path / "run"
   options = server.Options(port=0)
   with server.vla_eval(adapter, options, output_dir=folder, **sweeping) as it:
     harness(bare_python, it.client_config, [packages], 1, stand_in("RoboTwin"))
@@ -317,7 +317,7 @@ def on_a_cpu(settings):
 def test_calvin_is_driven_with_a_knockout_and_a_mask(policy, tmp_path):
   labels = ["baseline", "gen_no_image", "target_black", "robot_black"]
   with server.vla_eval(
-    remote.adapt(policy, "calvin", max_steps=20),
+    adapters.adapt(policy, "calvin", max_steps=20),
     server.Options(port=0, attention=sweep.Attention()),
     **{"conditions": labels, "trials": 2, "output_dir": tmp_path},
   ) as served:
@@ -350,7 +350,7 @@ class _Closing(own.Policy):
 @needs_calvin
 @pytest.mark.parametrize("family", ["own", "xvla"])
 def test_a_close_command_narrows_calvins_fingers(family, tmp_path, monkeypatch):
-  adapter = remote.adapt(_Closing(family), "calvin", max_steps=10)
+  adapter = adapters.adapt(_Closing(family), "calvin", max_steps=10)
   states = []
   monkeypatch.setattr(
     adapter, "hand", lambda seen: states.append(seen.vector("states"))

@@ -13,10 +13,10 @@ from vlatrace_jax import envs
 from vlatrace_jax import stats
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import starts
+from vlatrace_jax.probes import folders
 from vlatrace_jax.report import curves
-from vlatrace_jax.report import folders
-from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
+from vlatrace_jax.storage import store
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 

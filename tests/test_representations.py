@@ -19,10 +19,10 @@ from vlatrace_jax import tokens
 from vlatrace_jax.experiments import cka as study
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.models import opening
+from vlatrace_jax.probes.representations import banks
+from vlatrace_jax.probes.representations import pooling
+from vlatrace_jax.probes.representations import samples
 from vlatrace_jax.report import page
-from vlatrace_jax.representations import banks
-from vlatrace_jax.representations import pooling
-from vlatrace_jax.representations import samples
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures/study_v1"
 WORDS = ["bowl", "plate", "stove", "drawer", "basket", "mug", "milk", "book"]

@@ -11,8 +11,8 @@ from tests import libero_files
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import catalog
-from vlatrace_jax.representations import sample_files
-from vlatrace_jax.representations import samples
+from vlatrace_jax.probes.representations import sample_files
+from vlatrace_jax.probes.representations import samples
 
 CLEAN = 'image,text\n0.png,a café\n1.png,"a cat, asleep"\n2.png,NA\n3.png,007\n'
 TEXTS = ["a café", "a cat, asleep", "NA", "007"]

@@ -9,17 +9,17 @@ import pytest
 
 from tests import cases
 from tests import families
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
-from vlatrace_jax import rollout
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments.benchmarks import probes
-from vlatrace_jax.screening import measuring
-from vlatrace_jax.screening import screen
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.probes.screening import measuring
+from vlatrace_jax.probes.screening import screen
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import rollout
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 LABELS = ("gen_no_image@1w1", "prefill@0w1", "gen_no_text@2w3h1")
@@ -48,12 +48,12 @@ def test_changes_are_those_of_unshared_knockouts(family):
   usual, *others = (
     actor.program(
       policy.weights,
-      *jax.tree.map(lambda x: x[None], (inputs, it, query.moment)),
+      *jax.tree.map(lambda x: x[None], (inputs, it, query.noise_seed)),
     )[0, : described.replan_steps, : described.action_values]
     for it in [query.knockout, *knockouts]
   )
   expected = [np.sqrt(np.mean((it - usual) ** 2)) for it in others]
-  found = screener.changes(inputs, query.moment, knockouts)
+  found = screener.changes(inputs, query.noise_seed, knockouts)
   np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)
   assert found.any()
   shares = described.family != "openvla_oft"
@@ -65,17 +65,17 @@ def test_slopes_are_those_of_a_slightly_soft_mask(family):
   policy, screener, knockouts = family
   query = families.query(policy)
   inputs = policy.prepare(*query[:3])
-  found = screener.slopes(inputs, query.moment, knockouts)
+  found = screener.slopes(inputs, query.noise_seed, knockouts)
   assert (found > 0).all()
   if policy.description.family != "openvla":  # Whose actions move in jumps.
-    noise = acting.noise(query.moment, policy.description.noise_shape)
+    noise = acting.noise(query.noise_seed, policy.description.noise_shape)
     act = jax.jit(lambda it: screener.act((policy.weights, inputs), it, noise))
     for knockout, slope in zip(knockouts, found, strict=True):
       less, more = (
         act(jax.tree.map(lambda x, s=s: np.float32(s * x), knockout))
         for s in (-0.03, 0.03)
       )
-      signs = np.sign(acting.noise([*query.moment, 1], more.shape))
+      signs = np.sign(acting.noise([*query.noise_seed, 1], more.shape))
       expected = np.abs(((more - less) / 0.06 * signs).sum()) / more.size**0.5
       assert slope == pytest.approx(expected, rel=0.03, abs=3e-5)
 

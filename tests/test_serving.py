@@ -19,17 +19,17 @@ import websockets
 
 from tests import clients
 from tests import own
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
-from vlatrace_jax.envs import remote
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments.benchmarks import serving
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.report import page
-from vlatrace_jax.runs import store
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server
 from vlatrace_jax.serving import wire
+from vlatrace_jax.storage import store
 
 KEYS = ("observation/image", "observation/wrist_image")
 CAMERAS = ("agentview", "wrist")
@@ -54,7 +54,13 @@ def _trace_once(monkeypatch, policy, actor):
 
 def in_process(actor, images, label="baseline", moment=(0, "libero", 0, 0, 0)):
   knockout = conditions.parse(label, actor.description.stack).knockout
-  query = ("open the drawer", images, STATE, knockout, acting.moment(*moment))
+  query = (
+    "open the drawer",
+    images,
+    STATE,
+    knockout,
+    acting.noise_seed(*moment),
+  )
   return actor.act([acting.Query(*query)])[0]
 
 
@@ -67,11 +73,11 @@ def request(seed=0, **more):
 
 def openpi(policy, label="baseline", **options):
   options = dataclasses.replace(clients.LOCAL, **options)
-  return server.openpi(remote.adapt(policy), label, options)
+  return server.openpi(adapters.adapt(policy), label, options)
 
 
 def vla_eval(policy, folder, labels=("baseline",), options=None, **more):
-  adapter = remote.adapt(policy, "libero_spatial", max_steps=7)
+  adapter = adapters.adapt(policy, "libero_spatial", max_steps=7)
   more = {"tasks": [0], "trials": 1, "report": False} | more
   options = dataclasses.replace(clients.LOCAL, **options or {})
   return server.vla_eval(
@@ -380,7 +386,7 @@ def test_a_policy_that_ignores_a_knockout_is_not_served():
   deaf = own.Policy(lambda blocked: blocked & False, direct_image_size=4)
   with (
     pytest.raises(errors.UserError, match="does not carry out gen_no_image"),
-    server.openpi(remote.adapt(deaf), "gen_no_image", clients.LOCAL),
+    server.openpi(adapters.adapt(deaf), "gen_no_image", clients.LOCAL),
   ):
     pass
 

@@ -11,8 +11,8 @@ from tests import toy
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
-from vlatrace_jax.runs import shards
-from vlatrace_jax.runs import store
+from vlatrace_jax.storage import shards
+from vlatrace_jax.storage import store
 
 run, tables, contents = test_sweep.run, test_sweep.tables, test_sweep.contents
 

@@ -7,7 +7,7 @@ import pytest
 
 from vlatrace_jax import stats
 from vlatrace_jax.report import run as run_lib
-from vlatrace_jax.runs import store
+from vlatrace_jax.storage import store
 
 
 def test_known_values():

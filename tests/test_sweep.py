@@ -14,11 +14,11 @@ import pandas
 import pytest
 
 from tests import toy
-from vlatrace_jax import acting
 from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
-from vlatrace_jax.runs import store
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.storage import store
 
 CONDITIONS = ["baseline", "gen_no_image"]
 EPISODES = 2 * 3 * 3

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from tests import cases
-from vlatrace_jax import acting
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import knockout
@@ -21,7 +20,8 @@ from vlatrace_jax.envs.tabletop import blocks
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.models.tiny import folder as tiny_folder
-from vlatrace_jax.rollout import pipeline
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime.rollout import pipeline
 
 PLANTED = pathlib.Path(__file__).parent / "fixtures/training_v1/c2"
 PLANTED_LAYER = 3
@@ -82,7 +82,7 @@ def test_on_the_device_it_acts_as_on_the_host(name):
       suite.tasks[row].instruction * (1 + 2 * (row == 2)),
       *(seen.images[row], seen.state[row]),
       knockout.named("gen_no_text", policy.description.stack, layers=[row]),
-      acting.moment(0, "", row, 0, 0),
+      acting.noise_seed(0, "", row, 0, 0),
     )
     for row in range(3)
   ]
@@ -101,7 +101,7 @@ def test_a_replan_interval_on_mjx_needs_nothing_from_the_device(pi05):
   world = suite.open([0], physics="mjx", slots=52)
   baseline = knockout.none(pi05.description.stack)
   query = acting.Query(
-    "lift", None, None, baseline, acting.moment(0, "", 0, 0, 0)
+    "lift", None, None, baseline, acting.noise_seed(0, "", 0, 0, 0)
   )
   _ = pi05.weights
 

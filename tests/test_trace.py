@@ -15,8 +15,8 @@ import pytest
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.report import latex
-from vlatrace_jax.rollout import slots
-from vlatrace_jax.runs import store
+from vlatrace_jax.runtime.rollout import slots
+from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
 
 pytestmark = pytest.mark.slow

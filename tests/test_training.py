@@ -13,8 +13,8 @@ from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import policy
 from vlatrace_jax.experiments import cli
-from vlatrace_jax.experiments.training import course
 from vlatrace_jax.experiments.training import stage as stage_lib
+from vlatrace_jax.experiments.training import trainer
 from vlatrace_jax.models.tiny import folder as tiny_folder
 
 SHORT = {"batch_size": 4, "episodes": 24}
@@ -57,14 +57,14 @@ def test_each_stage_starts_from_the_last(tmp_path):
 def test_a_stopped_run_resumes_to_the_same_weights(
   tmp_path, monkeypatch, caplog
 ):
-  settings = course.Settings(
+  settings = trainer.Settings(
     stages=("c2",),
     steps=(6,),
     checkpoint="pi05-tiny/c1",
     planted_layer=2,
     **SHORT,
   )
-  whole = tiny_folder.Stage(course.train(settings, tmp_path / "whole"))
+  whole = tiny_folder.Stage(trainer.train(settings, tmp_path / "whole"))
   assert np.flatnonzero(whole.weights["expert/out"].any(axis=(1, 2, 3))) == [2]
 
   def stop(*_):
@@ -74,11 +74,11 @@ def test_a_stopped_run_resumes_to_the_same_weights(
   monkeypatch.setattr(stage_lib, "_SECONDS_A_SAVE", -1)
   with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
     patch.setattr(tiny_folder, "write", stop)
-    course.train(settings, tmp_path / "broken")
+    trainer.train(settings, tmp_path / "broken")
   with pytest.raises(errors.UserError, match="--seed is 1 now and was 0"):
-    course.train(dataclasses.replace(settings, seed=1), tmp_path / "broken")
+    trainer.train(dataclasses.replace(settings, seed=1), tmp_path / "broken")
   caplog.set_level("INFO", "vlatrace_jax")
-  resumed = tiny_folder.Stage(course.train(settings, tmp_path / "broken"))
+  resumed = tiny_folder.Stage(trainer.train(settings, tmp_path / "broken"))
   assert "resuming at step 5" in caplog.text
   assert resumed.digest == whole.digest
 
@@ -106,5 +106,5 @@ def test_a_stored_run_of_format_1_is_found_finished(tmp_path):
 def test_another_folder_is_left_alone(tmp_path, name, content, message):
   (tmp_path / name).write_text(content)
   with pytest.raises(errors.UserError, match=message):
-    course.train(course.Settings(**SHORT), tmp_path)
+    trainer.train(trainer.Settings(**SHORT), tmp_path)
   assert [it.read_text() for it in tmp_path.glob("[!.]*")] == [content]

@@ -9,7 +9,7 @@ import pytest
 from tests import libero_files
 from vlatrace_jax import envs
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 
 
 def test_an_unknown_renderer_is_refused():
@@ -25,7 +25,7 @@ def test_it_is_labelled_and_shows_burners_paint_and_masks(renderer):
   traced = suite.with_renderer(renderer)
   assert (suite.renderer, suite.caveats(2)) == ("gl", [])
   assert "grey levels" in traced.caveats(2)[0]
-  paint = briefs.Change("recolour", "moka_pot_1", colour="blue")
+  paint = task_lib.Change("recolour", "moka_pot_1", colour="blue")
   blue = dataclasses.replace(suite.brief(2), changes=(paint,))
 
   def draw(suite):

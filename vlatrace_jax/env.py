@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,11 +126,15 @@ class ProbedEnv(Env, Protocol):
   """A world that plays edited tasks, and says what an episode did."""
 
   def reset(
-    self, slot: int, task: int, trial: int, brief: briefs.Brief | None = None
+    self,
+    slot: int,
+    task: int,
+    trial: int,
+    brief: task_lib.TaskSpec | None = None,
   ) -> None:
-    """Starts an episode, or raises `briefs.UnplayableError`."""
+    """Starts an episode, or raises `task.UnplayableError`."""
 
-  def verdict(self, slot: int) -> briefs.Verdict:
+  def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
 
 
@@ -200,13 +204,13 @@ class AbsoluteSuite(Suite, Protocol):
 class ProbedSuite(Suite, Protocol):
   """A suite whose tasks are data. Its worlds are `ProbedEnv`s."""
 
-  def brief(self, task: int) -> briefs.Brief:
+  def brief(self, task: int) -> task_lib.TaskSpec:
     """Returns a task as it is usually played."""
 
-  def scenery(self, task: int) -> briefs.Scenery:
+  def scenery(self, task: int) -> task_lib.SceneObjects:
     """Returns what a task's scene holds."""
 
-  def check(self, task: int, brief: briefs.Brief) -> None:
+  def check(self, task: int, brief: task_lib.TaskSpec) -> None:
     """Refuses goals and changes that a task's scene cannot have."""
 
   def open(
@@ -215,7 +219,7 @@ class ProbedSuite(Suite, Protocol):
     *,
     physics: str,
     slots: int | None = None,
-    edited: Sequence[tuple[int, briefs.Brief]] = (),
+    edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
   ) -> ProbedEnv:
     """Builds a world that can play those other briefs of its tasks too."""
 
@@ -231,7 +235,7 @@ def probed(suite: Suite) -> ProbedSuite:
 
 
 def targets(
-  suite: Suite, task: int, brief: briefs.Brief | None = None
+  suite: Suite, task: int, brief: task_lib.TaskSpec | None = None
 ) -> tuple[str, ...]:
   """Returns the instances that a task is about, of which there must be one."""
   described = probed(suite)

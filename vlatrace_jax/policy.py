@@ -9,8 +9,8 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import patches as patches_lib
 from vlatrace_jax import sites as sites_lib
-from vlatrace_jax.behaviour import patches as patches_lib
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Description:
     suite_settings: Like `settings`, for what `for_suite` chose.
     absolute_actions: Whether an action is a pose to reach, not a move.
     env_seed: That of its family's published LIBERO evaluation.
-    patches: Where its image tokens lie, if it is a `Watchable`.
+    patches: Where its image tokens lie, if it is a `RecordsAttention`.
     denoising_steps: How often its action queries attend in one call, or 0 if
       its taps have no axis of steps.
     action_values: How many values of a normalized action are used, if not all.
@@ -203,7 +203,7 @@ class DirectPolicy(Policy, Protocol):
     """Does what `to_env` does, inside `jit`."""
 
 
-class Watchable(Policy, Protocol):
+class RecordsAttention(Policy, Protocol):
   """A policy whose attention can be recorded."""
 
   def roles(self, inputs: Inputs) -> np.ndarray:
@@ -212,7 +212,7 @@ class Watchable(Policy, Protocol):
   def encoder_roles(self, inputs: Inputs) -> np.ndarray:
     """Returns the role of each key of the prompt's slots, and perhaps more."""
 
-  def spell(self, token_ids: Sequence[int]) -> list[str]:
+  def token_strings(self, token_ids: Sequence[int]) -> list[str]:
     """Returns each token as a text."""
 
 
@@ -259,12 +259,17 @@ class PerSuite(Protocol):
 
 
 @runtime_checkable
-class Pattern(PerSuite, Protocol):
+class PerSuiteCheckpoint(PerSuite, Protocol):
   """A model with a checkpoint for each suite, which is no policy itself."""
 
   @property
   def pattern(self) -> str:
     """The checkpoints' name, with `{suite}` in it."""
+
+
+# Their names in earlier releases.
+Watchable = RecordsAttention
+Pattern = PerSuiteCheckpoint
 
 
 def for_suite(policy: Any, suite: str) -> Policy:

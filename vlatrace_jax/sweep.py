@@ -12,17 +12,17 @@ from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
-from vlatrace_jax.behaviour import labels as labels_lib
-from vlatrace_jax.behaviour import recording
-from vlatrace_jax.report import folders
+from vlatrace_jax.probes import folders
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runs import job as job_lib
+from vlatrace_jax.runs import labels as labels_lib
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
-from vlatrace_jax.runs import shards
-from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
-from vlatrace_jax.runs import videos as videos_lib
+from vlatrace_jax.runtime import recording
+from vlatrace_jax.storage import shards
+from vlatrace_jax.storage import store
+from vlatrace_jax.storage import videos as videos_lib
 from vlatrace_jax.system import files
 
 __all__ = ["Attention", "Results", "read", "run"]
@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 def run(
-  policy: policy_lib.Policy | policy_lib.Pattern,
+  policy: policy_lib.Policy | policy_lib.PerSuiteCheckpoint,
   suites: env.Suite | Sequence[env.Suite],
   *,
   conditions: Sequence[str],
@@ -120,12 +120,12 @@ def run(
   publish = folders.publish if report else _unreported
 
   with shards.writing(folder, share) as writer:
-    with writer.turn():
+    with writer.lock():
       plan.check_fits(writer)
     job = job_lib.Job(plan, writer, videos, share)
     _announce(plan, job, first.description, share)
     _ = plan.checkpoint_digest  # Other shards need not wait for the weights.
-    with writer.turn():
+    with writer.lock():
       writer.join()
       if share.total > 1:  # Another may have begun since.
         plan.check_fits(writer)
@@ -185,9 +185,11 @@ def _leave(
   writer: store.Writer, publish: Callable[[store.Record], Results]
 ) -> Results:
   """Leaves the report to the last shard that ends."""
-  with writer.turn():
+  with writer.lock():
     writer.leave()
-    return _unreported(writer) if writer.in_company else publish(writer)
+    return (
+      _unreported(writer) if writer.other_shards_active else publish(writer)
+    )
 
 
 def _unreported(record: store.Record) -> Results:

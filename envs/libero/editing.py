@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ImageColor
 
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.libero import bench as bench_lib
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.physics import controller
@@ -16,7 +16,7 @@ from vlatrace_jax.envs.physics import engine
 _CLEARANCE, _FALLEN = 0.001, 0.1  # Metres.
 
 
-def check(changes: Sequence[briefs.Change], layout: mjcf.Layout) -> None:
+def check(changes: Sequence[task_lib.Change], layout: mjcf.Layout) -> None:
   """Refuses changes that no start can take."""
   objects = dict(layout.objects)
   for change in changes:
@@ -50,7 +50,7 @@ def put_away(bench: bench_lib.Bench, name: str, number: int) -> None:
 
 def apply(
   start: engine.Start,
-  changes: Sequence[briefs.Change],
+  changes: Sequence[task_lib.Change],
   bench: bench_lib.Bench,
   layout: mjcf.Layout,
 ) -> engine.Start:
@@ -78,12 +78,12 @@ def apply(
   for name in moved:
     if others := bench.met(name):
       other = others[0].replace("background", "the room")
-      raise briefs.UnplayableError(f"{name} and {other} overlap")
+      raise task_lib.UnplayableError(f"{name} and {other} overlap")
   if not bench.settle():
-    raise briefs.UnplayableError("the edited scene does not settle")
+    raise task_lib.UnplayableError("the edited scene does not settle")
   for name in moved:
     if bench.heights(name)[0] < layout.arena.region_height - _FALLEN:
-      raise briefs.UnplayableError(f"{name} fell off the table")
+      raise task_lib.UnplayableError(f"{name} fell off the table")
 
   def joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     robot = controller.FINGERS.stop

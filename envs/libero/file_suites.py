@@ -15,11 +15,11 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import catalog
-from vlatrace_jax.envs.libero import drawing
 from vlatrace_jax.envs.libero import sources as sources_lib
+from vlatrace_jax.envs.libero import start_sampling
 from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.envs.physics import engine
 from vlatrace_jax.system import files
@@ -61,7 +61,7 @@ class _FileSuite(suite_lib.Suite):
     """Raises now if a file or a renderer would be found wanting later."""
     for task in tasks:
       if self._is_drawn(task):
-        drawing.supports(self._problem(task))
+        start_sampling.supports(self._problem(task))
       self.check(task, self.brief(task))
     super().check_ready(tasks, cameras)
 
@@ -93,7 +93,9 @@ class _FileSuite(suite_lib.Suite):
     problem, warm_up = self._problem(task), self._warm_up(self._layout(task))
     rng = np.random.RandomState([self.env_seed, task, trial])
     fixtures = warm_up.place_fixtures(problem, rng)
-    row = drawing.draw(problem, warm_up.bench, fixtures, rng, self._absent)
+    row = start_sampling.draw(
+      problem, warm_up.bench, fixtures, rng, self._absent
+    )
     return warm_up.run(row, *fixtures)
 
 
@@ -157,13 +159,13 @@ class Counterfactual(_FileSuite):
   def _file(self, task: int) -> pathlib.Path:
     return self.folder / f"bddl_files/{self._stem(task)}.bddl"
 
-  def _make_brief(self, task: int) -> briefs.Brief:
+  def _make_brief(self, task: int) -> task_lib.TaskSpec:
     # The task file's own goal and objects of interest are often stale.
     file = self.folder / f"conditions/{self.name}.json"
     conditions = _conditions(file, f"{self._stem(task)}.bddl")
     labels = {
-      briefs.predicate(text): label
-      for label in (briefs.FAITHFUL, briefs.BIASED)
+      task_lib.predicate(text): label
+      for label in (task_lib.FAITHFUL, task_lib.BIASED)
       for text in self._labels[task][label].split(";")
     }
     return _with_conditions(self.tasks[task], conditions, labels, file)
@@ -198,7 +200,7 @@ class Own(_FileSuite):
   def _read_recording(self, task: int) -> None:
     """Returns none, since a recording could be of an earlier file."""
 
-  def _make_brief(self, task: int) -> briefs.Brief:
+  def _make_brief(self, task: int) -> task_lib.TaskSpec:
     problem, file = self._problem(task), self.task_file(task)
     listing = file.with_name("conditions.json")
     if not listing.exists():
@@ -206,8 +208,8 @@ class Own(_FileSuite):
         problem.check_names(fact)
       return super()._make_brief(task)
     conditions = _conditions(listing, file.name)
-    labels = dict.fromkeys(conditions, briefs.BIASED)
-    labels |= dict.fromkeys(problem.goal, briefs.FAITHFUL)
+    labels = dict.fromkeys(conditions, task_lib.BIASED)
+    labels |= dict.fromkeys(problem.goal, task_lib.FAITHFUL)
     return _with_conditions(self.tasks[task], conditions, labels, listing)
 
 
@@ -220,7 +222,7 @@ def _labels() -> dict[str, list[dict[str, str]]]:
   return by_suite
 
 
-def _conditions(file: pathlib.Path, key: str) -> list[briefs.Predicate]:
+def _conditions(file: pathlib.Path, key: str) -> list[task_lib.Predicate]:
   try:
     stored = json.loads(lists.text_of(file))
     (texts,) = [
@@ -229,7 +231,7 @@ def _conditions(file: pathlib.Path, key: str) -> list[briefs.Predicate]:
       if re.search(f"(^|/){re.escape(key)}$", name)
     ]
     if isinstance(texts, list) and texts:
-      return list(dict.fromkeys(map(briefs.predicate, texts)))
+      return list(dict.fromkeys(map(task_lib.predicate, texts)))
   except json.JSONDecodeError as error:
     raise errors.UserError(
       f"Line {error.lineno} of {file} is not valid JSON: {error.msg}."
@@ -245,18 +247,18 @@ def _conditions(file: pathlib.Path, key: str) -> list[briefs.Predicate]:
 
 def _with_conditions(
   task: env.Task,
-  conditions: Sequence[briefs.Predicate],
-  labels: Mapping[briefs.Predicate, str],
+  conditions: Sequence[task_lib.Predicate],
+  labels: Mapping[task_lib.Predicate, str],
   file: pathlib.Path,
-) -> briefs.Brief:
+) -> task_lib.TaskSpec:
   goals = tuple(
-    briefs.Goal(" ".join(it), (it,), labels.get(it, briefs.OTHER))
+    task_lib.Goal(" ".join(it), (it,), labels.get(it, task_lib.OTHER))
     for it in conditions
   )
-  brief = briefs.Brief(task.instruction, goals, (), first_goal_ends=True)
+  brief = task_lib.TaskSpec(task.instruction, goals, (), first_goal_ends=True)
   if not brief.asked:
-    asked = [" ".join(it) for it in labels if labels[it] == briefs.FAITHFUL]
+    asked = [" ".join(it) for it in labels if labels[it] == task_lib.FAITHFUL]
     raise errors.UserError(
       f"{file} lacks what {task.name} asks for. Add {' or '.join(asked)}."
     )
-  return dataclasses.replace(brief, targets=briefs.names_in(brief.asked))
+  return dataclasses.replace(brief, targets=task_lib.names_in(brief.asked))

@@ -12,7 +12,7 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.envs.libero import editing
@@ -171,11 +171,11 @@ class Suite:
       found.append(_APPROXIMATE_PICTURES)
     return found
 
-  def brief(self, task: int) -> briefs.Brief:
+  def brief(self, task: int) -> task_lib.TaskSpec:
     """Returns a task as it is usually played."""
     return self._brief(task)
 
-  def scenery(self, task: int) -> briefs.Scenery:
+  def scenery(self, task: int) -> task_lib.SceneObjects:
     """Returns what a task's scene holds."""
     problem, layout = self._problem(task), self._layout(task)
     things = dict(layout.objects + layout.fixtures)
@@ -183,9 +183,9 @@ class Suite:
       name: region.owner if region.owner in things else None
       for name, region in problem.regions.items()
     }
-    return briefs.Scenery(things, owners, problem.initial)
+    return task_lib.SceneObjects(things, owners, problem.initial)
 
-  def check(self, task: int, brief: briefs.Brief) -> None:
+  def check(self, task: int, brief: task_lib.TaskSpec) -> None:
     """Refuses goals and changes that a task's scene cannot have."""
     layout = self._layout(task)
     editing.check(brief.changes, layout)
@@ -207,7 +207,7 @@ class Suite:
     *,
     physics: str,
     slots: int | None = None,
-    edited: Sequence[tuple[int, briefs.Brief]] = (),
+    edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
   ) -> world.World:
     """Builds the world of tasks that share a scene."""
     if len(self.group_by_scene(tasks)) != 1:
@@ -240,12 +240,12 @@ class Suite:
     mjcf.check_objects(problem, self.sources)
     return problem
 
-  def _make_brief(self, task: int) -> briefs.Brief:
+  def _make_brief(self, task: int) -> task_lib.TaskSpec:
     problem = self._problem(task)
-    return briefs.Brief(
+    return task_lib.TaskSpec(
       self.tasks[task].instruction,
-      (briefs.Goal("goal", problem.goal),),
-      problem.of_interest or briefs.names_in(problem.goal),
+      (task_lib.Goal("goal", problem.goal),),
+      problem.of_interest or task_lib.names_in(problem.goal),
     )
 
   def _layout(self, task: int) -> mjcf.Layout:

@@ -11,7 +11,7 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs import scoring
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import bench
@@ -35,13 +35,13 @@ class World:
     self,
     assembly: mjcf.Assembly,
     problems: Mapping[int, bddl.Problem],
-    usual: Mapping[int, briefs.Brief],
+    usual: Mapping[int, task_lib.TaskSpec],
     find_start: Callable[[int, int], engine_lib.Start],
     *,
     physics: str,
     slots: int,
     absolute: bool = False,
-    edited: Sequence[tuple[int, briefs.Brief]] = (),
+    edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
     shows_burners: bool = True,
     renderer: str = "gl",
   ):
@@ -101,7 +101,11 @@ class World:
     self._seen_lit = np.zeros((slots, len(self._knobs)), bool)
 
   def reset(
-    self, slot: int, task: int, trial: int, brief: briefs.Brief | None = None
+    self,
+    slot: int,
+    task: int,
+    trial: int,
+    brief: task_lib.TaskSpec | None = None,
   ) -> None:
     """Puts one slot at the start of an episode."""
     self.place(slot, task, self._find_start(task, trial), brief)
@@ -111,7 +115,7 @@ class World:
     slot: int,
     task: int,
     start: engine_lib.Start,
-    brief: briefs.Brief | None = None,
+    brief: task_lib.TaskSpec | None = None,
   ) -> None:
     """Puts one slot at any start."""
     if start.qpos.shape != (self.model.nq,):
@@ -154,7 +158,7 @@ class World:
       self._seen_fingers[live[sound]] = reading.seen_fingers[sound]
     return env.Progress(steps, success, diverged)
 
-  def verdict(self, slot: int) -> briefs.Verdict:
+  def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
     _, brief = self._played[self._playing[slot]]
     return scoring.verdict(self._score, slot, brief, self._things)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatrace_jax import env
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import goals as goals_lib
 from vlatrace_jax.envs.tabletop import scene
 
@@ -52,23 +52,26 @@ class Task(env.Task):
   trained: tuple[str, str] | None = None
 
   @functools.cached_property
-  def brief(self) -> briefs.Brief:
+  def brief(self) -> task_lib.TaskSpec:
     """The task as data."""
     asked = tuple(("on", *pair) for pair in self.subgoals)
-    targets = briefs.names_in(asked)
+    targets = task_lib.names_in(asked)
     if self.trained is None:
-      goals = (briefs.Goal("goal", asked),)
-      return briefs.Brief(self.instruction, goals, targets)
-    labels = {asked[0]: briefs.FAITHFUL, ("on", *self.trained): briefs.BIASED}
-    either = [briefs.Goal(" ".join(it), (it,), labels[it]) for it in labels]
-    return briefs.Brief(self.instruction, tuple(either), targets, True)
+      goals = (task_lib.Goal("goal", asked),)
+      return task_lib.TaskSpec(self.instruction, goals, targets)
+    labels = {
+      asked[0]: task_lib.FAITHFUL,
+      ("on", *self.trained): task_lib.BIASED,
+    }
+    either = [task_lib.Goal(" ".join(it), (it,), labels[it]) for it in labels]
+    return task_lib.TaskSpec(self.instruction, tuple(either), targets, True)
 
   @property
-  def scenery(self) -> briefs.Scenery:
+  def scenery(self) -> task_lib.SceneObjects:
     """Its items, with the colours that all its starts share."""
     shapes = zip(self.layout.colors, scene.SHAPES, strict=True)
     words = [" ".join(filter(None, it)) for it in shapes] + list(scene.PLACES)
-    return briefs.Scenery(dict(zip(scene.ITEMS, words, strict=True)))
+    return task_lib.SceneObjects(dict(zip(scene.ITEMS, words, strict=True)))
 
   @property
   def goal(self) -> np.ndarray:

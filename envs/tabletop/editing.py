@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import arm
 from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import scene
@@ -15,7 +15,7 @@ _OUT_OF_SIGHT = 6.0  # Metres along x, behind both cameras.
 _DEEPEST = 1e-3
 
 
-def check(changes: Sequence[briefs.Change]) -> None:
+def check(changes: Sequence[task_lib.Change]) -> None:
   """Refuses changes that no start can take."""
   for change in changes:
     if change.kind == "recolour":
@@ -25,7 +25,7 @@ def check(changes: Sequence[briefs.Change]) -> None:
         raise errors.unknown("colour", change.colour, scene.COLORS)
 
 
-def apply(start: scene.Frame, brief: briefs.Brief) -> scene.Frame:
+def apply(start: scene.Frame, brief: task_lib.TaskSpec) -> scene.Frame:
   """Returns a start with a brief's changes, or raises if it is unplayable."""
   frame = scene.Frame(*map(np.copy, start))
   views = [*scene.object_positions(frame.qpos)[:, :2], *frame.places]
@@ -35,7 +35,7 @@ def apply(start: scene.Frame, brief: briefs.Brief) -> scene.Frame:
     if change.kind == "move":
       point += change.offset
       if ((point < arm.LOWEST[:2]) | (point > arm.HIGHEST[:2])).any():
-        raise briefs.UnplayableError(f"{change.thing} is out of reach")
+        raise task_lib.UnplayableError(f"{change.thing} is out of reach")
     elif change.kind == "swap":
       other = points[change.other]
       point[:], other[:] = other.copy(), point.copy()
@@ -45,10 +45,12 @@ def apply(start: scene.Frame, brief: briefs.Brief) -> scene.Frame:
       colour = list(scene.COLORS).index(change.colour)
       frame.colors[scene.OBJECTS.index(change.thing)] = colour
   if overlapping := _overlapping(frame):
-    raise briefs.UnplayableError(f"{' and '.join(overlapping)} overlap")
+    raise task_lib.UnplayableError(f"{' and '.join(overlapping)} overlap")
   for goal in brief.goals:
     if goals.survey(frame, goals.encode(goal.predicates)).placed.all():
-      raise briefs.UnplayableError(f"the {goal.name} goal holds from the start")
+      raise task_lib.UnplayableError(
+        f"the {goal.name} goal holds from the start"
+      )
   return frame
 
 

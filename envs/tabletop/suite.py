@@ -8,7 +8,7 @@ import jax
 
 from vlatrace_jax import devices
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.envs.tabletop import editing
 from vlatrace_jax.envs.tabletop import goals
@@ -78,15 +78,15 @@ class Suite:
     """Returns no reasons: nothing stands in for any part of the tabletop."""
     return []
 
-  def brief(self, task: int) -> briefs.Brief:
+  def brief(self, task: int) -> task_lib.TaskSpec:
     """Returns a task as it is usually played."""
     return self.tasks[task].brief
 
-  def scenery(self, task: int) -> briefs.Scenery:
+  def scenery(self, task: int) -> task_lib.SceneObjects:
     """Returns what a task's scene holds."""
     return self.tasks[task].scenery
 
-  def check(self, task: int, brief: briefs.Brief) -> None:
+  def check(self, task: int, brief: task_lib.TaskSpec) -> None:
     """Refuses goals and changes that the tabletop cannot have."""
     editing.check(brief.changes)
     for goal in brief.goals:
@@ -102,7 +102,7 @@ class Suite:
     *,
     physics: str,
     slots: int | None = None,
-    edited: Sequence[tuple[int, briefs.Brief]] = (),
+    edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
   ) -> world.World:
     """Builds the world, which can play any brief."""
     if slots is None:

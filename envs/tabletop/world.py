@@ -11,7 +11,7 @@ import numpy as np
 from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import briefs
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs import scoring
 from vlatrace_jax.envs.tabletop import arm
 from vlatrace_jax.envs.tabletop import blocks
@@ -101,18 +101,24 @@ class World:
     return self._qpos
 
   def reset(
-    self, slot: int, task: int, trial: int, brief: briefs.Brief | None = None
+    self,
+    slot: int,
+    task: int,
+    trial: int,
+    brief: task_lib.TaskSpec | None = None,
   ) -> None:
     """Puts one slot at the start of an episode."""
     brief = brief or self._tasks[task].brief
     self.place(slot, self._find_start(task, trial), brief)
 
-  def place(self, slot: int, start: scene.Frame, brief: briefs.Brief) -> None:
+  def place(
+    self, slot: int, start: scene.Frame, brief: task_lib.TaskSpec
+  ) -> None:
     """Puts one slot at any start, with any brief."""
     self._fresh[slot] = editing.apply(start, brief) if brief.changes else start
     self._briefs[slot], self._qpos, self._fetched = brief, None, None
 
-  def verdict(self, slot: int) -> briefs.Verdict:
+  def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
     if self._fetched is None:
       _, self._fetched = self.state, jax.device_get(self._score)
@@ -202,7 +208,7 @@ def _checked(cameras: Sequence[str]) -> tuple[str, ...]:
 
 
 def _unplayed(
-  played: Sequence[briefs.Brief],
+  played: Sequence[task_lib.TaskSpec],
 ) -> tuple[scoring.Score, np.ndarray]:
   """Returns the score at the start, and goals, `[slots, goals, 2, 2]`."""
   score = scoring.start(played, len(scene.OBJECTS), _MOST_GOALS)
@@ -210,7 +216,7 @@ def _unplayed(
 
 
 @functools.lru_cache(maxsize=1024)
-def _encoded(tested: tuple[briefs.Goal, ...]) -> np.ndarray:
+def _encoded(tested: tuple[task_lib.Goal, ...]) -> np.ndarray:
   first, second = tested if len(tested) > 1 else tested * 2
   return np.stack([goals.encode(it.predicates) for it in (first, second)])
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from vlatrace_jax import acting
 from vlatrace_jax import errors
 from vlatrace_jax import knockout
 from vlatrace_jax import models
@@ -23,6 +22,7 @@ from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
 from vlatrace_jax.models.xvla import synthetic as xvla
+from vlatrace_jax.runtime import acting
 from vlatrace_jax.system import files
 
 # What writes each family's checkpoint, its sizes, and its bytes on disk.
@@ -85,7 +85,7 @@ def load_and_act(folder: pathlib.Path, options: dict[str, Any]) -> Cost:
     np.random.RandomState(0).randint(0, 256, shape, np.uint8),
     np.zeros(8),
     knockout.named("gen_no_image", policy.description.stack, layers=[0]),
-    acting.moment(0, "", 0, 0, 0),
+    acting.noise_seed(0, "", 0, 0, 0),
   )
   actor = acting.Actor(policy, 1)
   actor.act([query])
@@ -96,7 +96,7 @@ def load_and_act(folder: pathlib.Path, options: dict[str, Any]) -> Cost:
     raise FloatingPointError("The benchmark's actions are not finite.")
   inputs = actor.inputs(query)
   batch = jax.tree.map(
-    lambda x: x[None], (inputs, query.knockout, query.moment)
+    lambda x: x[None], (inputs, query.knockout, query.noise_seed)
   )
   arithmetic = flops.count(actor.program, weights, *batch)
   return Cost(process.peak_bytes(), arithmetic, load_seconds, call_seconds)

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import policy as policy_lib
-from vlatrace_jax import rollout
 from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.envs.libero.original import launcher
 from vlatrace_jax.envs.rendering import pool
 from vlatrace_jax.experiments.benchmarks import stages
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import rollout
 
 TASK = 0
 REPEATS = 3

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vlatrace_jax import batching
 from vlatrace_jax import knockout
 from vlatrace_jax import policy
 from vlatrace_jax import precision
@@ -21,6 +20,7 @@ from vlatrace_jax.experiments.benchmarks import process
 from vlatrace_jax.experiments.benchmarks import stages
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.pi05 import network
+from vlatrace_jax.runtime import batching
 
 # Cameras and text slots. openpi's third camera is black and masked.
 LAYOUTS = {"openpi's": (3, 200), "ours": (2, 32)}

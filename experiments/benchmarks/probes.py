@@ -17,7 +17,6 @@ from flax import nnx
 import numpy as np
 from scipy import stats
 
-from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import knockout
 from vlatrace_jax import models
@@ -28,12 +27,13 @@ from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments import report as report_command
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import process
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models import base
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
-from vlatrace_jax.runs import store
-from vlatrace_jax.screening import measuring
-from vlatrace_jax.screening import screen as screen_lib
+from vlatrace_jax.probes.screening import measuring
+from vlatrace_jax.probes.screening import screen as screen_lib
+from vlatrace_jax.storage import store
 from vlatrace_jax.system import compilation
 
 _REPEATS = 3

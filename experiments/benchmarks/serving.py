@@ -11,8 +11,8 @@ import numpy as np
 from websockets.asyncio import client
 
 from vlatrace_jax import models
-from vlatrace_jax.envs import remote
 from vlatrace_jax.serving import adapter as adapter_lib
+from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server as server_lib
 from vlatrace_jax.serving import wire
 
@@ -31,10 +31,10 @@ class _Cost(NamedTuple):
 
 def lines() -> Iterator[str]:
   """Yields the cost of a request alone and in batches, and their ratio."""
-  log = logging.getLogger("vlatrace_jax.envs.remote")
+  log = logging.getLogger("vlatrace_jax.serving.adapters")
   log.disabled = True  # It would warn that this model cannot play LIBERO.
   try:
-    adapter = remote.adapt(models.load())
+    adapter = adapters.adapt(models.load())
   finally:
     log.disabled = False
   alone, batched = (_measure(adapter, size) for size in (1, CLIENTS))

@@ -10,12 +10,12 @@ from unittest import mock
 
 import jax
 
-from vlatrace_jax import acting
 from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import knockout
-from vlatrace_jax import rollout
 from vlatrace_jax.experiments.benchmarks import flops
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import rollout
 
 # Dense bfloat16 TFLOP/s of one JAX device, as NVIDIA and Google state them.
 # The first whose name is part of a device's kind counts.
@@ -79,7 +79,7 @@ def profile(
   query = acting.Query(
     *(suite.tasks[episodes[0].task].instruction, seen.images[0], seen.state[0]),
     knockout.none(actor.description.stack),
-    acting.moment(0, "", 0, 0, 0),
+    acting.noise_seed(0, "", 0, 0, 0),
   )
   return text + of_peak(calls * arithmetic(actor, query) / overlapped)
 
@@ -90,7 +90,7 @@ def arithmetic(actor: acting.Actor, query: acting.Query) -> int:
 
   def call(weights: Any, inputs: Any) -> jax.Array:
     context, _ = policy.encode(weights, inputs, removed)
-    noise = acting.noise(query.moment, actor.description.noise_shape)
+    noise = acting.noise(query.noise_seed, actor.description.noise_shape)
     return policy.decode(weights, context, noise, removed)[0]
 
   return flops.count(call, policy.weights, actor.inputs(query))

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import envs
 from vlatrace_jax import models
-from vlatrace_jax import rollout
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments.benchmarks import process
 from vlatrace_jax.experiments.benchmarks import stages
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import rollout
 
 # The knockouts that `vlatrace trace` sweeps by default.
 SUITE, TRIALS, WINDOWS = "tabletop_goal", 8, ("all", 3)

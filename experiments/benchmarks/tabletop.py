@@ -15,7 +15,7 @@ from vlatrace_jax import models
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.experiments.benchmarks import process
-from vlatrace_jax.runs import store
+from vlatrace_jax.storage import store
 
 # With 20 trials of 20 tasks, they make 2,000 episodes.
 CONDITIONS = (

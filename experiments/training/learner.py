@@ -9,8 +9,8 @@ import optax
 from vlatrace_jax import policy
 from vlatrace_jax import precision
 from vlatrace_jax.envs.tabletop import cameras
-from vlatrace_jax.experiments.training import hints
-from vlatrace_jax.experiments.training import lessons
+from vlatrace_jax.experiments.training import aux_losses
+from vlatrace_jax.experiments.training import datasets
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.tiny import family as family_lib
 
@@ -60,7 +60,7 @@ class Learner:
     self._batch_size, self._key = batch_size, key
     self._planted_layer = planted_layer
     self._dtype = precision.choose(None)
-    self._heads = hints.first_weights(family.width)
+    self._heads = aux_losses.first_weights(family.width)
     everything = named_weights.of(self._skeleton) | self._heads
     self._optimizer = _optimizer(everything, steps)
     self.run = jax.jit(self._run, donate_argnums=0)
@@ -79,7 +79,7 @@ class Learner:
     return self._family.plant(weights, self._planted_layer)
 
   def _run(
-    self, state: State, lesson: lessons.Lesson, first: int, end: int
+    self, state: State, lesson: datasets.Lesson, first: int, end: int
   ) -> tuple[State, jax.Array]:
     """Takes the steps from `first` up to `end`, and returns their mean loss."""
 
@@ -95,7 +95,7 @@ class Learner:
     return state, total / (end - first)
 
   def _loss(
-    self, weights: family_lib.Weights, lesson: lessons.Lesson, key: jax.Array
+    self, weights: family_lib.Weights, lesson: datasets.Lesson, key: jax.Array
   ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss with the side losses, and without."""
     family = self._family
@@ -119,7 +119,9 @@ class Learner:
       else:
         goal, actions = lesson.goals[row], lesson.actions[row]
         loss, states = family.action_loss(network, inputs, actions, noise_key)
-      return jnp.stack([loss, hints.loss(weights, states, frame, masks, goal)])
+      return jnp.stack(
+        [loss, aux_losses.loss(weights, states, frame, masks, goal)]
+      )
 
     own, side = jax.vmap(one)(jax.random.split(key, self._batch_size)).mean(0)
     return own + side, own

@@ -15,8 +15,8 @@ import orbax.checkpoint as ocp
 
 from vlatrace_jax import errors
 from vlatrace_jax.envs.tabletop import catalog
+from vlatrace_jax.experiments.training import datasets
 from vlatrace_jax.experiments.training import learner as learner_lib
-from vlatrace_jax.experiments.training import lessons
 from vlatrace_jax.experiments.training import settings as settings_lib
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.tiny import family as family_lib
@@ -52,7 +52,7 @@ class Stage:
   def train(
     self,
     source: pathlib.Path | None,
-    await_lesson: Callable[[], lessons.Lesson],
+    await_lesson: Callable[[], datasets.Lesson],
   ) -> None:
     """Trains from the last save or else from `source`, and publishes."""
     settings = self.settings

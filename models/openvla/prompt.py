@@ -32,9 +32,9 @@ class Tokenizer:
       )
     pieces.check_size(file, self._pieces.get_piece_size(), vocabulary)
 
-  def spell(self, token_id: int) -> str:
+  def token_string(self, token_id: int) -> str:
     """Returns a token as a text."""
-    return pieces.spell(self._pieces, token_id)
+    return pieces.token_string(self._pieces, token_id)
 
   def encode(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns a prompt's ids and roles, padded on the right."""

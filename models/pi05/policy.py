@@ -12,9 +12,9 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import patches
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
-from vlatrace_jax.behaviour import patches
 from vlatrace_jax.models import base
 from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.pi05 import network

@@ -45,9 +45,9 @@ class Tokenizer:
         *(file, size, vocabulary),
       )
 
-  def spell(self, token_id: int) -> str:
+  def token_string(self, token_id: int) -> str:
     """Returns a token as a text."""
-    return pieces.spell(self._pieces, token_id)
+    return pieces.token_string(self._pieces, token_id)
 
   def encode(
     self, instruction: str, state: np.ndarray | None = None

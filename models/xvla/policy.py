@@ -12,9 +12,9 @@ from PIL import Image
 from scipy.spatial import transform
 
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import patches
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
-from vlatrace_jax.behaviour import patches
 from vlatrace_jax.models import base
 from vlatrace_jax.models import released
 from vlatrace_jax.models import vit
@@ -134,9 +134,11 @@ class Policy(Encoder):
 
   def for_suite(self, suite: str) -> "Policy":
     """Returns the same network with a benchmark's cameras and actions."""
-    from vlatrace_jax.models.xvla import elsewhere  # It extends this class.
+    from vlatrace_jax.models.xvla import served_policy  # It extends this class.
 
-    return elsewhere.Policy(self, suite) if suite in released.SERVED else self
+    return (
+      served_policy.Policy(self, suite) if suite in released.SERVED else self
+    )
 
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray

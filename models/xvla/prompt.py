@@ -45,7 +45,7 @@ class Tokenizer:
     self._length = length
     self.digest = hashlib.sha256(content).hexdigest()
 
-  def spell(self, token_id: int) -> str:
+  def token_string(self, token_id: int) -> str:
     """Returns a token as a text."""
     return self._tokenizer.decode([token_id], skip_special_tokens=False).strip()
 

@@ -13,7 +13,7 @@ from vlatrace_jax import env
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
-from vlatrace_jax.report import counterfactuals
+from vlatrace_jax.probes import counterfactuals
 
 pytestmark = libero_files.needed
 

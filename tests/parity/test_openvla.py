@@ -9,11 +9,11 @@ import pytest
 
 from tests import small_tokenizers
 from tests.parity import reference
-from vlatrace_jax import conditions
 from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models import pieces
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.openvla import pictures

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from tests.parity import reference
-from vlatrace_jax import conditions
 from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import openpi_weights
 

@@ -9,11 +9,11 @@ from scipy.spatial import transform
 
 from tests import small_tokenizers
 from tests.parity import reference
-from vlatrace_jax import conditions
 from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models.xvla import policy as xvla_policy
 from vlatrace_jax.models.xvla import stored as stored_lib
 from vlatrace_jax.models.xvla import synthetic

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-  from vlatrace_jax.extending import problems
+  from vlatrace_jax.plugins import problems
 
 __all__ = ["check"]
 

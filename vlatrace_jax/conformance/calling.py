@@ -13,7 +13,7 @@ from vlatrace_jax import env
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
-from vlatrace_jax.extending import problems
+from vlatrace_jax.plugins import problems
 
 Problem = problems.Problem
 Role = tokens.Role

@@ -8,22 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from vlatrace_jax import conditions
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import knockout
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import encoders
+from vlatrace_jax.conformance import environments
 from vlatrace_jax.conformance import gate
+from vlatrace_jax.conformance import knockout_parts
 from vlatrace_jax.conformance import knockouts
-from vlatrace_jax.conformance import probes
-from vlatrace_jax.conformance import witnesses
-from vlatrace_jax.conformance import worlds
-from vlatrace_jax.extending import policies
-from vlatrace_jax.extending import problems
-from vlatrace_jax.extending import standins
-from vlatrace_jax.extending import suites
+from vlatrace_jax.conformance import test_inputs
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.plugins import policies
+from vlatrace_jax.plugins import problems
+from vlatrace_jax.plugins import proxy
+from vlatrace_jax.plugins import suites
 
 Problem = problems.Problem
 
@@ -53,7 +53,7 @@ class Examination:
     cameras = policy.description.cameras if policy is not None else ("main",)
     samples = None
     if suite is not None:
-      self._collect("suite", worlds.suite_faults, suite)
+      self._collect("suite", environments.suite_faults, suite)
       if policy is not None and policy.description.absolute_actions:
         suite = self._attempt("suite", _absolute, suite)
     if suite is not None:
@@ -74,7 +74,7 @@ class Examination:
     self, policy: Any, samples: Sequence[calling.Sample] | None, guessing: bool
   ) -> None:
     described = policy.description
-    if standins.has(policy.inner, "prepare_probe") or not described.acts:
+    if proxy.has(policy.inner, "prepare_probe") or not described.acts:
       self._collect("policy", encoders.faults, policy)
     if not described.acts:
       return
@@ -99,11 +99,15 @@ class Examination:
     self._width = self._width or self._attempt("policy.to_env", _width, panel)
 
   def _examine_suite(self, suite: env.Suite, cameras: Sequence[str]) -> None:
-    shape = (worlds.SLOTS, worlds.STEPS, self._width or _USUAL_ACTION)
+    shape = (
+      environments.SLOTS,
+      environments.STEPS,
+      self._width or _USUAL_ACTION,
+    )
     actions = np.random.default_rng(0).uniform(-0.5, 0.5, shape)
     groups = suite.group_by_scene(env.choose_tasks(suite, None))
     for tasks in groups[:_MOST_SCENES]:
-      trial = worlds.Trial(suite, tasks, cameras, actions)
+      trial = environments.Trial(suite, tasks, cameras, actions)
       with contextlib.closing(trial):
         for check in trial.checks():
           self._collect("world", check)
@@ -128,11 +132,11 @@ class Examination:
       self.found.setdefault((problem.subject, problem.fix), problem)
 
 
-def _of_suite(policy: Any, suite: str) -> policies.Own:
+def _of_suite(policy: Any, suite: str) -> policies.UserPolicy:
   chosen = policy_lib.for_suite(policies.complete(policy), suite)
-  if isinstance(chosen, policies.Own):
+  if isinstance(chosen, policies.UserPolicy):
     return chosen
-  return policies.Own(chosen, "", {})  # Ours are tried like any other.
+  return policies.UserPolicy(chosen, "", {})  # Ours are tried like any other.
 
 
 def _absolute(suite: env.Suite) -> env.Suite:
@@ -155,9 +159,11 @@ def _samples(suite: env.Suite, cameras: Sequence[str]) -> list[calling.Sample]:
   return seen + [seen[0]._replace(instruction=text) for text in texts]
 
 
-def _panel(policy: Any, samples: Sequence[calling.Sample]) -> witnesses.Panel:
-  panel = witnesses.Panel(policy, samples)
-  panel.real[0].run(panel.programs.plain, probes.NOTHING)
+def _panel(
+  policy: Any, samples: Sequence[calling.Sample]
+) -> test_inputs.TestInputs:
+  panel = test_inputs.TestInputs(policy, samples)
+  panel.real[0].run(panel.programs.plain, knockout_parts.NOTHING)
   return panel
 
 
@@ -189,7 +195,7 @@ def _conditions(stack: knockout.Stack) -> list[conditions.Condition]:
   ]
 
 
-def _unsteady(panel: witnesses.Panel) -> Iterator[Problem]:
+def _unsteady(panel: test_inputs.TestInputs) -> Iterator[Problem]:
   policy, witness = panel.policy, panel.real[0]
   again = calling.prepare(policy, witness.sample)
   pairs = zip(*map(jax.tree.leaves, (witness.inputs, again)), strict=True)
@@ -198,9 +204,9 @@ def _unsteady(panel: witnesses.Panel) -> Iterator[Problem]:
     fault = "The same observation gave other inputs the second time."
     yield Problem("policy.prepare", fault, fix)
     return
-  chunk = witness.run(panel.programs.plain, probes.NOTHING)[0]
+  chunk = witness.run(panel.programs.plain, knockout_parts.NOTHING)[0]
   # What is drawn while a function is traced stays fixed in its program.
-  anew = witness.run(calling.Programs(policy).plain, probes.NOTHING)[0]
+  anew = witness.run(calling.Programs(policy).plain, knockout_parts.NOTHING)[0]
   if not calling.are_close(chunk, anew, witness.weights):
     fault = "The same inputs and noise gave other actions when compiled anew."
     yield Problem("policy.decode", fault, fix)
@@ -215,10 +221,12 @@ def _unsteady(panel: witnesses.Panel) -> Iterator[Problem]:
 
 
 def _under_knockouts(
-  panel: witnesses.Panel, asked: Sequence[conditions.Condition]
+  panel: test_inputs.TestInputs, asked: Sequence[conditions.Condition]
 ) -> Iterator[Problem]:
   stack, witness = panel.policy.description.stack, panel.real[0]
-  labelled = {it.label: probes.take_apart(it.knockout, stack) for it in asked}
+  labelled = {
+    it.label: knockout_parts.take_apart(it.knockout, stack) for it in asked
+  }
   for label, probe in labelled.items():
     if witness.digest(panel.programs.plain, probe) is None:
       yield Problem(
@@ -231,8 +239,8 @@ def _under_knockouts(
     yield from knockouts.disagreements(panel, labelled, "tapped")
 
 
-def _width(panel: witnesses.Panel) -> int:
+def _width(panel: test_inputs.TestInputs) -> int:
   witness = panel.real[0]
-  chunk = witness.run(panel.programs.plain, probes.NOTHING)[0]
+  chunk = witness.run(panel.programs.plain, knockout_parts.NOTHING)[0]
   with problems.blamed_on("policy.to_env", gate.TO_ENV):
     return panel.policy.to_env(chunk.copy(), witness.sample.state).shape[-1]

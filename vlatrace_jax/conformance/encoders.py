@@ -10,7 +10,7 @@ from vlatrace_jax import knockout
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.conformance import calling
-from vlatrace_jax.extending import problems
+from vlatrace_jax.plugins import problems
 
 _NEEDED = {
   "prepare_probe": "`prepare_probe(text, image)` for CKA, returning `Inputs`"

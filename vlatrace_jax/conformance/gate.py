@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from vlatrace_jax import conditions as conditions_lib
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.conformance import calling
+from vlatrace_jax.conformance import knockout_parts
 from vlatrace_jax.conformance import knockouts
-from vlatrace_jax.conformance import probes
-from vlatrace_jax.conformance import witnesses
-from vlatrace_jax.extending import policies
-from vlatrace_jax.extending import problems
+from vlatrace_jax.conformance import test_inputs
+from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.plugins import policies
+from vlatrace_jax.plugins import problems
+from vlatrace_jax.plugins import proxy
 
 Problem = problems.Problem
 Sample = calling.Sample
@@ -51,8 +52,8 @@ def require(
   """
   if policies.is_built_in(policy):
     return
-  if not isinstance(policy, policies.Own):
-    policy = policies.Own(policy, "", {})
+  if not isinstance(policy, policies.UserPolicy):
+    policy = policies.UserPolicy(policy, "", {})
   use = (attention, tuple(screen), tuple(instructions))
   keys = {
     (it.knockout.digest(), bool(it.guidance), it.language, use): it
@@ -65,7 +66,7 @@ def require(
   _log.info("Checking %s.", described.origins["checkpoint"])
   seen = list(samples() if samples else calling.made_up(described))
   seen += [seen[0]._replace(instruction=it) for it in instructions]
-  panel = witnesses.Panel(policy, seen)
+  panel = test_inputs.TestInputs(policy, seen)
   problems.refuse(knockouts.unsound(panel))
   for check in checks(panel, new, attention=attention, screen=screen):
     problems.refuse(itertools.islice(check(), 1))
@@ -73,7 +74,7 @@ def require(
 
 
 def checks(
-  panel: witnesses.Panel,
+  panel: test_inputs.TestInputs,
   conditions: Sequence[conditions_lib.Condition],
   *,
   attention: bool,
@@ -82,7 +83,7 @@ def checks(
   """Yields the checks on which results under some conditions depend."""
   policy, described = panel.policy, panel.policy.description
   every = {
-    it.label: probes.take_apart(it.knockout, described.stack)
+    it.label: knockout_parts.take_apart(it.knockout, described.stack)
     for it in conditions
   }
 
@@ -106,18 +107,22 @@ def checks(
     yield functools.partial(knockouts.without_slopes, panel, labelled)
 
 
-def _is_late(probe: probes.Probe, described: policy_lib.Description) -> bool:
+def _is_late(
+  probe: knockout_parts.Probe, described: policy_lib.Description
+) -> bool:
   """Returns whether a screen would keep a knockout from `encode`."""
   if described.stack.encoder is not None:
     return not any(part.in_encoder for part in probe)
   return all(it[0] == tokens.Role.ACTION for part in probe for it in part.edges)
 
 
-def _on_the_host(panel: witnesses.Panel, wordless: bool) -> Iterator[Problem]:
+def _on_the_host(
+  panel: test_inputs.TestInputs, wordless: bool
+) -> Iterator[Problem]:
   """Tries what a sweep does before and after the compiled call."""
   policy, witness = panel.policy, panel.real[0]
   sample, inputs = witness.sample, witness.inputs
-  chunk = witness.run(panel.programs.plain, probes.NOTHING)[0]
+  chunk = witness.run(panel.programs.plain, knockout_parts.NOTHING)[0]
   with problems.blamed_on("policy.to_env", TO_ENV):
     actions = policy.to_env(chunk.copy(), sample.state.copy())
   if actions.ndim != 2 or len(actions) < policy.description.replan_steps:
@@ -147,20 +152,22 @@ def _on_the_host(panel: witnesses.Panel, wordless: bool) -> Iterator[Problem]:
     yield Problem(subject, fault, fix)
 
 
-def _in_recording(panel: witnesses.Panel) -> Iterator[Problem]:
-  """Checks a `policy.Watchable`."""
+def _in_recording(panel: test_inputs.TestInputs) -> Iterator[Problem]:
+  """Checks a `policy.RecordsAttention`."""
   policy, witness = panel.policy, panel.real[0]
   described = policy.description
   members = {
-    name: f"`{name}`, as in `policy.Watchable`"
-    for name in ("roles", "encoder_roles", "spell")
+    name: f"`{name}`, as in `policy.RecordsAttention`"
+    for name in ("roles", "encoder_roles", "token_strings")
   }
+  if proxy.has(policy.inner, "spell"):  # Its name in earlier releases.
+    del members["token_strings"]
   if absent := list(problems.missing("policy", policy.inner, members)):
     yield from absent
     return
   with problems.blamed_on("policy.roles", "Return the role of each key."):
     roles = np.asarray(policy.roles(witness.inputs))
-  weights = witness.run(panel.programs.watched, probes.NOTHING)[1].get(
+  weights = witness.run(panel.programs.watched, knockout_parts.NOTHING)[1].get(
     "attention"
   )
   steps = [described.denoising_steps] if described.denoising_steps else []

@@ -11,14 +11,14 @@ import numpy as np
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.conformance import calling
-from vlatrace_jax.conformance import probes
-from vlatrace_jax.conformance import witnesses
-from vlatrace_jax.extending import problems
-from vlatrace_jax.extending import standins
+from vlatrace_jax.conformance import knockout_parts
+from vlatrace_jax.conformance import test_inputs
+from vlatrace_jax.plugins import problems
+from vlatrace_jax.plugins import proxy
 
 Problem = problems.Problem
 Role = tokens.Role
-Labelled = Mapping[str, probes.Probe]
+Labelled = Mapping[str, knockout_parts.Probe]
 
 _MASK = "`attention.mask(base, roles, knockout.blocked[layer])`"
 _BINS = (
@@ -41,17 +41,19 @@ _FIXES = {
 _NOTICEABLE = 1e-3  # A share of attention that no rounding takes to zero.
 
 
-def unsound(panel: witnesses.Panel) -> Iterator[Problem]:
+def unsound(panel: test_inputs.TestInputs) -> Iterator[Problem]:
   """Yields what would make any comparison of its actions meaningless."""
   plain, first = panel.programs.plain, panel.real[0]
-  once, again = (first.run(plain, probes.NOTHING)[0] for _ in range(2))
+  once, again = (first.run(plain, knockout_parts.NOTHING)[0] for _ in range(2))
   if not np.array_equal(once, again, equal_nan=True):
     yield Problem(
       "policy.decode",
       "The same inputs and noise gave other actions the second time.",
       "Take all randomness from `noise`, and keep no state between calls.",
     )
-  elif all(it.digest(plain, probes.NOTHING) is None for it in panel.real):
+  elif all(
+    it.digest(plain, knockout_parts.NOTHING) is None for it in panel.real
+  ):
     yield Problem(
       "policy.decode",
       "Its actions are NaN or infinite without any knockout.",
@@ -59,7 +61,9 @@ def unsound(panel: witnesses.Panel) -> Iterator[Problem]:
     )
 
 
-def ignored(panel: witnesses.Panel, labelled: Labelled) -> Iterator[Problem]:
+def ignored(
+  panel: test_inputs.TestInputs, labelled: Labelled
+) -> Iterator[Problem]:
   """Yields a problem for each way in which knockouts are not carried out."""
   stack = panel.policy.description.stack
   matter, leak = _pictures_get_through(panel)
@@ -72,7 +76,7 @@ def ignored(panel: witnesses.Panel, labelled: Labelled) -> Iterator[Problem]:
   yield from _in_attention(panel, labelled)
   blind = knockout_lib.blind(stack)
   for label, probe in labelled.items() if leak else ():
-    knockout = probes.put_together(probe, stack)
+    knockout = knockout_parts.put_together(probe, stack)
     if probe and (knockout | blind).digest() == knockout.digest():
       yield _leak(label, "Leave out this condition, or close that way.")
       return
@@ -84,7 +88,7 @@ def ignored(panel: witnesses.Panel, labelled: Labelled) -> Iterator[Problem]:
   declared = panel.policy.description.pictures_bypass_attention
   if leak and on_pictures and not declared:
     # What it ignores of other knockouts than these would explain the leak.
-    others = {"": probes.take_apart(blind, stack)}
+    others = {"": knockout_parts.take_apart(blind, stack)}
     if not any(_unmet(panel, others, sealed=False)):
       yield _leak(
         on_pictures[0],
@@ -95,7 +99,7 @@ def ignored(panel: witnesses.Panel, labelled: Labelled) -> Iterator[Problem]:
 
 
 def disagreements(
-  panel: witnesses.Panel, labelled: Labelled, route: str
+  panel: test_inputs.TestInputs, labelled: Labelled, route: str
 ) -> Iterator[Problem]:
   """Yields a problem if another of its `calling.Programs` acts otherwise."""
   with_taps = (
@@ -117,7 +121,9 @@ def disagreements(
   }[route]
   programs = (panel.programs.plain, getattr(panel.programs, route))
 
-  def agree(witness: witnesses.Witness, probe: probes.Probe) -> bool:
+  def agree(
+    witness: test_inputs.TestInput, probe: knockout_parts.Probe
+  ) -> bool:
     first, second = (witness.run(it, probe)[0] for it in programs)
     return calling.are_close(first, second, witness.weights)
 
@@ -131,7 +137,7 @@ def disagreements(
 
 
 def without_slopes(
-  panel: witnesses.Panel, labelled: Labelled
+  panel: test_inputs.TestInputs, labelled: Labelled
 ) -> Iterator[Problem]:
   """Yields a problem if a screen's gradients would miss a knockout."""
   stack = panel.policy.description.stack
@@ -147,14 +153,16 @@ def without_slopes(
     return jnp.vdot(actions, jnp.cos(jnp.arange(actions.size)))
 
   @functools.cache
-  def moving(witness: witnesses.Witness) -> Any:
+  def moving(witness: test_inputs.TestInput) -> Any:
     soft = jax.tree.map(np.float32, knockout_lib.none(stack))
     with problems.blamed_on("policy", fix):
       found = slopes(soft, witness.weights, witness.inputs, witness.noise)
     return [np.abs(it) > 0 for it in jax.tree.leaves(jax.device_get(found))]
 
-  def has_slope(part: probes.Part) -> bool:
-    blocked = jax.tree.leaves(probes.put_together(frozenset({part}), stack))
+  def has_slope(part: knockout_parts.Part) -> bool:
+    blocked = jax.tree.leaves(
+      knockout_parts.put_together(frozenset({part}), stack)
+    )
     return any(
       any(map(np.vdot, moving(it), blocked)) for it in panel.everyone()
     )
@@ -163,7 +171,9 @@ def without_slopes(
     for label, probe in labelled.items():
       for part in probe:
         alone = frozenset({part})
-        if panel.must_differ(alone, probes.NOTHING) and not has_slope(part):
+        if panel.must_differ(alone, knockout_parts.NOTHING) and not has_slope(
+          part
+        ):
           yield Problem("policy", f"{label} has no gradient in it.", fix)
           return
   except problems.RefusalError as error:
@@ -172,16 +182,18 @@ def without_slopes(
 
 
 def _unmet(
-  panel: witnesses.Panel, labelled: Labelled, *, sealed: bool
+  panel: test_inputs.TestInputs, labelled: Labelled, *, sealed: bool
 ) -> Iterator[Problem]:
   stack = panel.policy.description.stack
   told: set[tuple[str, str]] = set()
   for label, probe in labelled.items():
-    for demand in probes.demands(probe, stack, sealed=sealed):
+    for demand in knockout_parts.demands(probe, stack, sealed=sealed):
       pair = (demand.first, demand.second)
       if not panel.must_differ(*pair) or panel.differ(*pair):
         continue
-      if demand.provided and not panel.differ(demand.provided, probes.NOTHING):
+      if demand.provided and not panel.differ(
+        demand.provided, knockout_parts.NOTHING
+      ):
         continue
       family = label.partition("@")[0]
       if not told & {(demand.kind, family), ("whole", family)}:
@@ -194,24 +206,24 @@ def _unmet(
       break
 
 
-def _pictures_get_through(panel: witnesses.Panel) -> tuple[bool, bool]:
+def _pictures_get_through(panel: test_inputs.TestInputs) -> tuple[bool, bool]:
   """Returns whether pictures move the actions: as it is, and when blinded."""
   stack, plain = panel.policy.description.stack, panel.programs.plain
-  blind = probes.take_apart(knockout_lib.blind(stack), stack)
+  blind = knockout_parts.take_apart(knockout_lib.blind(stack), stack)
   pairs = []
   for it in panel.real[:2]:
     other = calling.with_other_pictures(it.sample, 1)
     pairs.append(
-      (it, witnesses.Witness(panel.policy, it.weights, other, it.seed))
+      (it, test_inputs.TestInput(panel.policy, it.weights, other, it.seed))
     )
 
-  def moved(probe: probes.Probe) -> bool:
+  def moved(probe: knockout_parts.Probe) -> bool:
     return any(
       a.digest(plain, probe) != b.digest(plain, probe) for a, b in pairs
     )
 
   finite = all(a.digest(plain, blind) for a, _ in pairs)
-  return finite and moved(probes.NOTHING), finite and moved(blind)
+  return finite and moved(knockout_parts.NOTHING), finite and moved(blind)
 
 
 def _leak(label: str, fix: str) -> Problem:
@@ -223,12 +235,12 @@ def _leak(label: str, fix: str) -> Problem:
 
 
 def _in_attention(
-  panel: witnesses.Panel, labelled: Labelled
+  panel: test_inputs.TestInputs, labelled: Labelled
 ) -> Iterator[Problem]:
   """Looks where the zeros are, in a policy that shows its attention."""
   policy, witness = panel.policy, panel.real[0]
   stack = policy.description.stack
-  shows = standins.has(policy.inner, "roles")
+  shows = proxy.has(policy.inner, "roles")
   if not (shows and Role.ACTION in stack.action_queries and panel.has_taps):
     return
   with problems.blamed_on("policy.roles", "Return the role of each key."):
@@ -237,7 +249,7 @@ def _in_attention(
   keys = [it for it in Role if it != Role.ACTION]
   members = roles[:, None] == np.array(keys)
 
-  def shares(probe: probes.Probe) -> Any:
+  def shares(probe: knockout_parts.Probe) -> Any:
     """Returns the last action query's, `[steps, layers, keys' roles]`."""
     weights = witness.run(panel.programs.tapped, probe)[1].get("attention")
     if np.shape(weights)[-3::2] != (stack.depth, len(roles)):
@@ -245,10 +257,12 @@ def _in_attention(
     last = np.asarray(weights[..., -1, :], np.float32)
     return last.reshape(-1, stack.depth, len(roles)) @ members
 
-  if (usual := shares(probes.NOTHING)) is None:
+  if (usual := shares(knockout_parts.NOTHING)) is None:
     return
   for label, probe in labelled.items():
-    blocked = probes.put_together(probe, stack).blocked[:, :, Role.ACTION]
+    blocked = knockout_parts.put_together(probe, stack).blocked[
+      :, :, Role.ACTION
+    ]
     blocked, now = blocked.all(axis=1)[:, keys], shares(probe)
     faults = {
       "still attend to": blocked & (now > 0),

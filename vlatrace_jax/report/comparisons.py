@@ -7,9 +7,9 @@ import hashlib
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import wording
-from vlatrace_jax.runs import keepsakes
-from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
+from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import store
 
 Run = run_lib.Run
 
@@ -62,7 +62,7 @@ def panels(run: Run, labels: Sequence[str]) -> list[page.Panel]:
   @functools.cache
   def strip(label: str, entry_key: store.Key) -> page.Strip:
     entry = run.record.entries[entry_key]
-    frames = keepsakes.stills(run.record.folder, entry_key)
+    frames = artifacts.stills(run.record.folder, entry_key)
     ending = f"{entry.error or entry.outcome} after {entry.steps} steps"
     shown = f"Steps {', '.join(map(str, frames))}" if frames else "No pictures"
     main = [frame[: frame.shape[1]] for frame in frames.values()]

@@ -10,7 +10,7 @@ from matplotlib import figure as figure_lib
 import numpy as np
 import pandas
 
-from vlatrace_jax import conditions
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.report import page
 from vlatrace_jax.report import style
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas
 
-from vlatrace_jax import conditions
 from vlatrace_jax import stats
-from vlatrace_jax.runs import store
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runs import tables
+from vlatrace_jax.storage import store
 
 BASELINE = "baseline"
 

@@ -1,1 +1,1 @@
-"""Run folders: what a sweep stores, and the tables and pages made of it."""
+"""Plans a sweep, runs what its folder lacks, and tabulates the results."""

@@ -8,15 +8,15 @@ import logging
 import time
 from typing import Any
 
-from vlatrace_jax import acting
 from vlatrace_jax import env
-from vlatrace_jax import rollout
-from vlatrace_jax.runs import keepsakes
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import progress
-from vlatrace_jax.runs import shards
-from vlatrace_jax.runs import store
 from vlatrace_jax.runs import tables
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import rollout
+from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import shards
+from vlatrace_jax.storage import store
 
 # Tables and the report are rewritten whole, so each waits this many times as
 # long as it last took. The journal has every episode at once.
@@ -45,21 +45,23 @@ class Job:
   ):
     self._plan, self._writer = plan, writer
     keys, folder = list(plan.keys()), writer.folder
-    filmed = keepsakes.first_ones(keys, films)
+    filmed = artifacts.first_ones(keys, films)
     # Each condition's first episode, and the baseline's beside it.
     firsts = {key[:2]: key for key in reversed(keys)}.values()
     baseline = plan.digests.get("baseline", "")
-    self._keepers: list[keepsakes.Keeper] = [
-      keepsakes.Films(
-        folder, {key: plan.distinct[key.knockout].label for key in filmed}
+    self._keepers: list[artifacts.ArtifactWriter] = [
+      artifacts.Videos(
+        folder,
+        {key: plan.distinct[key.condition_digest].label for key in filmed},
       ),
-      keepsakes.Stills(
-        folder, [*firsts, *(key._replace(knockout=baseline) for key in firsts)]
+      artifacts.Stills(
+        folder,
+        [*firsts, *(key._replace(condition_digest=baseline) for key in firsts)],
       ),
     ]
     if plan.attention:
-      viewed = keepsakes.first_ones(keys, plan.attention["views"])
-      self._keepers.append(keepsakes.Recordings(folder, plan.attention, viewed))
+      viewed = artifacts.first_ones(keys, plan.attention["views"])
+      self._keepers.append(artifacts.Recordings(folder, plan.attention, viewed))
     keys = list(filter(shard.holds, keys))
     self.episodes = len(keys)
     self.missing = [key for key in keys if key not in writer.entries]
@@ -104,7 +106,7 @@ class Job:
           self._play(actor, parts, meter)
     finally:
       meter.close()
-      with self._writer.turn():
+      with self._writer.lock():
         self._note_setup()
         tables.publish(tables.results(self._writer))
 
@@ -164,7 +166,7 @@ class Job:
     keys: Sequence[store.Key],
     world: env.Env,
   ) -> Iterator[rollout.Episode]:
-    stage = keepsakes.Stage(actor, suite, world)
+    stage = artifacts.Stage(actor, suite, world)
     for key in keys:
       episode = self._plan.episode(key)
       for keeper in self._keepers:
@@ -184,7 +186,7 @@ class Job:
     before = dict(self._setup)
     self._look_at_setup()
     if self._setup != before or not self._open:
-      with self._writer.turn():
+      with self._writer.lock():
         self._writer.manifest.runs[self._number] |= self._setup
         self._writer.save_manifest()
 
@@ -196,10 +198,10 @@ class Job:
         keeper.finish(entry)
     self._unpublished |= bool(entries)
     if self._unpublished and time.monotonic() >= self._tables_due:
-      with self._writer.turn():
+      with self._writer.lock():
         self._publish()
 
-  def _entry(self, ending: rollout.Ending) -> store.Entry:
+  def _entry(self, ending: rollout.EpisodeResult) -> store.Entry:
     episode, suite = ending.episode, ending.suite
     x, y, z = ending.hand.tolist()
     return store.Entry(

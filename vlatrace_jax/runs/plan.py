@@ -6,14 +6,14 @@ import dataclasses
 import functools
 from typing import Any
 
-from vlatrace_jax import conditions as conditions_lib
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy
-from vlatrace_jax import rollout
-from vlatrace_jax.behaviour import editing
-from vlatrace_jax.runs import entering
-from vlatrace_jax.runs import store
+from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.interventions import editing
+from vlatrace_jax.runtime import rollout
+from vlatrace_jax.storage import manifest as manifest_lib
+from vlatrace_jax.storage import store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Part:
 
   def caveats(self, task: int) -> list[str]:
     """Returns why a task's results cannot be compared with published ones."""
-    cut = entering.step_caveats(self.max_steps, self.suite.max_steps)
+    cut = manifest_lib.step_caveats(self.max_steps, self.suite.max_steps)
     return [*self.suite.caveats(task), *cut]
 
 
@@ -134,7 +134,7 @@ class Plan:
 
   def _split(self, described: policy.Description) -> tuple[dict, dict]:
     several = self.pattern is not None
-    return entering.policy_settings(described, one_of_several=several)
+    return manifest_lib.policy_settings(described, one_of_several=several)
 
   @functools.cached_property
   def distinct(self) -> dict[str, conditions_lib.Condition]:
@@ -156,7 +156,7 @@ class Plan:
 
   def episode(self, key: store.Key) -> rollout.Episode:
     """Returns what is played for a key."""
-    condition = self.distinct[key.knockout]
+    condition = self.distinct[key.condition_digest]
     edited = self.edits[condition.edit][key[1:3]] if condition.edit else None
     brief = edited.brief if edited else None
     return rollout.Episode(condition, key.task, key.trial, brief=brief)
@@ -210,18 +210,18 @@ class Plan:
         edits.setdefault(name, {})[str(task)] = _edit_as_stored(it)
 
   @functools.cached_property
-  def _intent(self) -> entering.Intent:
+  def _intent(self) -> manifest_lib.ManifestUpdate:
     suites = {}
     for part in self.parts:
       name = part.suite.name
-      suites[name] = entering.Suite(
+      suites[name] = manifest_lib.Suite(
         self.suite_settings(part),
         part.suite.tasks,
         {task: _task_as_stored(part.suite, task) for task in part.tasks},
         {task: self.caveats(part, task) for task in part.tasks},
         self.policies[name].description.published_rates.get(name),
       )
-    return entering.Intent(
+    return manifest_lib.ManifestUpdate(
       *(self.settings, self.digests, suites, self.parts[0].trials),
       *(self.attention, self.origins),
     )
@@ -237,11 +237,11 @@ class Plan:
     model = self.policies[parts[0].suite.name]
     try:
       wanted = {"checkpoint": model.digest}
-      with writer.turn():
+      with writer.lock():
         for name in (part.suite.name for part in parts):
           stored = writer.manifest.suites[name]
           if any(key.suite == name for key in writer.entries) or (
-            "checkpoint" in stored and writer.in_company
+            "checkpoint" in stored and writer.other_shards_active
           ):
             before = {"checkpoint": stored.get("checkpoint")}
             writer.refuse_changes(before, wanted, f" of {name}")

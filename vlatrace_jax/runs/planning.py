@@ -6,20 +6,20 @@ import functools
 import logging
 from typing import Any
 
-from vlatrace_jax import acting
-from vlatrace_jax import conditions as conditions_lib
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
-from vlatrace_jax.behaviour import edit_lists
-from vlatrace_jax.behaviour import editing
-from vlatrace_jax.behaviour import recording
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
-from vlatrace_jax.extending import policies as own_policies
-from vlatrace_jax.extending import suites as own_suites
-from vlatrace_jax.runs import entering
+from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.interventions import edit_lists
+from vlatrace_jax.interventions import editing
+from vlatrace_jax.plugins import policies as own_policies
+from vlatrace_jax.plugins import suites as own_suites
 from vlatrace_jax.runs import plan as plan_lib
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import recording
+from vlatrace_jax.storage import manifest as manifest_lib
 from vlatrace_jax.system import files
 
 
@@ -63,7 +63,7 @@ def prepare(
   policies = {name: policy_lib.for_suite(policy, name) for name in names}
   described = policies[names[0]].description
   attention = request.attention.resolve(described) if request.attention else {}
-  watch = acting.Watch(
+  watch = acting.AttentionAverage(
     *(tuple(attention.get(it, ())) for it in ("heads", "denoising_steps"))
   )
   actors = acting.one_for_each(
@@ -85,13 +85,15 @@ def prepare(
   catalog, meanings = _edits(request.edits, conditions, parts)
   guide = _guide_digest(request.guide, conditions, policies)
   settings = {"seed": int(request.seed), "physics": physics}
-  if request.renderer not in (None, entering.USUAL_RENDERER):
+  if request.renderer not in (None, manifest_lib.USUAL_RENDERER):
     settings["renderer"] = request.renderer
   plan = plan_lib.Plan(
     parts,
     conditions,
     policies,
-    policy.pattern if isinstance(policy, policy_lib.Pattern) else None,
+    policy.pattern
+    if isinstance(policy, policy_lib.PerSuiteCheckpoint)
+    else None,
     settings,
     {it.label: it.digest(meanings, guide) for it in conditions},
     catalog,
@@ -215,7 +217,7 @@ def _guide_digest(
     )
   if guide is None:
     return ""
-  if isinstance(guide, policy_lib.Pattern):
+  if isinstance(guide, policy_lib.PerSuiteCheckpoint):
     raise errors.UserError("--guide_checkpoint must be a single checkpoint.")
   for suite, policy in policies.items():
     second = policy_lib.for_suite(guide, suite)

@@ -8,9 +8,9 @@ import pathlib
 
 import pandas
 
-from vlatrace_jax import conditions
 from vlatrace_jax import stats
-from vlatrace_jax.runs import store
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.storage import store
 from vlatrace_jax.system import lists
 
 _EPISODE_COLUMNS = (
@@ -84,7 +84,7 @@ def _episodes(record: store.Record) -> pandas.DataFrame:
   plain = operator.attrgetter(*_EPISODE_COLUMNS.split()[1:-2])
   for key in sorted(record.entries):
     entry = record.entries[key]
-    by_knockout[key.knockout].append(
+    by_knockout[key.condition_digest].append(
       (
         *plain(entry),
         " ".join(entry.touched or ()),

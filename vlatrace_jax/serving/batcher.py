@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from vlatrace_jax import acting
+from vlatrace_jax.runtime import acting
 
 # A call costs the same however full it is, so it waits a little for others.
 _PATIENCE, _LONGEST_WAIT = 0.5, 0.05  # Of the last call's time; seconds.

@@ -26,7 +26,9 @@ def write(
 ) -> pathlib.Path:
   """Writes a config with our client classes beside it, and returns its path."""
   home = folder / FOLDER
-  source = importlib.resources.files(f"vlatrace_jax.envs.remote.{_PACKAGE}")
+  source = importlib.resources.files(
+    f"vlatrace_jax.serving.adapters.{_PACKAGE}"
+  )
   (home / _PACKAGE).mkdir(parents=True, exist_ok=True)
   for file in source.iterdir():
     if file.name.endswith(".py"):
@@ -47,7 +49,7 @@ def _benchmarks(ledger: ledger_lib.Ledger, run: int) -> list[dict[str, Any]]:
   groups: dict = collections.defaultdict(lambda: collections.defaultdict(list))
   for key in sorted(ledger.missing()):
     alone = key.task if adapter.one_task_at_a_time else None
-    groups[key.knockout][alone].append([key.task, key.trial])
+    groups[key.condition_digest][alone].append([key.task, key.trial])
   entries: list[dict[str, Any]] = []
   for digest, condition in ledger.conditions.items():
     for task, starts in groups[digest].items():

@@ -7,13 +7,13 @@ import numpy as np
 from PIL import Image
 from PIL import ImageOps
 
-from vlatrace_jax import acting
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
-from vlatrace_jax.behaviour import recording
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import batcher as batcher_lib
 from vlatrace_jax.serving import ledger as ledger_lib
-from vlatrace_jax.serving import sight
+from vlatrace_jax.serving import observations
 from vlatrace_jax.serving import wire
 
 _STILL_SIDE = 256
@@ -95,17 +95,17 @@ class Episode:
 
   def _plan(self, seen: wire.Fields) -> np.ndarray:
     claim, ledger = self._claim, self._ledger
-    images = sight.pictures(seen.inner("images"), self._keys)
+    images = observations.pictures(seen.inner("images"), self._keys)
     scene = None
     if claim.needs_masks or (claim.may_need_masks and not self.steps):
-      scene = sight.scene(seen, self._keys, images)
+      scene = observations.scene(seen, self._keys, images)
     instruction = claim.start.instruction or seen.text("task_description")
-    moment = acting.moment(
+    moment = acting.noise_seed(
       *(ledger.seed, claim.key.suite, claim.key.task),
       *(claim.start.draw, self._replans),
     )
     state = self._adapter.state(seen, self._last)
-    query = sight.query(
+    query = observations.query(
       claim.condition, instruction, images, state, moment, scene
     )
     heard: list[tuple[policy_lib.Inputs, np.ndarray]] = []
@@ -126,7 +126,7 @@ class Episode:
 
   def _record(
     self,
-    scene: sight.Scene,
+    scene: observations.Scene,
     query: acting.Query,
     inputs: policy_lib.Inputs,
     weights: np.ndarray,

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatrace_jax import acting
-from vlatrace_jax import conditions as conditions_lib
 from vlatrace_jax import errors
-from vlatrace_jax import rollout
-from vlatrace_jax.behaviour import recording
-from vlatrace_jax.runs import keepsakes
-from vlatrace_jax.runs import store
+from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import recording
+from vlatrace_jax.runtime import rollout
 from vlatrace_jax.serving import adapter as adapter_lib
+from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
 
 
@@ -75,8 +75,8 @@ class Ledger:
       for task in self._tasks
       for trial in range(self._run["trials"])
     ]
-    self._viewed = keepsakes.first_ones(keys, attention.get("views", 0))
-    recorded = keepsakes.Recordings(writer.folder, attention, self._viewed)
+    self._viewed = artifacts.first_ones(keys, attention.get("views", 0))
+    recorded = artifacts.Recordings(writer.folder, attention, self._viewed)
     self._waiting = {
       key
       for key in keys
@@ -89,7 +89,7 @@ class Ledger:
       for it in writer.entries.values()
       if it.suite == adapter.name
     }
-    self._stills = keepsakes.Stills(
+    self._stills = artifacts.Stills(
       writer.folder, [key for key in keys if key[2:] == keys[0][2:]]
     )
     self._lock, self.changed = threading.RLock(), threading.Event()
@@ -130,7 +130,7 @@ class Ledger:
       self._starts[place] = start.fingerprint
       self._waiting.remove(key)
       self._playing.add(key)
-      condition = self.conditions[key.knockout]
+      condition = self.conditions[key.condition_digest]
       watched = rollout.Episode(condition, *place)
       stage: Any = None  # Stills need none.
       return Claim(
@@ -183,13 +183,16 @@ class Ledger:
       kept = {"sums": recorder.sums(steps)}
       kept |= {"view": recorder.view()} if claim.viewed else {}
       for kind, arrays in kept.items():
-        file = keepsakes.attention_file(
+        file = artifacts.attention_file(
           writer.folder, self.attention, key, kind
         )
         files.write_arrays(file, arrays, compressed=kind == "view")
     position: Any = [None] * 3 if hand is None else hand.tolist()
     entry = store.Entry(
-      **key._asdict(),
+      knockout=key.condition_digest,
+      suite=key.suite,
+      task=key.task,
+      trial=key.trial,
       outcome=outcome,
       steps=steps,
       **dict(zip(("hand_x", "hand_y", "hand_z"), position, strict=True)),

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlatrace_jax.report import making
-from vlatrace_jax.runs import entering
-from vlatrace_jax.runs import store
+from vlatrace_jax.report import provenance
 from vlatrace_jax.serving import adapter as adapter_lib
+from vlatrace_jax.storage import manifest as manifest_lib
+from vlatrace_jax.storage import store
 
 
 def enter(
@@ -22,7 +22,7 @@ def enter(
 ) -> None:
   """Adds a run to the manifest, unless it would alter a stored episode."""
   described, digest = adapter.policy.description, adapter.policy.digest
-  shared, own = entering.policy_settings(
+  shared, own = manifest_lib.policy_settings(
     described, one_of_several=adapter.one_of_several
   )
   if adapter.one_of_several:
@@ -30,15 +30,15 @@ def enter(
   most_steps = max(map(adapter.step_limit, range(len(adapter.tasks))))
   # Earlier clients have named the targets of these.
   known = writer.manifest.suites.get(adapter.name, {}).get("tasks", {})
-  suite = entering.Suite(
+  suite = manifest_lib.Suite(
     {"max_steps": most_steps, "env_seed": adapter.env_seed, **own},
     adapter.tasks,
     {it: known.get(str(it)) or _unplayed(adapter, it) for it in tasks},
     {it: _caveats(adapter, it) for it in tasks},
     described.published_rates.get(adapter.name),
   )
-  intent = entering.Intent(
-    shared | {"seed": seed, "physics": making.CLIENTS_PHYSICS},
+  intent = manifest_lib.ManifestUpdate(
+    shared | {"seed": seed, "physics": provenance.CLIENTS_PHYSICS},
     *(digests, {adapter.name: suite}, trials, attention, described.origins),
   )
   intent.check_fits(writer)
@@ -54,6 +54,6 @@ def _unplayed(adapter: adapter_lib.Adapter, task: int) -> dict[str, Any]:
 
 
 def _caveats(adapter: adapter_lib.Adapter, task: int) -> list[str]:
-  return entering.step_caveats(
+  return manifest_lib.step_caveats(
     adapter.step_limit(task), adapter.usual_steps(task)
   )

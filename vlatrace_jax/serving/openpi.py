@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from vlatrace_jax import acting
-from vlatrace_jax import conditions
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
-from vlatrace_jax.behaviour import recording
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import batcher as batcher_lib
-from vlatrace_jax.serving import sight
+from vlatrace_jax.serving import observations
 from vlatrace_jax.serving import wire
 
 
@@ -52,16 +52,18 @@ class Session:
   def answer(self, frame: bytes | str) -> bytes:
     """Returns the whole chunk."""
     seen = wire.unpack(frame)
-    images = sight.pictures(seen, self._keys)
+    images = observations.pictures(seen, self._keys)
     episode = (0, 0)
     if "task" in seen and "trial" in seen:
       episode = (seen.count("task"), seen.count("trial"))
     replans = self._replans if episode == self._episode else 0
-    query = sight.query(
+    query = observations.query(
       *(self._condition, seen.text("prompt"), images),
       seen.vector("observation/state"),
-      acting.moment(self._seed, self._suite, *episode, replans),
-      sight.scene(seen, self._keys, images) if self._condition.mask else None,
+      acting.noise_seed(self._seed, self._suite, *episode, replans),
+      observations.scene(seen, self._keys, images)
+      if self._condition.mask
+      else None,
     )
     heard: list[tuple[policy_lib.Inputs, np.ndarray]] = []
     if self._attention:

@@ -12,16 +12,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from vlatrace_jax import acting
-from vlatrace_jax import conditions as conditions_lib
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax.behaviour import recording
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
-from vlatrace_jax.report import folders
-from vlatrace_jax.runs import store
+from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.probes import folders
 from vlatrace_jax.runs import tables
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.serving import batcher as batcher_lib
 from vlatrace_jax.serving import client_files
@@ -30,6 +29,7 @@ from vlatrace_jax.serving import manifests
 from vlatrace_jax.serving import openpi as openpi_lib
 from vlatrace_jax.serving import sockets
 from vlatrace_jax.serving import vla_eval as vla_eval_lib
+from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
 
 __all__ = ["Options", "Server", "openpi", "vla_eval"]
@@ -76,7 +76,7 @@ class Server:
     results: With `vla_eval`, what the folder holds once the server has ended.
   """
 
-  _door: sockets.Door
+  _door: sockets.Listener
   _batcher: batcher_lib.Batcher
   _ledger: ledger_lib.Ledger | None = None
   client_config: pathlib.Path | None = None
@@ -128,7 +128,7 @@ def openpi(
   """Serves one condition over openpi's protocol, while the block runs.
 
   Args:
-    adapter: From `envs.remote.adapt`.
+    adapter: From `serving.adapters.adapt`.
     condition: A label, such as `gen_no_image@14w3` or `target_black`.
     options: Where and how.
 
@@ -164,7 +164,7 @@ def vla_eval(
   """Serves a sweep over vla-eval's protocol, while the block runs.
 
   Args:
-    adapter: From `envs.remote.adapt`.
+    adapter: From `serving.adapters.adapt`.
     options: Where and how.
     conditions: As for `sweep.run`, like the arguments after it.
     output_dir: The run folder.
@@ -258,7 +258,7 @@ def _actor(
   errors.check_count("seed", options.seed, least=0, most=2**32 - 1)
   described = adapter.policy.description
   attention = options.attention.resolve(described) if options.attention else {}
-  watch = acting.Watch(
+  watch = acting.AttentionAverage(
     *(tuple(attention.get(it, ())) for it in ("heads", "denoising_steps"))
   )
   actor = acting.Actor(adapter.policy, options.policy_batch_size, watch=watch)
@@ -268,7 +268,7 @@ def _actor(
 @contextlib.contextmanager
 def _server(actor: acting.Actor, options: Options) -> Iterator[Server]:
   with contextlib.closing(batcher_lib.Batcher(actor)) as batcher:
-    door = sockets.Door(
+    door = sockets.Listener(
       options.host, options.port, options.api_key, options.max_message_mb
     )
     with contextlib.closing(door):
@@ -293,7 +293,7 @@ def _warm_up(
   query = acting.Query(
     *samples[0],
     conditions[0].knockout,
-    acting.moment(0, "", 0, 0, 0),
+    acting.noise_seed(0, "", 0, 0, 0),
     listener=(lambda *_: None) if attention else None,
   )
   try:

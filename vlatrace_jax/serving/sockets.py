@@ -39,7 +39,7 @@ class Session(Protocol):
     """Ends the session, which the client has `left` or the server ends."""
 
 
-class Door:
+class Listener:
   """Holds a port from the start, and lets clients in once it is opened.
 
   Attributes:

@@ -1,0 +1,1 @@
+"""Where the action queries look: tables, views and a report section."""

@@ -1,0 +1,223 @@
+"""The report's section on where the action queries look."""
+
+from collections.abc import Mapping
+import functools
+import math
+from typing import Any
+
+from matplotlib import figure as figure_lib
+import numpy as np
+import pandas
+
+from vlatrace_jax.probes import masks
+from vlatrace_jax.probes.attention import tables as attention_tables
+from vlatrace_jax.report import page
+from vlatrace_jax.report import run as run_lib
+from vlatrace_jax.report import style
+from vlatrace_jax.report import wording
+from vlatrace_jax.runtime import recording
+
+ALL, MEAN = attention_tables.ALL, attention_tables.MEAN
+TITLES = {"mass": "mass", "iou": "IoU90", "hit": "hit"}
+
+_REGIONS = recording.REGIONS[:4]
+_GROUPS = {
+  "main camera": ("main_image",),
+  "wrist camera": ("wrist_image",),
+  "instruction": ("instruction",),
+  "BOS": ("bos",),
+  "other text": ("template", "newline", "padding"),
+  "actions": ("action",),
+}
+_HATCHES = ("", "///", "...", "xxx", "\\\\\\", "---", "")
+
+# Each checkpoint's tables by its name, the earlier first.
+Stages = Mapping[str, Mapping[str, pandas.DataFrame]]
+
+
+def sections(run: run_lib.Run, stages: Stages) -> list[page.Section]:
+  """Returns the section, if the run has recorded attention."""
+  stages = {name: it for name, it in stages.items() if "localization" in it}
+  if not stages:
+    return []
+  settings = run.manifest.attention
+  table, by_role = (
+    pandas.concat(
+      [it[name].assign(checkpoint=key) for key, it in stages.items()]
+    )
+    for name in ("localization", "attention_mass")
+  )
+  table = table[
+    (table["camera"] == settings["camera"])
+    & (table["patch_rule"] == settings["patch_rule"])
+  ]
+  pooled = table[(table["task"] == ALL) & (table["layer"] == MEAN)]
+  blocks: list[page.Block] = [_method(settings)]
+  cells = table.groupby(["condition", "suite"], sort=False)
+  for number, ((label, suite), rows) in enumerate(cells):
+    name, about = f"{suite}_{number}" if number else suite, f"{suite}, {label}"
+    caption = (
+      f"{about}: means, with their standard deviations (Tables 3 and 13)."
+    )
+    blocks.append(
+      page.Table(f"localization_{name}", caption, _numbers(rows), number > 0)
+    )
+    played = len(run_lib.judged(run.cells.get((label, suite), ())))
+    if (recorded := rows["episodes"].max()) < played:
+      blocks.append(f"Only {recorded} of its {played} episodes are recorded.")
+    if number:
+      continue
+    mass = by_role[
+      (by_role["condition"] == label) & (by_role["suite"] == suite)
+    ]
+    figures = [
+      (_phases, rows, "each subgoal's objects by phase (Figures 5 and 22)"),
+      (
+        _layers,
+        rows,
+        "each layer alone, over whole episodes. Dashes are chance",
+      ),
+      (
+        _modalities,
+        mass,
+        "each layer's attention by key (Figure 21, Table 14)",
+      ),
+    ]
+    blocks += [
+      page.Figure(
+        f"attention{draw.__name__}",
+        f"{about}: {text}.",
+        functools.partial(draw, it),
+      )
+      for draw, it, text in figures
+    ]
+  findings = _finding(pooled[pooled["checkpoint"] == [*stages][-1]])
+  return [
+    page.Section("Attention localization", blocks, findings, stage=masks.STAGE)
+  ]
+
+
+def _method(settings: Mapping[str, Any]) -> str:
+  steps = wording.span(settings["denoising_steps"])
+  rule = {
+    "area": "of which it covers a tenth, and at least the one it covers most",
+    "pixel": "whose one sampled pixel it holds",
+  }
+  return (
+    f"The heatmap is the action queries' attention to the {settings['camera']} "
+    f"camera, averaged over layers {wording.span(settings['layers'])}, heads "
+    f"{wording.span(settings['heads'])}"
+    f"{f' and denoising steps {steps}' if steps else ''}. Each replan is one "
+    "sample, and the phases are an episode's halves. An object has the patches "
+    f"{rule[settings['patch_rule']]}. Chance is the mean over shuffled "
+    "heatmaps."
+  )
+
+
+def _numbers(rows: pandas.DataFrame) -> list[list[str]]:
+  rows = rows[(rows["task"] == ALL) & (rows["layer"] == MEAN)]
+  keys = ["checkpoint", "phase", "region"]
+  return [
+    [*keys, *(it for name in TITLES.values() for it in (name, "chance"))]
+  ] + [
+    [*key, *(it for row in group.itertuples() for it in _cells(row))]
+    for key, group in rows[rows["region"].isin(_REGIONS)].groupby(
+      keys, sort=False
+    )
+  ]
+
+
+def _cells(row: Any) -> list[str]:
+  if math.isnan(row.mean):
+    return ["none", "none"]
+  return [f"{row.mean:.3f} ({row.std:.3f})", f"{row.chance:.3f}"]
+
+
+def _finding(pooled: pandas.DataFrame) -> list[str]:
+  chosen = pooled.query(
+    "phase == 'full' & region == 'object' & metric == 'mass'"
+  )
+  found = []
+  for row in chosen.dropna(subset="mean").head(1).itertuples():
+    verdict = "the data cannot tell that from chance"
+    if row.excess_low > 0 or row.excess_high < 0:
+      verdict = f"that is {'above' if row.excess > 0 else 'below'} chance"
+    if not math.isnan(row.excess_low):
+      verdict += (
+        f" (difference {100 * row.excess:.1f} points, 95% interval "
+        f"{100 * row.excess_low:.1f} to {100 * row.excess_high:.1f})"
+      )
+    found.append(
+      f"Attention: on {row.suite} under {row.condition}, the task's objects "
+      f"get {row.mean:.1%} of the attention to the {row.camera} camera and "
+      f"fill {row.chance:.1%} of its patches; {verdict}."
+    )
+  return found
+
+
+def _phases(rows: pandas.DataFrame) -> figure_lib.Figure:
+  rows = rows[rows["checkpoint"] == rows["checkpoint"].iloc[-1]]
+  rows = rows[(rows["layer"] == MEAN) & (rows["task"] != ALL)]
+  figure, grid = style.panels(2, 2, 4.2, 2.1, sharey="row", sharex=True)
+  shown = {"iou": recording.REGIONS[4:], "mass": _REGIONS[:3]}
+  for line, (metric, regions) in zip(grid, shown.items(), strict=True):
+    for axes, phase in zip(line, recording.PHASES, strict=False):
+      some = rows[(rows["phase"] == phase) & (rows["metric"] == metric)]
+      width = 0.8 / len(regions)
+      for place, region in enumerate(regions):
+        values, look = (
+          some[some["region"] == region],
+          recording.REGIONS.index(region),
+        )
+        at = np.arange(len(values)) + width * (place + 0.5) - 0.4
+        axes.bar(at, values["mean"], width, label=region, **_filled(look))
+        ends = (at - width / 2, at + width / 2)
+        axes.hlines(values["chance"], *ends, color="k", label="chance")
+      axes.set_xticks(range(len(values)), values["task"])
+      axes.set(title=phase, ylabel=TITLES[metric])
+  for axes in grid[-1]:
+    axes.set_xlabel("task")
+  style.legend_below(figure, 6)
+  return figure
+
+
+def _layers(rows: pandas.DataFrame) -> figure_lib.Figure:
+  rows = rows[(rows["layer"] != MEAN) & (rows["phase"] == "full")]
+  stages = rows.groupby("checkpoint", sort=False)
+  figure, grid = style.panels(len(stages), 3, 3.0, 2.1, sharey="col")
+  for line, (name, stage) in zip(grid, stages, strict=True):
+    for axes, (metric, title) in zip(line, TITLES.items(), strict=True):
+      for number, region in enumerate(_REGIONS):
+        some = stage[(stage["metric"] == metric) & (stage["region"] == region)]
+        layers, look = some["layer"].astype(int), style.series(number)
+        axes.plot(layers, some["mean"], label=region, **look)
+        axes.plot(layers, some["chance"], "--", color=look["color"], lw=0.8)
+      axes.set(title=name, ylabel=title)
+      style.layer_axis(axes)
+  style.legend_below(figure, 4)
+  return figure
+
+
+def _modalities(rows: pandas.DataFrame) -> figure_lib.Figure:
+  names = {role: name for name, roles in _GROUPS.items() for role in roles}
+  stages = rows.assign(keys=rows["keys"].map(names).fillna("other")).groupby(
+    "checkpoint", sort=False
+  )
+  figure, (line,) = style.panels(1, len(stages), 4.2, 2.6, sharey=True)
+  for axes, (name, stage) in zip(line, stages, strict=True):
+    mass = stage.pivot_table("mass", "layer", "keys", aggfunc="sum")
+    below = np.zeros(len(mass))
+    for number, group in enumerate([*_GROUPS, "other"]):
+      if group in mass:
+        look = _filled(number)
+        axes.bar(mass.index, mass[group], bottom=below, label=group, **look)
+        below = below + mass[group]
+    axes.set(title=name, ylabel="attention mass")
+    style.layer_axis(axes)
+  style.legend_below(figure, 4 * len(stages))
+  return figure
+
+
+def _filled(number: int) -> dict[str, Any]:
+  colour = (*style.COLOURS, "0.6")[number]
+  return {"color": colour, "hatch": _HATCHES[number], "edgecolor": "w", "lw": 0}

@@ -1,0 +1,213 @@
+"""Overlays of attention on the episodes that were kept for viewing."""
+
+from collections.abc import Callable, Mapping
+import functools
+import math
+import pathlib
+
+import matplotlib
+from matplotlib import colors
+from matplotlib import figure as figure_lib
+import numpy as np
+from PIL import Image
+from PIL import ImageDraw
+
+from vlatrace_jax import localization
+from vlatrace_jax import patches
+from vlatrace_jax import tokens
+from vlatrace_jax.probes import masks
+from vlatrace_jax.report import page
+from vlatrace_jax.report import run as run_lib
+from vlatrace_jax.report import style
+from vlatrace_jax.runtime import recording
+from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import store
+from vlatrace_jax.storage import videos
+
+View = Mapping[str, np.ndarray]
+Views = Mapping[str, View]  # By checkpoint, the earlier first.
+
+_STILLS, _WORDS_A_ROW, _SIDE, _FRAMES_A_SECOND = 6, 8, 256, 4
+
+
+def sections(
+  stages: Mapping[str, run_lib.Run], folder: pathlib.Path
+) -> list[page.Section]:
+  """Returns the section, if there are views, and writes videos in `folder`."""
+  run = [*stages.values()][-1]
+  settings, blocks = run.manifest.attention, list[page.Block]()
+  labels = {digest: label for label, digest in run.manifest.conditions.items()}
+  for key in sorted(run.record.entries) if settings else ():
+    if not _file(run, settings, key).exists():
+      continue
+    camera = settings["cameras"].index(settings["camera"])
+    rule = patches.RULES.index(settings["patch_rule"])
+    views = {
+      f"{name}: {it.record.entries[key].outcome}": artifacts.read_arrays(file)
+      for name, it in stages.items()
+      if (file := _file(it, settings, key)).exists()
+    }
+    name = videos.stem(labels[key.condition_digest], *key[1:])
+    said = run.task(key.suite, key.task)["instruction"]
+    blocks.append(
+      f"{key.suite} task {key.task}, trial {key.trial}, under "
+      f"{labels[key.condition_digest]}: {said}. Each checkpoint plays its "
+      "own episode, and each heatmap is scaled to its own maximum."
+    )
+    figures: dict[str, tuple[Callable, str]] = {
+      "overlay": (_along, "From actions to the image, over time (Figure 17)."),
+      "iou": (
+        functools.partial(_schematic, rule=rule),
+        "How IoU90 is found, halfway through the episode (Figure 16).",
+      ),
+      "words": (
+        _from_words,
+        "From each instruction token to the image, at the start (Figures 18 "
+        "and 19).",
+      ),
+      "text": (_on_words, "From actions to the prompt, over time (Figure 20)."),
+    }
+    blocks += [
+      page.Figure(
+        f"{kind}_{name}", text, functools.partial(draw, views, camera)
+      )
+      for kind, (draw, text) in figures.items()
+    ]
+    video = _film(folder, f"{run.prefix}attention_{name}", views, camera)
+    blocks.append(page.Links({"The overlays as a video": video}))
+  section = page.Section("Attention views", blocks, stage=masks.STAGE)
+  return [section] if blocks else []
+
+
+def spread(
+  values: np.ndarray, edges: np.ndarray, shape: tuple[int, ...]
+) -> np.ndarray:
+  """Gives each pixel its patch's value, and NaN where the model saw none."""
+  grid = edges.shape[-1] - 1
+  framed = np.pad(values.reshape(grid, grid) * 1.0, 1, constant_values=np.nan)
+  rows, columns = (
+    np.searchsorted(line, np.arange(size) + 0.5)
+    for line, size in zip(edges, shape, strict=False)
+  )
+  return framed[np.ix_(rows, columns)]
+
+
+def _file(run: run_lib.Run, settings: Mapping, key: store.Key) -> pathlib.Path:
+  return artifacts.attention_file(run.record.folder, settings, key, "view")
+
+
+def _overlay(
+  view: View, frame: int, camera: int, heatmap: np.ndarray | None = None
+) -> np.ndarray:
+  image = view["images"][frame, camera]
+  heatmap = view["heatmaps"][frame, camera] if heatmap is None else heatmap
+  heat = spread(
+    heatmap / (heatmap.max() or 1), view["edges"][camera], image.shape
+  )
+  tint = matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3]
+  cover = np.nan_to_num(0.2 + 0.55 * heat, nan=0.8)[..., None]
+  dimmed = 0.35 * (image + image.mean(axis=-1, keepdims=True))
+  return ((1 - cover) * dimmed + cover * tint).astype(np.uint8)
+
+
+def _pictures(rows: int, columns: int) -> tuple[figure_lib.Figure, np.ndarray]:
+  side = min(2.0, 9.5 / columns)
+  figure, grid = style.panels(rows, columns, side, side + 0.05)
+  for axes in grid.flat:
+    axes.set(xticks=[], yticks=[], frame_on=False)
+  return figure, grid
+
+
+def _along(views: Views, camera: int) -> figure_lib.Figure:
+  figure, grid = _pictures(len(views), _STILLS)
+  for line, (name, view) in zip(grid, views.items(), strict=True):
+    frames = np.linspace(0, len(view["steps"]) - 1, _STILLS).round().astype(int)
+    for axes, frame in zip(line, np.unique(frames), strict=False):
+      axes.imshow(_overlay(view, frame, camera), interpolation="nearest")
+      axes.set_title(f"step {view['steps'][frame]}")
+    line[0].set_ylabel(name.replace(": ", "\n"))
+  return figure
+
+
+def _schematic(views: Views, camera: int, *, rule: int) -> figure_lib.Figure:
+  view = [*views.values()][-1]
+  frame = len(view["steps"]) // 2
+  heatmap, image = (
+    view["heatmaps"][frame, camera],
+    view["images"][frame, camera],
+  )
+  region = recording.REGIONS.index("robot+object")
+  mask = view["regions"][frame, camera, rule, region]
+  high = np.asarray(localization.top(heatmap)) & heatmap.any()
+  figure, ((first, *others),) = _pictures(1, 4)
+  first.imshow(_overlay(view, frame, camera), interpolation="nearest")
+  first.set_title("heatmap")
+  shown = {
+    f"top tenth: {high.sum()} patches": high,
+    f"robot and objects: {mask.sum()}": mask,
+    f"both {(high & mask).sum()} / either {(high | mask).sum()}": high & mask,
+  }
+  veil = colors.ListedColormap([(0, 0, 0, 0.75), (0, 0, 0, 0)])
+  for axes, (title, chosen) in zip(others, shown.items(), strict=True):
+    axes.imshow(image, interpolation="nearest")
+    pixels = spread(chosen, view["edges"][camera], image.shape)
+    axes.imshow(np.nan_to_num(pixels), veil, vmin=0, vmax=1)
+    axes.set_title(title)
+  return figure
+
+
+def _from_words(views: Views, camera: int) -> figure_lib.Figure:
+  spoken = {
+    name: np.flatnonzero(view["word_roles"] == tokens.Role.INSTRUCTION)
+    for name, view in views.items()
+  }
+  lines = max(1, math.ceil(max(map(len, spoken.values())) / _WORDS_A_ROW))
+  figure, grid = _pictures(lines * len(views), _WORDS_A_ROW)
+  for number, (name, view) in enumerate(views.items()):
+    own = grid[number :: len(views)]
+    # X-VLA's prompt sees the main camera only.
+    seen = min(camera, view["from_words"].shape[1] - 1)
+    for axes, word in zip(own.flat, spoken[name], strict=False):
+      picture = _overlay(view, 0, seen, view["from_words"][word, seen])
+      axes.imshow(picture, interpolation="nearest")
+      axes.set_title(view["words"][word])
+    for axes in own[:, 0]:
+      axes.set_ylabel(name.rpartition(": ")[0])
+  return figure
+
+
+def _on_words(views: Views, camera: int) -> figure_lib.Figure:
+  del camera
+  figure, grid = style.panels(len(views), 1, 8.0, 2.0)
+  most = max(view["on_words"].max(initial=1e-9) for view in views.values())
+  for (axes,), (name, view) in zip(grid, views.items(), strict=True):
+    axes.set(title=name, ylabel="step")
+    axes.locator_params("y", integer=True)
+    if len(view["words"]):
+      extent = (-0.5, len(view["words"]) - 0.5, view["steps"][-1] + 1, 0)
+      shown = axes.imshow(
+        view["on_words"], vmin=0, vmax=most, aspect="auto", extent=extent
+      )
+      axes.set_xticks(range(len(view["words"])), view["words"], rotation=60)
+      figure.colorbar(shown, ax=axes, label="attention")
+  return figure
+
+
+def _film(folder: pathlib.Path, name: str, views: Views, camera: int) -> str:
+  film = videos.Film(folder, name, _FRAMES_A_SECOND)
+  try:
+    for step in np.unique(np.concatenate([v["steps"] for v in views.values()])):
+      row = []
+      for title, view in views.items():
+        frame = int(np.searchsorted(view["steps"], step, side="right")) - 1
+        image = Image.fromarray(_overlay(view, frame, camera))
+        image = image.resize((_SIDE, _SIDE), Image.Resampling.NEAREST)
+        ImageDraw.Draw(image).text(
+          (4, 2), f"{title}, step {view['steps'][frame]}"
+        )
+        row.append(np.asarray(image))
+      film(np.stack(row))
+    film.publish("overlay")
+  finally:
+    film.discard()
+  return f"{videos.FOLDER}/{name}.overlay.mp4"

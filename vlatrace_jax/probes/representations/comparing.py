@@ -1,0 +1,162 @@
+"""CKA between pooled views, each value with its interval and its floors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import devices
+from vlatrace_jax import errors
+from vlatrace_jax.cka import grams
+from vlatrace_jax.cka import resampling
+from vlatrace_jax.probes.representations import banks
+
+DRAWS = 200
+# A table's columns for the paper's estimator, and for the debiased one.
+ESTIMATORS = {False: "cka", True: "debiased"}
+
+_CHANCE = 0.95
+
+Row = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+  """One view of one checkpoint, reduced to what CKA needs.
+
+  Attributes:
+    layers: Their numbers.
+    products: Each layer's Gram matrix; zero where the states are constant.
+    width: The states'.
+  """
+
+  layers: Sequence[int]
+  products: jax.Array
+  width: int
+
+  @classmethod
+  def all_of(cls, bank: banks.Bank) -> dict[str, "View"]:
+    """Computes a bank's Gram matrices."""
+    return {
+      name: cls(
+        bank.layers, _products(_spread(states))[: len(states)], states.shape[-1]
+      )
+      for name, states in bank.views.items()
+    }
+
+  @property
+  def constant_layers(self) -> list[int]:
+    """The layers at which all samples have the same state."""
+    varies = np.asarray(self.products.any(axis=(1, 2)))
+    return np.array(self.layers)[~varies].tolist()
+
+
+class Comparer:
+  """Compares views of the same samples."""
+
+  def __init__(self, groups: Sequence[str], seed: int):
+    self._groups, self._count = groups, len(set(groups))
+    self._key = jax.random.key(seed)
+    self._noise = functools.cache(self._noise_floor)
+
+  def by_layer(self, first: View, second: View) -> Iterator[Row]:
+    """Yields a row for each layer that both views have."""
+    layers, columns = self._matched(first, second, mean=False)
+    for index, layer in enumerate(layers):
+      yield {"layer": layer} | {k: it[index] for k, it in columns.items()}
+
+  def over_layers(self, first: View, second: View) -> Row:
+    """Returns the mean over the layers that both views have."""
+    layers, columns = self._matched(first, second, mean=True)
+    return {"layers": len(layers)} | {k: it[0] for k, it in columns.items()}
+
+  def all_pairs(self, first: View, second: View) -> Iterator[Row]:
+    """Yields a row for each layer of one view with each of the other."""
+    columns: dict[str, np.ndarray] = {}
+    for debiased, name in ESTIMATORS.items():
+      x, y = (_unit(it.products, debiased) for it in (first, second))
+      value = grams.bounded(grams.all_pairs(x, y), debiased)
+      draws = self._draws(x, y, debiased=debiased, all_pairs=True)
+      floor = np.broadcast_to(np.quantile(draws, _CHANCE, axis=0), value.shape)
+      columns |= {name: np.ravel(value), f"{name}_floor": floor.ravel()}
+    pairs = itertools.product(first.layers, second.layers)
+    for index, (a, b) in enumerate(pairs):
+      row = {key: it[index] for key, it in columns.items()}
+      yield {"first_layer": a, "second_layer": b} | row
+
+  def _matched(
+    self, first: View, second: View, *, mean: bool
+  ) -> tuple[list[int], Mapping[str, np.ndarray]]:
+    layers = sorted(set(first.layers) & set(second.layers))
+    if not layers:
+      raise errors.UserError("Two of the banks have no layer in common.")
+
+    def reduced(values: Any) -> Any:
+      values = np.asarray(values)[..., : len(layers)]
+      return values.mean(axis=-1, keepdims=True) if mean else values
+
+    columns: dict[str, Any] = {}
+    for debiased, name in ESTIMATORS.items():
+      x, y = (
+        _unit(
+          _spread(it.products[np.searchsorted(it.layers, layers)]), debiased
+        )
+        for it in (first, second)
+      )
+      value = reduced(grams.bounded(grams.inner(x, y), debiased))
+      ends: Any = (np.nan, np.nan)
+      if self._count >= resampling.FEWEST_FOR_AN_INTERVAL:
+        others = resampling.left_out(x, y, self._groups, debiased=debiased)
+        ends = resampling.jackknife(value, reduced(others), debiased=debiased)
+      draws = reduced(self._draws(x, y, debiased=debiased, all_pairs=False))
+      columns |= {
+        name: value,
+        f"{name}_low": ends[0],
+        f"{name}_high": ends[1],
+        f"{name}_floor": np.quantile(draws, _CHANCE, axis=0),
+        f"{name}_noise": self._noise(first.width, second.width, debiased),
+      }
+    return layers, {
+      name: np.broadcast_to(it, value.shape) for name, it in columns.items()
+    }
+
+  def _draws(self, first: jax.Array, second: jax.Array, **options: bool) -> Any:
+    if self._count < resampling.FEWEST_FOR_A_FLOOR:
+      return np.full((1, 1), np.nan)
+    return resampling.permuted(
+      self._key, first, second, self._groups, draws=DRAWS, **options
+    )
+
+  def _noise_floor(self, first: int, second: int, debiased: bool) -> float:
+    x, y = (np.empty((len(self._groups), it), "f4") for it in (first, second))
+    draws = resampling.random_floor(self._key, x, y, debiased=debiased)
+    return float(draws.mean())
+
+
+def _spread(layers: Any) -> jax.Array:
+  """Gives each device a block of layers. The last layer fills them up."""
+  rows = np.arange(devices.whole_blocks(len(layers)))
+  if len(rows) > len(layers):
+    layers = layers[np.minimum(rows, len(layers) - 1)]
+  return devices.split_rows(layers)
+
+
+_unit = jax.jit(grams.unit, static_argnums=1)
+
+
+@jax.jit
+@devices.over_rows
+def _products(states: jax.Array) -> jax.Array:
+  def of_layer(x: jax.Array) -> jax.Array:
+    # Prompts of other lengths run other programs, which round equal states
+    # apart. That must not pass for a representation.
+    size = jnp.maximum(jnp.abs(x[0]), jnp.abs(x[0]).mean())
+    varies = (jnp.ptp(x, axis=0) > grams.ROUNDING * size).any()
+    return grams.linear(grams.standardize(x)[0]) * varies
+
+  return jax.lax.map(of_layer, states)

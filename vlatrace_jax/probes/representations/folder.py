@@ -1,0 +1,175 @@
+"""A CKA study's folder: which checkpoint each bank is of, and filling them."""
+
+from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import json
+import logging
+import pathlib
+import time
+from typing import Any
+
+from vlatrace_jax import errors
+from vlatrace_jax import policy
+from vlatrace_jax.probes.representations import banks
+from vlatrace_jax.probes.representations import pooling
+from vlatrace_jax.probes.representations import samples as samples_lib
+from vlatrace_jax.system import files
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+PROBE = "cka"
+
+_SECONDS_BETWEEN_SAVES = 60
+_BATCHES_AT_ONCE = 8
+
+_log = logging.getLogger(__name__)
+
+Sets = Mapping[str, Sequence[samples_lib.Sample]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+  """A checkpoint of a study.
+
+  Attributes:
+    label: Its name in results.
+    address: Where it is, or was.
+    signature: Changes if its files do, and needs no weights to be read.
+    open: Opens it. None if it has been deleted, or is a bank.
+    is_bank: Whether `address` is a bank's file.
+    run: The training run that it is a step of, if any.
+    step: That step.
+  """
+
+  label: str
+  address: str
+  signature: str = ""
+  open: Callable[[], policy.Encoder] | None = None
+  is_bank: bool = False
+  run: str | None = None
+  step: int | None = None
+
+
+class Folder:
+  """A study's folder, which may not exist yet.
+
+  Attributes:
+    path: Where it is.
+    manifest: Its JSON file. `docs/representations.md` explains the fields.
+  """
+
+  def __init__(self, path: pathlib.Path):
+    self.path, file = path, path / MANIFEST
+    self.manifest: dict[str, Any] = {
+      "format_version": FORMAT_VERSION,
+      "probe": PROBE,
+      "checkpoints": {},
+      "outputs": [],
+    }
+    if not file.exists():
+      files.refuse_others(path, "*.csv", "*.html")
+      return
+    try:
+      stored = json.loads(file.read_bytes())
+      if stored["probe"] != PROBE or not stored.keys() >= self.manifest.keys():
+        raise KeyError("probe")
+      newer = stored["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+      raise errors.UserError(
+        f"{file} is damaged, or is not of `vlatrace cka`. Restore it, or "
+        "choose another --output_dir."
+      ) from None
+    if newer:
+      raise errors.UserError(
+        f"A later release wrote {file}. Upgrade vlatrace-jax."
+      )
+    self.manifest = stored
+
+  def save(self) -> None:
+    """Publishes the manifest."""
+    text = json.dumps(self.manifest, indent=1)
+    files.write_text(self.path / MANIFEST, text + "\n")
+
+  def bank_file(self, member: Member, sample_set: str) -> pathlib.Path:
+    """Returns where a member's bank is, or will be."""
+    if member.is_bank:
+      return pathlib.Path(member.address)
+    stem = self.manifest["checkpoints"][member.address]["bank"]
+    return self.path / "banks" / sample_set / f"{stem}.npz"
+
+  def fill(self, member: Member, sets: Sets, batch_size: int | None) -> None:
+    """Pools whichever samples a member's banks lack."""
+    if member.open is None:
+      return
+    known = self.manifest["checkpoints"].get(member.address, {})
+    if known.get("signature") == member.signature and not any(
+      self._missing(member, name, sets[name])[1] for name in sets
+    ):
+      known |= {"run": member.run or known["run"], "step": _step(member, known)}
+      _log.info("%s: its banks are complete.", member.label)
+      return
+    model = member.open()
+    pooler = pooling.Pooler(model, batch_size)
+    try:
+      self._enter(member, model)
+      for name, samples in sets.items():
+        self._pool(member, pooler, name, samples)
+    finally:
+      pooler.release()
+
+  def _enter(self, member: Member, model: policy.Encoder) -> None:
+    """Names a member's banks after all that decides their states."""
+    described, entries = model.description, self.manifest["checkpoints"]
+    identity = {
+      "family": described.family,
+      "digest": model.digest,
+      **{name: described.settings[name] for name in ("dtype", "tokenizer")},
+    }
+    digest = samples_lib.digest(json.dumps(identity).encode())[:10]
+    twins = [
+      it["bank"] for it in entries.values() if it["bank"].endswith(digest)
+    ]
+    known = entries.get(member.address, {})
+    entries[member.address] = {
+      **identity,
+      "bank": twins[0] if twins else f"{files.slug(member.label)}-{digest}",
+      "signature": member.signature,
+      "run": member.run or known.get("run"),
+      "step": _step(member, known),
+    }
+    self.save()
+
+  def _missing(
+    self, member: Member, name: str, samples: Sequence[samples_lib.Sample]
+  ) -> tuple[banks.Bank | None, list[samples_lib.Sample]]:
+    file = self.bank_file(member, name)
+    bank = banks.read(file) if file.exists() else None
+    held = bank.of_each("sample_digests") if bank else {}
+    return bank, [it for it in samples if held.get(it.id) != it.digest]
+
+  def _pool(
+    self,
+    member: Member,
+    pooler: pooling.Pooler,
+    name: str,
+    samples: Sequence[samples_lib.Sample],
+  ) -> None:
+    bank, missing = self._missing(member, name, samples)
+    about = self.manifest["checkpoints"][member.address]
+    about = {"checkpoint_name": member.label, "model_path": member.address} | {
+      key: about[key] for key in ("family", "digest", "dtype", "tokenizer")
+    }
+    _log.info("%s: pooling %d samples of %s.", member.label, len(missing), name)
+    saved, size = time.monotonic(), _BATCHES_AT_ONCE * pooler.batch_size
+    for first in range(0, len(missing), size):
+      new = pooler(missing[first : first + size])
+      bank = bank.updated(new) if bank else new
+      last = first + size >= len(missing)
+      if last or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+        banks.write(self.bank_file(member, name), bank, about)
+        saved = time.monotonic()
+
+
+def _step(member: Member, known: Mapping[str, Any]) -> int | None:
+  """A step that is named on its own stays part of its run."""
+  return member.step if member.run else known.get("step")

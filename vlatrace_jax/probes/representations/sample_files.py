@@ -1,0 +1,231 @@
+"""Samples from a user's list, COCO's captions or LIBERO's demonstrations."""
+
+from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+import json
+import pathlib
+import random
+from typing import Any
+
+import h5py
+import numpy as np
+from PIL import Image
+from PIL import ImageOps
+
+from vlatrace_jax import errors
+from vlatrace_jax.probes.representations import samples
+from vlatrace_jax.system import lists
+
+_TEMPLATES = {
+  "instruction": samples.OF_INSTRUCTION,
+  "text": samples.OF_CAPTION,
+  "caption": samples.OF_CAPTION,
+  "prompt": "{}",
+}
+# In the authors' manifests `task_name` is the data set's, so it is no group.
+_GROUPS = ("group", "task_id", "task", "episode")
+_COLUMNS: lists.Columns = {
+  "image": (
+    "image_path",
+    "image_file",
+    "file",
+    "filename",
+    "file_name",
+    "path",
+  ),
+  "id": ("sample_id",),
+  **dict.fromkeys([*_TEMPLATES, *_GROUPS], ()),
+}
+_HDF5 = (".hdf5", ".h5")
+_FRAMES = "obs/agentview_rgb"
+
+
+def read(
+  path: pathlib.Path,
+  choice: samples.Choice,
+  image_dir: pathlib.Path | None,
+  instruction_of: Callable[[str], str],
+) -> list[samples.Sample]:
+  """Reads any source, and checks every picture that is chosen.
+
+  Args:
+    path: A list, COCO's captions, or a demonstration file or a folder of them.
+    choice: Which samples.
+    image_dir: What relative paths start from. By default the file's folder.
+    instruction_of: Returns a LIBERO task's instruction, given its name.
+
+  Returns:
+    The samples.
+  """
+  if path.is_dir() or path.suffix.lower() in _HDF5:
+    return _demonstrations(path, choice, instruction_of)
+  if path.suffix.lower() == ".json":
+    with contextlib.suppress(json.JSONDecodeError):  # `lists` says where.
+      stored = json.loads(lists.text_of(path))
+      if isinstance(stored, dict) and "annotations" in stored:
+        return _coco(path, stored, choice, image_dir)
+  return _listed(path, choice, image_dir or path.parent)
+
+
+def picture(file: pathlib.Path) -> np.ndarray:
+  """Returns an image file as upright RGB bytes."""
+  try:
+    with Image.open(file) as image:
+      if image.mode.startswith(("I", "F")):
+        raise ValueError("it has more than 8 bits a channel")
+      return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+  except (OSError, ValueError, Image.DecompressionBombError) as error:
+    problem = f"cannot be read ({error})" if file.exists() else "is missing"
+    raise errors.UserError(
+      f"The image {file} {problem}. Restore it, or name the images' folder as "
+      "--image_dir."
+    ) from None
+
+
+def _of_file(
+  name: str, prompt: str, group: str, file: pathlib.Path
+) -> samples.Sample:
+  pixels = picture(file)
+  digest = samples.digest(str(pixels.shape).encode() + pixels.tobytes())
+  return samples.Sample(
+    name, prompt, group, digest, functools.partial(picture, file)
+  )
+
+
+def _listed(
+  file: pathlib.Path, choice: samples.Choice, folder: pathlib.Path
+) -> list[samples.Sample]:
+  rows = lists.read(file, _COLUMNS, [["image"], list(_TEMPLATES)])
+  present = {name for row in rows for name in row.cells}
+  kinds = [name for name in _TEMPLATES if name in present]
+  if len(kinds) != 1:
+    raise errors.UserError(
+      f"{file} must give texts in one of the columns {', '.join(_TEMPLATES)}, "
+      f"and has {' and '.join(kinds) or 'none'}."
+    )
+  (kind,), group = kinds, [name for name in _GROUPS if name in present][:1]
+  found = []
+  places: dict[str, str] = {}
+  for row in rows:
+    for name in ["image", kind, *group, *present & {"id"}]:
+      if not row.text(name):
+        raise row.error(f"the {name} is missing. Fill it in.")
+    image = str(row.cells["image"]).strip().replace("\\", "/")
+    try:
+      sample = _of_file(
+        row.text("id") or f"{image} {row.text(kind)}",
+        choice.prompt(_TEMPLATES[kind], row.text(kind)),
+        row.number_or_name(group[0]) if group else "",
+        folder / pathlib.Path(image).expanduser(),
+      )
+    except errors.UserError as error:
+      raise row.error(str(error)) from None
+    if places.setdefault(sample.id, row.place) != row.place:
+      raise row.error(
+        f"the sample {sample.id!r} is at {places[sample.id]} too. Keep one."
+      )
+    found.append(sample)
+  return samples.thinned(found if group else samples.grouped(found), choice)
+
+
+def _coco(
+  file: pathlib.Path,
+  stored: Mapping[str, Any],
+  choice: samples.Choice,
+  folder: pathlib.Path | None,
+) -> list[samples.Sample]:
+  """Takes each chosen image once, with its first caption."""
+  try:
+    names = {str(it["id"]): it["file_name"] for it in stored["images"]}
+    latest_first = sorted(stored["annotations"], key=lambda it: -it["id"])
+    captions = {
+      str(it["image_id"]): " ".join(it["caption"].split())
+      for it in latest_first
+    }
+  except (KeyError, TypeError, AttributeError) as error:
+    raise errors.UserError(
+      f"{file} is not a COCO captions file ({error!r}). Name one such as "
+      "annotations/captions_val2017.json."
+    ) from None
+  # COCO's own layout: annotations/captions_val2017.json beside val2017/.
+  folder = folder or file.parent.parent / file.stem.rpartition("_")[2]
+  chosen = choice.shuffled(names.keys() & captions.keys())
+  if not chosen:
+    raise errors.UserError(f"{file} has no image with a caption.")
+  return samples.grouped(
+    [
+      _of_file(
+        f"coco/{it}",
+        choice.prompt(samples.OF_CAPTION, captions[it]),
+        "",
+        folder / names[it],
+      )
+      for it in chosen[: choice.count or samples.USUAL_COUNT]
+    ]
+  )
+
+
+def _demonstrations(
+  path: pathlib.Path,
+  choice: samples.Choice,
+  instruction_of: Callable[[str], str],
+) -> list[samples.Sample]:
+  found = sorted(path.rglob("*")) if path.is_dir() else [path]
+  tasks = {
+    it.relative_to(path if path.is_dir() else path.parent).as_posix(): it
+    for it in found
+    if it.suffix.lower() in _HDF5 and not it.name.startswith(".")
+  }
+  if not tasks:
+    raise errors.UserError(
+      f"--samples={path} is a folder without LIBERO's .hdf5 files. For images, "
+      "name a CSV or JSONL list of them and their texts."
+    )
+  groups, count = choice.across(list(tasks))
+  chosen: list[samples.Sample] = []
+  for group in groups:
+    file = tasks[group]
+    text = instruction_of(file.stem.removesuffix("_demo"))
+    chosen += [
+      samples.Sample(
+        f"{group}/{demo}/{step}",
+        choice.prompt(samples.OF_INSTRUCTION, text),
+        # One task's frames are most alike within an episode.
+        group if len(tasks) > 1 else demo,
+        samples.digest(frame.tobytes()),
+        frame.copy,
+      )
+      for demo, step, frame in _frames(file, choice, count)
+    ]
+  return chosen
+
+
+def _frames(
+  file: pathlib.Path, choice: samples.Choice, count: int
+) -> Sequence[tuple[str, int, np.ndarray]]:
+  """Takes a random frame of each episode in turn, turned as for a policy."""
+  try:
+    with h5py.File(file) as stored:
+      data, turns = stored["data"], []
+      for demo in choice.shuffled(data):
+        steps = list(range(len(data[demo][_FRAMES])))
+        random.Random(f"{choice.seed} {file.name} {demo}").shuffle(steps)
+        turns += [(turn, demo, step) for turn, step in enumerate(steps[:count])]
+      turns.sort(key=lambda it: it[0])
+      # OpenGL's frames are bottom-up; OpenCV's have had the vertical flip.
+      upright = data.attrs.get("macros_image_convention") == "opencv"
+      frames = [
+        (demo, step, data[demo][_FRAMES][step][:: 1 if upright else -1, ::-1])
+        for _, demo, step in turns[:count]
+      ]
+      if {(it.dtype.name, *it.shape[2:]) for *_, it in frames} != {
+        ("uint8", 3)
+      }:
+        raise ValueError("it has no RGB frames")
+      return frames
+  except (OSError, KeyError, ValueError, TypeError, IndexError) as error:
+    raise errors.UserError(
+      f"{file} is not a LIBERO demonstration file with data/DEMO/{_FRAMES} "
+      f"({error}). Download it again."
+    ) from None

@@ -1,0 +1,132 @@
+"""How far knockouts move one observation's actions, exactly and by gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import tokens
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import batching
+
+Knockout = knockout_lib.Knockout
+
+
+class Screener:
+  """Runs one policy.
+
+  A change is the root mean square, over the actions that would be executed, of
+  the difference in the policy's normalized units.
+
+  Attributes:
+    prefix: Maps weights and inputs to the baseline's context.
+    generate: Maps weights with that context, and a batch of knockouts and
+      noise, to actions.
+    whole: Does the same from inputs.
+  """
+
+  def __init__(self, policy: policy_lib.Policy, batch_size: int | None = None):
+    self._policy, self._described = policy, policy.description
+    self._runner = batching.Runner(policy, batch_size)
+    self._nothing = knockout_lib.none(self._described.stack)
+    self.prefix = jax.jit(
+      lambda weights, inputs: policy.encode(weights, inputs, self._nothing)[0]
+    )
+    self.generate, self.whole = map(
+      self._runner.compile, (self._generate, self.act)
+    )
+    self._slopes = jax.jit(self._find_slopes, static_argnames="shared")
+    self._noise = jax.jit(acting.noise, static_argnames="shape")
+
+  def shares_prefix(self, knockout: Knockout) -> bool:
+    """Returns whether a knockout leaves `encode` as it is."""
+    others = np.delete(knockout.blocked, tokens.Role.ACTION, axis=2)
+    if self._described.stack.encoder is not None:
+      others = knockout.encoder
+    return self._described.actions_after_prefix and not others.any()
+
+  def changes(
+    self,
+    inputs: policy_lib.Inputs,
+    moment: np.ndarray,
+    knockouts: Sequence[Knockout],
+  ) -> np.ndarray:
+    """Returns each knockout's change."""
+    weights, found = self._runner.weights, np.zeros(len(knockouts))
+    noise = np.asarray(self._noise(moment, self._described.noise_shape))
+    sharing = np.array([self.shares_prefix(it) for it in knockouts], bool)
+    for shared in set(sharing.tolist()):
+      (chosen,) = np.nonzero(sharing == shared)
+      program, given = self.whole, inputs
+      if shared:
+        program, given = self.generate, self.prefix(weights, inputs)
+      # The baseline goes through the same program, so no effect gives 0.
+      rows = [self._nothing, *(knockouts[index] for index in chosen.tolist())]
+      numbered = {row: (it, noise) for row, it in enumerate(rows)}
+      by_row = batching.fetch(
+        self._runner.start(program, (weights, given), numbered)
+      )
+      actions = np.stack([by_row[row] for row in numbered])
+      squares = np.square(actions[1:] - actions[0], dtype=float)
+      found[chosen] = np.sqrt(squares.mean(axis=(1, 2)))
+    return found
+
+  def slopes(
+    self,
+    inputs: policy_lib.Inputs,
+    moment: np.ndarray,
+    knockouts: Sequence[Knockout],
+  ) -> np.ndarray:
+    """Estimates the same for all knockouts, from one backward pass.
+
+    An edge's weight is scaled by 1 - s before attention is normalized. The
+    gradient at s = 0 is taken of the actions' sum with random signs, so that
+    its square is, on average, the squared change to first order.
+
+    Args:
+      inputs: The observation.
+      moment: Decides its noise, and the signs.
+      knockouts: What to score.
+
+    Returns:
+      The size of each one's slope.
+    """
+    shared = all(map(self.shares_prefix, knockouts))
+    by_edge = jax.device_get(
+      self._slopes(self._policy.weights, inputs, moment, shared=shared)
+    )
+    return np.abs(
+      [
+        sum(jax.tree.leaves(jax.tree.map(np.vdot, by_edge, knockout)))
+        for knockout in knockouts
+      ]
+    )
+
+  def _generate(self, given: Any, knockout: Knockout, noise: Any) -> jax.Array:
+    chunk, _ = self._policy.decode(given[0], given[1], noise, knockout)
+    described = self._described
+    return chunk[: described.replan_steps, : described.action_values]
+
+  def act(self, given: Any, knockout: Knockout, noise: Any) -> jax.Array:
+    """Maps weights with inputs to actions, sharing nothing."""
+    context, _ = self._policy.encode(given[0], given[1], knockout)
+    return self._generate((given[0], context), knockout, noise)
+
+  def _find_slopes(
+    self, weights: Any, inputs: Any, moment: Any, *, shared: bool
+  ) -> Knockout:
+    noise = acting.noise(moment, self._described.noise_shape)
+    act, given = self.act, inputs
+    if shared:
+      act, given = self._generate, self.prefix(weights, inputs)
+
+    def projected(soft: Knockout) -> jax.Array:
+      actions = act((weights, given), soft, noise)
+      signs = jnp.sign(acting.noise([*moment, 1], actions.shape))
+      return (actions * signs).sum() / actions.size**0.5
+
+    return jax.grad(projected)(jax.tree.map(jnp.float32, self._nothing))

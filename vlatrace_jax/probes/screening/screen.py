@@ -1,0 +1,253 @@
+"""Records baseline observations once, and ranks knockouts on them."""
+
+from collections.abc import Mapping, Sequence
+import contextlib
+import dataclasses
+import functools
+import logging
+import pathlib
+import time
+from typing import Any
+
+import numpy as np
+import pandas
+
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import stats
+from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.probes.screening import folder as folder_lib
+from vlatrace_jax.probes.screening import measuring
+from vlatrace_jax.probes.screening import sections
+from vlatrace_jax.report import page
+from vlatrace_jax.runs import plan as plan_lib
+from vlatrace_jax.runs import planning
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import rollout
+from vlatrace_jax.runtime import subsample
+from vlatrace_jax.system import files
+from vlatrace_jax.system import host
+from vlatrace_jax.system import lists
+
+METHODS = ("exact", "gradient")
+
+_SECONDS_BETWEEN_SAVES = 30
+
+_log = logging.getLogger(__name__)
+
+
+def run(
+  policy: policy_lib.Policy | policy_lib.PerSuiteCheckpoint,
+  suite: env.Suite,
+  *,
+  output_dir: files.PathLike,
+  conditions: Sequence[str] = ("gen_no_image", "gen_no_text"),
+  windows: Sequence[str | int] = (1, 3),
+  heads: Sequence[str | int] | None = None,
+  methods: Sequence[str] = METHODS,
+  tasks: Sequence[int] | None = None,
+  trials: int = 2,
+  frames: int = 5,
+  max_steps: int | None = None,
+  seed: int = 0,
+  physics: str = "auto",
+  batch_size: int | None = None,
+  policy_batch_size: int | None = None,
+) -> pandas.DataFrame:
+  """Ranks knockouts open-loop. Arguments that `sweep.run` has mean the same.
+
+  Args:
+    policy: From `models.load`.
+    suite: From `envs.load`.
+    output_dir: The screen's folder.
+    conditions: Knockouts.
+    windows: Widths to try at each centre.
+    heads: As for a sweep. By default all at once, and each head of each layer.
+    methods: `exact`, `gradient` or both. The first one ranks.
+    tasks: Whose baseline episodes are observed.
+    trials: Episodes of each.
+    frames: Observations of each episode.
+    max_steps: When an episode ends.
+    seed: Decides noise and the tabletop's starts.
+    physics: The engine.
+    batch_size: Episodes that run at once.
+    policy_batch_size: Knockouts in one call of the policy.
+
+  Returns:
+    The rows of `ranking.csv`.
+  """
+  methods = check(conditions, methods, frames)
+  path = files.user_path("--output_dir", output_dir)
+  request = planning.Request(
+    ["baseline"], tasks=tasks, trials=trials, max_steps=max_steps, seed=seed
+  )
+  plan, actors = planning.prepare(
+    policy,
+    suite,
+    dataclasses.replace(request, physics=physics),
+    policy_batch_size,
+  )
+  (part,), (actor,) = plan.parts, actors.values()
+  screened = _expand(conditions, actor.description, windows, heads)
+  planning.verify(plan, plan.policies, screened, screen=methods)
+  with files.locked("--output_dir", path):
+    stored = folder_lib.read_manifest(path)
+    settings = plan.settings | plan.suite_settings(part)
+    settings |= {"suite": part.suite.name, "tasks": list(part.tasks)}
+    settings |= {"trials": trials, "frames": frames}
+    settings["checkpoint"] = actor.policy.digest
+    seen = folder_lib.read_arrays(path / folder_lib.OBSERVATIONS)
+    if changed := seen and errors.changed_flags(stored["settings"], settings):
+      raise errors.UserError(
+        f"{path} holds observations that were made otherwise: {changed}. "
+        "Restore that, or choose another --output_dir."
+      )
+    about = {"origins": plan.origins, "versions": host.versions()}
+    folder_lib.write_manifest(path, {"settings": settings, **about})
+    if not seen:
+      (path / folder_lib.CHANGES).unlink(missing_ok=True)
+      seen = _observe(plan, actor, frames, batch_size)
+      files.write_arrays(path / folder_lib.OBSERVATIONS, seen, compressed=True)
+    changes = _measure(path, actor, seen, screened, methods)
+    ranking = _rank(screened, methods, changes, seen)
+    lists.write(path / folder_lib.RANKING, ranking)
+    shown, notes = sections.stored(path)
+    page.publish(path, f"Screen: {path.name}", shown, notes=notes)
+  return ranking
+
+
+def check(
+  conditions: Sequence[str], methods: Sequence[str], frames: int
+) -> list[str]:
+  """Refuses what is wrong for any model, and returns each method once."""
+  errors.check_count("frames", frames)
+  conditions_lib.check(conditions)
+  for label in conditions:
+    if label == "baseline" or conditions_lib.probes(label):
+      raise errors.UserError(f"Only knockouts are screened; leave out {label}.")
+  for method in methods or [""]:
+    if method not in METHODS:
+      raise errors.unknown("method", method, METHODS)
+  return list(dict.fromkeys(methods))
+
+
+def top(path: files.PathLike, count: int) -> list[str]:
+  """Returns the labels at the top of a screen's ranking."""
+  folder = files.user_path("--ranking", path)
+  folder = folder.parent if folder.name == folder_lib.RANKING else folder
+  if not (folder / folder_lib.RANKING).is_file():
+    raise errors.UserError(
+      f"{folder} has no {folder_lib.RANKING}. Run `vlatrace screen` first."
+    )
+  rows = lists.read(
+    folder / folder_lib.RANKING, {"condition": ()}, [["condition"]]
+  )
+  return [row.text("condition") for row in rows][
+    : errors.check_count("top", count)
+  ]
+
+
+def _expand(
+  labels: Sequence[str],
+  described: policy_lib.Description,
+  windows: Sequence[str | int],
+  heads: Sequence[str | int] | None,
+) -> list[conditions_lib.Condition]:
+  stack = described.stack
+  found = conditions_lib.expand(labels, stack, windows, heads or ["all"])
+  for label in labels if heads is None else ():
+    if names := conditions_lib.open_names(label):
+      count = min(stack.of(name).heads for name in names)
+      found += conditions_lib.expand([label], stack, [1], range(count))
+  distinct = {it.knockout.digest(): it for it in reversed(found)}
+  return list(distinct.values())[::-1]
+
+
+def _observe(
+  plan: plan_lib.Plan, actor: acting.Actor, frames: int, slots: int | None
+) -> dict[str, np.ndarray]:
+  (part,) = plan.parts
+  kept: dict[Any, dict] = {key: {} for key in list(plan.keys())}
+  _log.info("Recording %d baseline episodes.", len(kept))
+  for tasks in part.suite.group_by_scene(part.tasks):
+    episodes = [
+      dataclasses.replace(
+        plan.episode(key),
+        observers=(functools.partial(subsample.keep, seen, most=frames),),
+      )
+      for key, seen in kept.items()
+      if key.task in tasks
+    ]
+    with contextlib.closing(plan.open(part, tasks, slots)) as world:
+      limits = {"seed": plan.settings["seed"], "max_steps": part.max_steps}
+      for _ in rollout.play(actor, part.suite, world, episodes, **limits):
+        pass
+  queries = [query for seen in kept.values() for query in seen.values()]
+  return {
+    "instruction": np.array([query.instruction for query in queries]),
+    "images": np.array([query.images for query in queries]),
+    "state": np.array([query.state for query in queries]),
+    "moment": np.array([query.noise_seed for query in queries]),
+  }
+
+
+def _measure(
+  path: pathlib.Path,
+  actor: acting.Actor,
+  seen: Mapping[str, np.ndarray],
+  screened: Sequence[conditions_lib.Condition],
+  methods: Sequence[str],
+) -> dict[str, np.ndarray]:
+  """Returns `[observations]` by method and digest. -1 marks what is to do."""
+  count, file = len(seen["moment"]), path / folder_lib.CHANGES
+  changes, saved = folder_lib.read_arrays(file), time.monotonic()
+  screener = measuring.Screener(actor.policy, actor.batch_size)
+  knockouts = {it.knockout.digest(): it.knockout for it in screened}
+  _log.info("Screening %d knockouts on %d observations.", len(knockouts), count)
+  for row in range(count):
+    inputs = actor.policy.prepare(
+      str(seen["instruction"][row]), seen["images"][row], seen["state"][row]
+    )
+    for method in methods:
+      missing = [
+        it
+        for it in knockouts
+        if changes.setdefault(f"{method}_{it}", np.full(count, -1.0))[row] < 0
+      ]
+      if missing:
+        measure = screener.changes if method == "exact" else screener.slopes
+        values = measure(
+          inputs, seen["moment"][row], [knockouts[it] for it in missing]
+        )
+        for digest, value in zip(missing, values, strict=True):
+          changes[f"{method}_{digest}"][row] = value
+    if row == count - 1 or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+      files.write_arrays(file, changes)
+      saved = time.monotonic()
+      _log.info("%d/%d observations", row + 1, count)
+  return changes
+
+
+def _rank(
+  screened: Sequence[conditions_lib.Condition],
+  methods: Sequence[str],
+  changes: Mapping[str, np.ndarray],
+  seen: Mapping[str, np.ndarray],
+) -> pandas.DataFrame:
+  table = pandas.DataFrame({"condition": [it.label for it in screened]})
+  digests = [it.knockout.digest() for it in screened]
+  episodes = np.unique(seen["moment"][:, :-1], axis=0, return_inverse=True)[1]
+  members = np.eye(episodes.max() + 1)[episodes.ravel()].T
+  for method in methods:
+    squares = np.stack([changes[f"{method}_{it}"] for it in digests], 1) ** 2
+    ends = stats.ratio_interval(members @ squares, members @ (0 * squares + 1))
+    for end, value in zip(
+      ("", "_low", "_high"), (squares.mean(0), *ends), strict=True
+    ):
+      table[f"open_loop_{method}{end}"] = np.sqrt(np.maximum(value, 0))
+  table = table.sort_values(
+    f"open_loop_{methods[0]}", ascending=False, kind="stable", ignore_index=True
+  )
+  table.insert(0, "rank", table.index + 1)
+  return table

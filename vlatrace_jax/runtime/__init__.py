@@ -1,0 +1,1 @@
+"""Calls a policy in batches, and rolls out episodes with it."""

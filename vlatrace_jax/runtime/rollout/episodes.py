@@ -1,0 +1,96 @@
+"""What goes into a rollout, and what comes out."""
+
+from collections.abc import Callable, Iterable
+import contextlib
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from vlatrace_jax import env
+from vlatrace_jax import policy
+from vlatrace_jax import task as task_lib
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.runtime import acting
+
+Viewer = Callable[[np.ndarray], None]
+Observer = Callable[[int, acting.Query], None]
+Listener = Callable[[int, np.ndarray, policy.Inputs, np.ndarray], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+  """An episode to play.
+
+  Attributes:
+    condition: What is done to the policy.
+    task: The task's number in its suite.
+    trial: Which of its starts.
+    viewer: If given, receives the policy's cameras at the start and after
+      every step, `[cameras, height, width, 3]`.
+    brief: The task as an edit has left it, if one has.
+    observers: At each replan they receive the step, and the policy's query with
+      its pictures and state.
+    listener: At each replan it receives the step, the instance masks, and what
+      an `acting.Listener` does.
+  """
+
+  condition: conditions.Condition
+  task: int
+  trial: int
+  viewer: Viewer | None = None
+  brief: task_lib.TaskSpec | None = None
+  observers: tuple[Observer, ...] = ()
+  listener: Listener | None = None
+
+
+class Scene(NamedTuple):
+  """Episodes that share a world.
+
+  Attributes:
+    suite: Their tasks.
+    open: Gives the world, when its turn comes.
+    episodes: Takes that world. Each is drawn when a slot is free for it.
+    max_steps: After how many actions an episode fails.
+  """
+
+  suite: env.Suite
+  open: Callable[[], contextlib.AbstractContextManager[env.Env]]
+  episodes: Callable[[env.Env], Iterable[Episode]]
+  max_steps: int
+
+
+class EpisodeResult(NamedTuple):
+  """How an episode ended.
+
+  Attributes:
+    episode: Which one.
+    suite: Its suite.
+    device: What its policy ran on.
+    outcome: `success`, `failure` or `error`.
+    steps: How many actions were executed.
+    hand: The hand's last sound position, `[3]`.
+    error: What went wrong, if anything did.
+    verdict: What it touched and reached, if its world says.
+  """
+
+  episode: Episode
+  suite: env.Suite
+  device: str
+  outcome: str
+  steps: int
+  hand: np.ndarray
+  error: str
+  verdict: task_lib.Verdict | None = None
+
+
+class Round(NamedTuple):
+  """What one replan of some of the episodes brought.
+
+  Attributes:
+    endings: The episodes that ended.
+    under_way: The other episodes' steps, in units of the step limit.
+  """
+
+  endings: list[EpisodeResult]
+  under_way: float

@@ -1,0 +1,134 @@
+"""A client's pictures and instance masks, and what the policy is shown.
+
+Clients turn their pictures as policies are trained on them, and their masks
+alike. Nothing here flips either.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vlatrace_jax import errors
+from vlatrace_jax import task as task_lib
+from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import masking
+from vlatrace_jax.runtime import acting
+from vlatrace_jax.serving import wire
+
+_MOST_INSTANCES = 256
+
+
+class Scene(NamedTuple):
+  """What a client says of its pictures' pixels.
+
+  Attributes:
+    masks: Indices into `instances`, `[cameras, height, width]`.
+    instances: What each value stands for.
+    targets: The instances that the task is about.
+    subgoals: Those of its first subgoal and of its last.
+  """
+
+  masks: np.ndarray
+  instances: tuple[str, ...]
+  targets: tuple[str, ...]
+  subgoals: Sequence[Sequence[str]]
+
+
+def pictures(source: wire.Fields, keys: Sequence[str]) -> np.ndarray:
+  """Returns RGB bytes, `[cameras, height, width, 3]`."""
+  found = [_picture(key, source.array(key)) for key in keys]
+  if len({it.shape for it in found}) > 1:
+    sizes = " and ".join(str(it.shape[:2]) for it in found)
+    raise errors.UserError(
+      f"The cameras' pictures are {sizes} pixels. Resize them to one size."
+    )
+  return np.stack(found)
+
+
+def scene(seen: wire.Fields, keys: Sequence[str], images: np.ndarray) -> Scene:
+  """Reads the masks that go with some pictures."""
+  if "masks" not in seen:
+    raise errors.UserError(
+      "Visual masks and localization need instance masks, and this client "
+      "sends none. Add them as docs/serving.md shows, or leave those probes "
+      "out."
+    )
+  instances = seen.texts("instances")
+  if not len(set(instances)) == len(instances) <= _MOST_INSTANCES:
+    raise errors.UserError(
+      f"'instances' must be at most {_MOST_INSTANCES} different names."
+    )
+  masks = [seen.inner("masks").array(key) for key in keys]
+  for key, mask in zip(keys, masks, strict=True):
+    if mask.dtype.kind not in "iu" or mask.shape != images.shape[1:3]:
+      raise errors.UserError(
+        f"The mask of {key} is {mask.dtype}{list(mask.shape)}, and must be "
+        f"whole numbers of its picture's size, {list(images.shape[1:3])}."
+      )
+    if mask.min() < 0 or mask.max() >= len(instances):
+      raise errors.UserError(
+        f"The mask of {key} has values from {mask.min()} to {mask.max()}, and "
+        f"'instances' names only {len(instances)}."
+      )
+  regions = seen.inner("regions") if "regions" in seen else None
+  scenery = task_lib.SceneObjects(
+    {it: it for it in instances} | _names(seen, "kinds"),
+    {it: regions.text(it) or None for it in regions.names()} if regions else {},
+    seen.rows("settled") if "settled" in seen else (),
+  )
+  targets = scenery.instances(seen.texts("targets"))
+  if not targets or set(targets) - set(instances):
+    raise errors.UserError("'targets' must name one or more of 'instances'.")
+  subgoals = [targets, targets]
+  if "goal" in seen:
+    subgoals = scenery.phases(seen.rows("goal"))
+  return Scene(np.stack(masks).astype(np.uint8), instances, targets, subgoals)
+
+
+def query(
+  condition: conditions.Condition,
+  instruction: str,
+  images: np.ndarray,
+  state: np.ndarray,
+  moment: np.ndarray,
+  seen: Scene | None,
+) -> acting.Query:
+  """Returns the request for actions, with a condition applied."""
+  if condition.mask:
+    assert seen is not None
+    cover = masking.cover(condition.mask, seen.instances, seen.targets)
+    if not cover.hidden.any():
+      raise errors.UserError(
+        f"{condition.mask} would hide nothing. Among 'instances', name the "
+        "robot's parts arm, mount and gripper, and the rest background."
+      )
+    images = np.asarray(masking.apply(images, seen.masks, cover))
+  return acting.Query(
+    instruction if condition.language else None,
+    *(images, state, condition.knockout, moment, condition.guidance),
+  )
+
+
+def _names(seen: wire.Fields, key: str) -> dict[str, str]:
+  names = seen.inner(key).names() if key in seen else []
+  return {name: seen.inner(key).text(name) for name in names}
+
+
+def _picture(key: str, picture: np.ndarray) -> np.ndarray:
+  # openpi's own server takes floats, and channels first, too.
+  if picture.dtype.kind == "f" and ((picture >= 0) & (picture <= 1)).all():
+    picture = (255 * picture).astype(np.uint8)
+  if picture.ndim == 3 and len(picture) == 3:
+    picture = np.moveaxis(picture, 0, -1)
+  sides = range(wire.SMALLEST_SIDE, wire.LARGEST_SIDE + 1)
+  if (
+    picture.dtype != np.uint8
+    or picture.shape[2:] != (3,)
+    or not all(side in sides for side in picture.shape[:2])
+  ):
+    raise errors.UserError(
+      f"{key!r} is {picture.dtype}{list(picture.shape)}, and must be "
+      f"uint8[height, width, 3], of {sides[0]} to {sides[-1]} pixels a side."
+    )
+  return picture

@@ -1,0 +1,1 @@
+"""What a folder stores: its manifest, its journal and its artifacts."""

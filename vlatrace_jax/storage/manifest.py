@@ -1,0 +1,177 @@
+"""Enters a command in a run folder's manifest, or refuses the folder.
+
+Sweeps in our own worlds and over the wire both come through here.
+"""
+
+from collections.abc import Mapping, Sequence
+import dataclasses
+import datetime
+from typing import Any
+
+import jax
+
+from vlatrace_jax import devices
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax import policy
+from vlatrace_jax.storage import store
+from vlatrace_jax.system import host
+
+USUAL_RENDERER = "gl"
+
+# What a manifest says of a suite, beside the settings of its episodes.
+_NOTES = ("task_count", "task_names", "tasks", "published_rate", "caveats")
+# Where each suite has a checkpoint, these come with it.
+_OF_A_CHECKPOINT = ("tokenizer", "norm_stats")
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+  """What a command asks of one suite.
+
+  Attributes:
+    settings: All that alters its episodes alone.
+    tasks: All that it has.
+    asked: What is stored of each task that is to be played.
+    caveats: Why each of those cannot be compared with published results.
+    published_rate: The checkpoint's, if it has one.
+  """
+
+  settings: Mapping[str, Any]
+  tasks: Sequence[env.Task]
+  asked: Mapping[int, Mapping[str, Any]]
+  caveats: Mapping[int, Sequence[str]]
+  published_rate: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ManifestUpdate:
+  """What a command asks of a folder.
+
+  Attributes:
+    settings: All that alters an episode in every suite.
+    digests: The digest of each label's condition.
+    suites: By name.
+    trials: Starts for each task.
+    attention: What is recorded, as `recording.Attention.resolve` has it.
+    origins: Where the model's files came from.
+  """
+
+  settings: Mapping[str, Any]
+  digests: Mapping[str, str]
+  suites: Mapping[str, Suite]
+  trials: int
+  attention: Mapping[str, Any]
+  origins: Mapping[str, str]
+
+  def check_fits(self, record: store.Record) -> None:
+    """Refuses settings that would alter an episode that a folder holds."""
+    other_shards_active = record.other_shards_active
+    if not record.entries and not other_shards_active:
+      return
+    manifest = record.manifest
+    usual = {"renderer": USUAL_RENDERER}  # It is not stored.
+    record.refuse_changes(usual | manifest.settings, {**usual, **self.settings})
+    for label, digest in self.digests.items():
+      if manifest.conditions.get(label, digest) != digest:
+        raise errors.UserError(
+          f"{label} is not what it was in {record.folder}. Use the same "
+          "--checkpoint, --edits and --guide_checkpoint, or choose another "
+          "--output_dir."
+        )
+    begun = {key.suite for key in record.entries}
+    for name, suite in self.suites.items():
+      if name in begun or (other_shards_active and name in manifest.suites):
+        stored = manifest.suites[name]
+        settings = suite_settings(stored)
+        if "checkpoint" in suite.settings:  # Else it is read in its turn.
+          settings["checkpoint"] = stored.get("checkpoint")
+        record.refuse_changes(settings, suite.settings, f" of {name}")
+
+  def enter(
+    self, record: store.Record, checkpoint_digest: str, **run: Any
+  ) -> None:
+    """Adds the command to the manifest of a folder that it fits.
+
+    Args:
+      record: The folder.
+      checkpoint_digest: That of the weights.
+      **run: What else is known of the command, for the manifest's `runs`.
+    """
+    other_shards_active = record.other_shards_active
+    if record.entries or other_shards_active:
+      record.refuse_changes(
+        {"checkpoint": record.manifest.checkpoint_digest},
+        {"checkpoint": checkpoint_digest},
+      )
+    else:  # Nothing came of earlier commands.
+      record.manifest = store.Manifest(checkpoint_digest=checkpoint_digest)
+    manifest = record.manifest
+    manifest.settings = dict(self.settings)
+    manifest.conditions |= self.digests
+    manifest.attention = dict(self.attention) or manifest.attention
+    for name, suite in self.suites.items():
+      played = {key.task for key in record.entries if key.suite == name}
+      if other_shards_active:  # The others may be about to play any task.
+        played = set(range(len(suite.tasks)))
+      stored = manifest.suites.get(name, {})
+      manifest.suites[name] = _as_stored(suite, stored, played)
+    now = datetime.datetime.now(datetime.UTC)
+    manifest.runs.append(
+      {
+        "started": now.isoformat(timespec="seconds"),
+        "origins": dict(self.origins),
+        "versions": host.versions(),
+        "device": devices.kind(),
+        "devices": jax.local_device_count(),
+        "batch_size": None,  # Known, like the renderer, once a world is open.
+        "renderer": {},
+        **run,
+        "conditions": list(self.digests),
+        "tasks": {name: list(it.asked) for name, it in self.suites.items()},
+        "trials": self.trials,
+      }
+    )
+
+
+def policy_settings(
+  described: policy.Description, *, one_of_several: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+  """Returns the settings that all suites share, and those of its own suite."""
+  shared = {"family": described.family, **described.settings}
+  names = _OF_A_CHECKPOINT if one_of_several else ()
+  own = {name: shared.pop(name) for name in names if name in shared}
+  return shared, own | dict(described.suite_settings)
+
+
+def suite_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+  """Returns the settings in a manifest's suite, but for its checkpoint."""
+  return {k: v for k, v in stored.items() if k not in (*_NOTES, "checkpoint")}
+
+
+def step_caveats(limit: int, usual: int) -> list[str]:
+  """Returns what a step limit does to comparisons with published results."""
+  changed = f"episodes end after {limit} steps instead of {usual}"
+  return [changed] if limit != usual else []
+
+
+def _as_stored(
+  suite: Suite, stored: Mapping[str, Any], played: set[int]
+) -> dict[str, Any]:
+  caveats = {
+    text: played.intersection(tasks)
+    for text, tasks in stored.get("caveats", {}).items()
+  }
+  for task, texts in suite.caveats.items():
+    for text in texts:
+      caveats.setdefault(text, set()).add(task)
+  asked = {str(task): dict(it) for task, it in suite.asked.items()}
+  return {
+    **{name: it for name, it in stored.items() if name == "checkpoint"},
+    **suite.settings,
+    "task_count": len(suite.tasks),
+    "task_names": [task.name for task in suite.tasks],
+    "tasks": stored.get("tasks", {}) | asked,
+    "published_rate": suite.published_rate,
+    "caveats": {text: sorted(of) for text, of in caveats.items() if of},
+  }

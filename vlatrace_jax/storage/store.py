@@ -1,0 +1,261 @@
+"""A run folder's record: its manifest, and a journal of finished episodes.
+
+Those two files are the truth; the tables and the report are made from them.
+An episode is stored under its condition's digest, so labels that mean the same
+share it.
+"""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping
+import contextlib
+import dataclasses
+import json
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+from vlatrace_jax import errors
+from vlatrace_jax.system import files
+
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+JOURNAL = "episodes.jsonl"
+EPISODES = "episodes.csv"
+SUMMARY = "summary.csv"
+REPORT = "report.html"
+# The other CSV files that a report may write.
+TABLES = (
+  *("tasks", "paired", "edit_rates", "counterfactual", "predicates"),
+  *("localization", "attention_mass", "chains", "subtasks"),
+)
+# The `checkpoint_digest` of a run whose suites each store their own.
+ONE_FOR_EACH_SUITE = "one for each suite"
+OUTCOMES = ("success", "failure", "error")
+
+
+class Key(NamedTuple):
+  """Names a stored episode."""
+
+  condition_digest: str
+  suite: str
+  task: int
+  trial: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+  """A line of the journal. `docs/run-folder.md` explains the fields."""
+
+  knockout: str
+  suite: str
+  task: int
+  trial: int
+  outcome: str
+  steps: int
+  hand_x: float
+  hand_y: float
+  hand_z: float
+  device: str
+  error: str
+  start: str
+  run: int
+  reached: list[str] | None = None
+  touched: dict[str, int] | None = None
+
+  @property
+  def key(self) -> Key:
+    """Its name."""
+    return Key(self.knockout, self.suite, self.task, self.trial)
+
+
+@dataclasses.dataclass
+class Manifest:
+  """What was run, and how. `docs/run-folder.md` explains the fields."""
+
+  format_version: int = FORMAT_VERSION
+  checkpoint_digest: str = ""
+  settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+  suites: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+  conditions: dict[str, str] = dataclasses.field(default_factory=dict)
+  runs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+  edits: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+  attention: dict[str, Any] = dataclasses.field(default_factory=dict)
+  labels: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+  def played_in(self, digest: str, suite: str, tasks: Iterable[int]) -> list:
+    """Returns those of some tasks that a condition applies to."""
+    edited = self.edits.get(digest)
+    return [t for t in tasks if not edited or str(t) in edited.get(suite, ())]
+
+
+@dataclasses.dataclass
+class Record:
+  """What a folder holds."""
+
+  folder: pathlib.Path
+  manifest: Manifest
+  entries: dict[Key, Entry]
+
+  @property
+  def other_shards_active(self) -> bool:
+    """Whether other shards are playing by the manifest at this moment."""
+    return False
+
+  def refuse_changes(
+    self, stored: Mapping[str, Any], wanted: Mapping[str, Any], scope: str = ""
+  ) -> None:
+    """Raises if a setting, named as its flag, is not what episodes ran with."""
+    if changes := errors.changed_flags(stored, wanted):
+      raise errors.UserError(
+        f"{self.folder} holds episodes{scope} that were run otherwise: "
+        f"{changes}. Restore that, or choose another --output_dir."
+      )
+
+
+class Writer(Record):
+  """A process that may add to a folder. Get it from `writing`."""
+
+  def lock(self) -> contextlib.AbstractContextManager[None]:
+    """Brings the record up to date, and keeps other shards from changing it."""
+    return contextlib.nullcontext()
+
+  def join(self) -> None:
+    """Tells other shards that this one is playing."""
+
+  def leave(self) -> None:
+    """Tells them that it no longer is."""
+
+  def save_manifest(self) -> None:
+    """Publishes the manifest."""
+    text = json.dumps(dataclasses.asdict(self.manifest), indent=1)
+    files.write_text(self.folder / MANIFEST, text + "\n")
+
+  def add(self, entries: Iterable[Entry]) -> None:
+    """Stores finished episodes durably, but for those that it has."""
+    if not (entries := list(entries)):
+      return
+    with self.lock():
+      new = {it.key: it for it in entries if it.key not in self.entries}
+      lines = [json.dumps(vars(e)) + "\n" for e in new.values()]
+      with (self.folder / JOURNAL).open("a", encoding="utf-8") as journal:
+        journal.write("".join(lines))
+        journal.flush()
+        os.fsync(journal.fileno())
+      self.entries |= new
+
+
+def read(folder: pathlib.Path) -> Record:
+  """Reads a folder, even while it is written. A new one reads as empty."""
+  if not _is_begun(folder):
+    return Record(folder, Manifest(), {})
+  # In this order, a writer cannot get ahead of what has been read.
+  published = _count_rows(folder / EPISODES)
+  entries = read_journal(folder / JOURNAL)
+  manifest = read_manifest(folder / MANIFEST)
+  labels = collections.Counter(manifest.conditions.values())
+  if published > sum(labels[key.condition_digest] for key in entries):
+    raise errors.UserError(
+      f"{folder / EPISODES} has episodes that {JOURNAL} lacks, and they would "
+      f"be lost. Restore {JOURNAL}, or choose another --output_dir."
+    )
+  return Record(folder, manifest, entries)
+
+
+def read_settings(folder: pathlib.Path) -> dict[str, Any]:
+  """Returns what a folder's episodes ran with, without reading them all."""
+  if _is_begun(folder) and (folder / JOURNAL).exists():
+    with (folder / JOURNAL).open("rb") as lines:
+      if any(line.strip() and line.endswith(b"\n") for line in lines):
+        return read_manifest(folder / MANIFEST).settings
+  read(folder)  # It refuses a damaged one.
+  return {}
+
+
+@contextlib.contextmanager
+def writing(folder: pathlib.Path) -> Iterator[Writer]:
+  """Opens a folder for this process alone."""
+  with files.locked("--output_dir", folder):
+    record = read(folder)
+    mend(folder / JOURNAL)
+    yield Writer(folder, record.manifest, record.entries)
+
+
+def mend(journal: pathlib.Path) -> int:
+  """Drops a last line that a kill cut short, and returns the bytes left."""
+  if not journal.exists():
+    return 0
+  with journal.open("r+b") as stream:
+    stream.seek(max(0, stream.seek(0, os.SEEK_END) - 1))
+    if stream.read() in (b"", b"\n"):
+      return stream.tell()
+    stream.seek(0)
+    return stream.truncate(stream.read().rfind(b"\n") + 1)
+
+
+def read_manifest(file: pathlib.Path) -> Manifest:
+  """Reads a manifest of this version or an earlier one."""
+  try:
+    stored = json.loads(file.read_bytes())
+    version = stored["format_version"]
+    if version <= FORMAT_VERSION:
+      if version == 1:
+        stored |= {"edits": {}, "attention": {}, "labels": {}}
+      stored["format_version"] = FORMAT_VERSION
+      fields = dataclasses.fields(Manifest)
+      return Manifest(**{field.name: stored[field.name] for field in fields})
+  except (ValueError, KeyError, TypeError) as error:
+    raise errors.UserError(
+      f"{file} is damaged or is not ours ({error!r}). Restore it, or choose "
+      "another --output_dir."
+    ) from None
+  raise errors.UserError(
+    f"{file} has format version {version}, and this release reads up to "
+    f"{FORMAT_VERSION}. Upgrade vlatrace-jax."
+  )
+
+
+def read_journal(file: pathlib.Path, start: int = 0) -> dict[Key, Entry]:
+  """Reads the whole lines of a journal, from some byte on."""
+  if not file.exists():
+    return {}
+  with file.open("rb") as stream:
+    stream.seek(start)
+    lines = stream.read().split(b"\n")[:-1]
+  entries: dict[Key, Entry] = {}
+  for number, line in enumerate(lines, start=1):
+    if not line.strip():
+      continue
+    try:
+      entry = Entry(**json.loads(line))
+      if entry.outcome not in OUTCOMES:
+        raise ValueError(f"no outcome is called {entry.outcome!r}")
+      if entries.setdefault(entry.key, entry) != entry:
+        raise ValueError("an earlier line holds the same episode")
+    except (ValueError, TypeError) as error:
+      read_manifest(file.with_name(MANIFEST))  # A newer format explains it.
+      number += file.read_bytes()[:start].count(b"\n")
+      raise errors.UserError(
+        f"Line {number} of {file} is damaged ({error}). Delete that line and "
+        f"{EPISODES}; the next run plays the episode again."
+      ) from None
+  return entries
+
+
+def _is_begun(folder: pathlib.Path) -> bool:
+  """Returns whether a folder has a manifest, and refuses a foreign one."""
+  names = (JOURNAL, EPISODES, SUMMARY, REPORT, *(f"{t}.csv" for t in TABLES))
+  # A writer makes the manifest first, so that is looked for last.
+  found = [name for name in names if (folder / name).exists()]
+  if (folder / MANIFEST).exists():
+    return True
+  if found:
+    raise errors.UserError(
+      f"{folder} holds {found[0]} but no {MANIFEST}, so it is no run of ours "
+      "and would be overwritten. Choose another --output_dir."
+    )
+  return False
+
+
+def _count_rows(table: pathlib.Path) -> int:
+  lines = table.read_bytes().splitlines() if table.exists() else []
+  return sum(bool(line.strip(b",; \t")) for line in lines[1:])
