@@ -20,6 +20,7 @@ from vlatrace_jax.envs.libero import goals
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import sources as sources_lib
+from vlatrace_jax.envs.libero import start_sampling
 from vlatrace_jax.envs.libero import starts
 from vlatrace_jax.envs.libero import warm_up
 from vlatrace_jax.envs.libero import world
@@ -137,6 +138,18 @@ class Suite:
     if recording := self._recording(task):
       return recording.starts[trial]
     return self._warmed(task, trial)
+
+  def drawn_start(self, task: int, rng: np.random.Generator) -> engine.Start:
+    """Returns a new start from the task file's regions, which no trial has."""
+    problem, warm = self._problem(task), self._warm_up(self._layout(task))
+    state = np.random.RandomState(rng.integers(2**32))
+    fixtures = warm.place_fixtures(problem, state)
+    row = start_sampling.draw(problem, warm.bench, fixtures, state)
+    return warm.run(row, *fixtures)
+
+  def problem(self, task: int) -> bddl.Problem:
+    """Returns a task's file, parsed."""
+    return self._problem(task)
 
   def fingerprint(self, task: int, trial: int) -> str:
     """Returns a digest that changes whenever the scene or the start does."""

@@ -75,7 +75,7 @@ class World:
     touches = [("gripper", name) for name in self._things]
     touches += goals.touches(it for each in asked.values() for it in each)
     rig = scene.rig(assembly, self._layout, touches)
-    self.model, self._bench = rig.model, bench.Bench(rig, self._layout)
+    self.model, self.bench = rig.model, bench.Bench(rig, self._layout)
     self._usual, self._played = usual, list(asked)
     self._goals = [
       [goals.Goal(problem, self.model, touches) for problem in each]
@@ -96,6 +96,8 @@ class World:
     self._starts: dict[int, engine_lib.Start] = {}
     self._playing = np.zeros(slots, int)
     self.qpos = np.zeros((slots, self.model.nq))
+    self._qvel = np.zeros((slots, self.model.nv))
+    self._gripper = np.zeros((slots, 2))
     self._seen_qpos = np.zeros((slots, self.model.nq))
     self._seen_fingers = np.zeros((slots, 2))
     self._seen_lit = np.zeros((slots, len(self._knobs)), bool)
@@ -124,7 +126,7 @@ class World:
         f"scene has {self.model.nq}. Run `vlatrace doctor` to check its files."
       )
     brief = brief or self._usual[task]
-    start = editing.apply(start, brief.changes, self._bench, self._layout)
+    start = editing.apply(start, brief.changes, self.bench, self._layout)
     self._engine.reset(slot, start)
     self._starts[slot] = start
     self._playing[slot] = self._played.index((task, brief))
@@ -132,9 +134,29 @@ class World:
     for field, (value,) in zip(self._score, fresh, strict=True):
       field[slot] = value
     self.qpos[slot] = start.qpos
+    self._qvel[slot] = start.qvel
+    self._gripper[slot] = start.gripper
     self._seen_qpos[slot] = start.seen_qpos
     self._seen_fingers[slot] = start.seen_fingers
     self._seen_lit[slot] = start.seen_qpos[self._knobs] >= goals.STOVE_ON_FROM
+
+  def snapshot(self, slot: int) -> engine_lib.Start:
+    """Returns a slot's state, from which `place` can go on.
+
+    The orientation that the controller holds is still the start's. It matters
+    only to an action that does not turn the hand at all.
+
+    Args:
+      slot: One that has been reset.
+    """
+    return dataclasses.replace(
+      self._starts[slot],
+      qpos=self.qpos[slot].copy(),
+      qvel=self._qvel[slot].copy(),
+      gripper=self._gripper[slot].copy(),
+      seen_qpos=self._seen_qpos[slot].copy(),
+      seen_fingers=self._seen_fingers[slot].copy(),
+    )
 
   def step(self, actions: np.ndarray, counts: np.ndarray) -> env.Progress:
     """Executes each slot's actions, testing its goal after every one."""
@@ -154,6 +176,8 @@ class World:
       self._seen_lit[live] = knobs >= goals.STOVE_ON_FROM
       sound = ~reading.diverged
       self.qpos[live[sound]] = reading.qpos[sound]
+      self._qvel[live[sound]] = reading.qvel[sound]
+      self._gripper[live[sound]] = reading.gripper[sound]
       self._seen_qpos[live[sound]] = reading.seen_qpos[sound]
       self._seen_fingers[live[sound]] = reading.seen_fingers[sound]
     return env.Progress(steps, success, diverged)

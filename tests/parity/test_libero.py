@@ -225,7 +225,7 @@ def test_touch_in_the_stored_states(recording):
   stored, found = recording.stored, []
   with recording.open() as world:
     things = list(world.instances[1:-3])
-    bench, start = world._bench, recording.start
+    bench, start = world.bench, recording.start
     for qpos, qvel in zip(stored["qpos"], stored["qvel"], strict=True):
       bench.load(qpos, start.fixture_pos, start.fixture_quat)
       # A step's contacts are those from before its last substep.
