@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 import contextlib
-import importlib.util
 import pathlib
 import time
 from typing import NamedTuple
@@ -11,9 +10,11 @@ import jax
 import numpy as np
 from PIL import Image
 
+from vlatrace_jax import devices
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import sources
+from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import pool
 from vlatrace_jax.system import files
@@ -49,7 +50,10 @@ def examine(
   picture = None if frame is None else files.user_path("--frame", frame)
   versions = ", ".join(f"{k} {v}" for k, v in host.versions().items())
   yield Finding("Packages", True, versions)
-  yield _attempt("Devices", _devices)
+  started = _attempt("Devices", check_devices)
+  yield started
+  if started.ok and devices.on_cuda():
+    yield _attempt("Warp", _warp)
   yield _attempt("Cache", _cache)
   needed = [
     _attempt("OpenGL", _opengl),
@@ -76,22 +80,31 @@ def _attempt(subject: str, check: Callable[[], str]) -> Finding:
     return Finding(subject, False, str(error))
 
 
-def _devices() -> str:
-  install = "Run `pip install 'vlatrace-jax[cuda]'`, and unset JAX_PLATFORMS."
+def check_devices() -> str:
+  """Describes the devices, or raises if JAX cannot use those that there are."""
+  install = (
+    "Run `pip install 'vlatrace-jax[cuda]'`, or `[cuda12]` if NVIDIA's driver "
+    "is older than 580, and unset JAX_PLATFORMS."
+  )
   try:
-    devices = jax.devices()
+    found = jax.local_devices()
   except (RuntimeError, AssertionError) as error:
     raise errors.UserError(f"JAX cannot start: {error}\n{install}") from None
-  if host.has_nvidia_gpu():
-    if devices[0].platform == "cpu":
-      raise errors.UserError(
-        f"There is an NVIDIA GPU, but JAX runs on the CPU. {install}"
-      )
-    if importlib.util.find_spec("warp") is None:
-      raise errors.UserError(
-        f"Without Warp, physics stays on the CPU. {install}"
-      )
-  return f"{len(devices)} x {devices[0].device_kind}; {host.cores()} CPU cores"
+  if host.has_nvidia_gpu() and found[0].platform == "cpu":
+    raise errors.UserError(
+      f"There is an NVIDIA GPU, but JAX runs on the CPU. {install}"
+    )
+  return f"{len(found)} x {found[0].device_kind}; {host.cores()} CPU cores"
+
+
+def _warp() -> str:
+  if not engines.has_warp():
+    return "not installed, so LIBERO's physics runs on the CPU"
+  if fault := engines.try_warp():
+    raise errors.UserError(
+      f"{fault.reason}.\n--physics=auto will use mujoco, on the CPU."
+    )
+  return "sees the GPU, agrees with mujoco and repeats itself"
 
 
 def _cache() -> str:

@@ -13,7 +13,7 @@ import pytest
 
 from tests import libero_files
 from vlatrace_jax import envs
-from vlatrace_jax.envs.physics import engine
+from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.envs.tabletop import scene
 
 
@@ -62,8 +62,8 @@ def test_the_tabletop_on_mujoco(monkeypatch):
 
 @libero_files.needed
 def test_libero_on_mujoco(monkeypatch):
-  suite, rigs, build = envs.load("libero_10"), [], engine.build
-  monkeypatch.setattr(engine, "build", lambda _, rig, slots: rigs.append(rig))
+  suite, rigs, build = envs.load("libero_10"), [], engines.build
+  monkeypatch.setattr(engines, "build", lambda _, rig, slots: rigs.append(rig))
   suite.open([2], physics="mujoco", slots=1)
 
   def play(model):

@@ -25,6 +25,7 @@ from vlatrace_jax.envs.libero import starts
 from vlatrace_jax.envs.libero import warm_up
 from vlatrace_jax.envs.libero import world
 from vlatrace_jax.envs.physics import engine
+from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.envs.rendering import renderers
 from vlatrace_jax.system import files
 
@@ -111,13 +112,13 @@ class Suite:
 
   def engine_caveats(self, physics: str) -> list[str]:
     """Returns why an engine's results differ from published ones."""
-    return (
-      [_APPROXIMATE_PHYSICS] if self.choose_physics(physics) == "mjx" else []
-    )
+    physics = self.choose_physics(physics)
+    approximate = [_APPROXIMATE_PHYSICS] if physics == "mjx" else []
+    return approximate + engines.caveats(physics)
 
   def choose_physics(self, physics: str) -> str:
     """Resolves `auto`, and refuses an engine that cannot run LIBERO."""
-    return engine.choose(physics)
+    return engines.choose(physics)
 
   def check_ready(self, tasks: Sequence[int], cameras: Sequence[str]) -> None:
     """Raises now if a file or a renderer would be found missing later."""
@@ -230,7 +231,7 @@ class Suite:
       )
     physics = self.choose_physics(physics)
     if slots is None:
-      slots = engine.default_slots(physics)
+      slots = engines.default_slots(physics)
     return world.World(
       self._assembly(self._layout(tasks[0])),
       {task: self._problem(task) for task in tasks},

@@ -20,6 +20,7 @@ from vlatrace_jax.envs.libero import goals
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import scene
 from vlatrace_jax.envs.physics import engine as engine_lib
+from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import renderers
 
@@ -52,7 +53,7 @@ class World:
       problems: Task files by task number.
       usual: Their briefs.
       find_start: Returns the start of a task's trial.
-      physics: One of `engine.ENGINES`.
+      physics: One of `engines.NAMES`.
       slots: How many episodes run at once.
       absolute: Whether actions are poses to reach, not moves.
       edited: Other briefs that those tasks may be played with.
@@ -85,7 +86,7 @@ class World:
     self._score = scoring.start([self._played[0][1]] * slots, *self._sizes)
     self._shows_burners, self._renderer = shows_burners, renderer
     self._find_start = find_start
-    self._engine = engine_lib.build(
+    self._engine = engines.build(
       physics, dataclasses.replace(rig, absolute=absolute), slots
     )
     self._arm, self._arm_data = rig.arm, mujoco.MjData(rig.arm)

@@ -1,23 +1,16 @@
-"""What every physics engine offers, and the choice between them."""
+"""What every physics engine offers."""
 
 import dataclasses
-import importlib.util
 from typing import NamedTuple, Protocol
 
-import jax
 import mujoco
 import numpy as np
-
-from vlatrace_jax import devices
-from vlatrace_jax import errors
 
 SUBSTEPS = 25
 # The original samples its sensors a little before an action ends. Poses, and
 # so pictures, lag one more substep, since MuJoCo integrates after posing.
 POSES_SEEN_AFTER = 23
 FINGERS_SEEN_AFTER = 24
-
-ENGINES = ("mujoco", "warp", "mjx")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,46 +93,3 @@ class Engine(Protocol):
 
   def step(self, slots: np.ndarray, actions: np.ndarray) -> Reading:
     """Executes one action, `[len(slots), 7]`, in each of the sorted slots."""
-
-
-def choose(physics: str) -> str:
-  """Resolves `auto`, and refuses an engine that cannot run here."""
-  has_warp = importlib.util.find_spec("warp") is not None
-  if physics == "auto":
-    return "warp" if has_warp and devices.on_cuda() else "mujoco"
-  if physics not in ENGINES:
-    raise errors.unknown("physics engine", physics, ("auto", *ENGINES))
-  if physics == "warp" and not has_warp:
-    raise errors.UserError(
-      "--physics=warp needs Warp. Run `pip install 'mujoco-mjx[warp]'`, or use "
-      "--physics=mujoco."
-    )
-  return physics
-
-
-def default_slots(physics: str) -> int:
-  """Returns a batch size that suits this machine."""
-  if physics == "mujoco":
-    if jax.default_backend() == "cpu":
-      return 16
-    return 96 * jax.local_device_count()  # Three batches of a large policy.
-  if physics == "mjx":
-    each = 4 if jax.default_backend() == "cpu" else 64
-    return each * jax.local_device_count()
-  # Warp pays for idle slots too, and on a CPU gains little from a batch.
-  return 256 if devices.on_cuda() else 4
-
-
-def build(physics: str, rig: Rig, slots: int) -> Engine:
-  """Creates one of `ENGINES`."""
-  if physics == "warp":
-    from vlatrace_jax.envs.physics import warp_engine
-
-    return warp_engine.WarpEngine(rig, slots)
-  if physics == "mjx":
-    from vlatrace_jax.envs.physics import mjx_engine
-
-    return mjx_engine.MjxEngine(rig, slots)
-  from vlatrace_jax.envs.physics import mujoco_engine
-
-  return mujoco_engine.MujocoEngine(rig, slots)

@@ -1,9 +1,7 @@
 """MJX's Warp backend, with a whole action in one compiled program."""
 
-import contextlib
 import copy
 import functools
-import io
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +9,13 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
+from vlatrace_jax import devices
+from vlatrace_jax.envs import warp_setup
 from vlatrace_jax.envs.physics import arm_dynamics
 from vlatrace_jax.envs.physics import controller
 from vlatrace_jax.envs.physics import engine
 
-with contextlib.redirect_stdout(io.StringIO()):
-  import warp
-
-  warp.config.log_level = warp.LOG_ERROR
-  from mujoco import mjx
-  from mujoco.mjx.third_party import mujoco_warp
+mjx, mujoco_warp = warp_setup.mjx, warp_setup.mujoco_warp
 
 _CONTACTS_PER_SLOT = 1024
 _CONSTRAINTS_PER_SLOT = 2048
@@ -71,13 +66,14 @@ class WarpEngine:
     self._fixtures = list(rig.fixtures)
     self._host_model = copy.copy(rig.model)
     self._host_data = mujoco.MjData(self._host_model)
-    # Warp runs on a CPU or an NVIDIA GPU, so beside a TPU it uses the host.
-    on_gpu = jax.default_backend() == "gpu"
-    self._device = jax.local_devices(backend="gpu" if on_gpu else "cpu")[0]
+    self._device = warp_setup.device()
+    # Its CUDA graphs stay keyed by address, as by default. Staged ones would
+    # keep pointing at the model of the first scene of their shape.
     model = mjx.put_model(rig.model, self._device, impl="warp")
     model = model.tree_replace(
       {
         "opt._impl.warn_overflow": 0,
+        "opt._impl.deterministic": _determinism(),
         # A contact sensor sets bit 42 of these, which MJX 4.2 cannot pass as
         # int32. They matter only to energy, delayed and sleeping sensors.
         "_impl.sensor_plain_types": 0,
@@ -143,6 +139,12 @@ class WarpEngine:
     return engine.Reading(*(value[: len(slots)] for value in reading))
 
 
+def _determinism() -> int:
+  """Returns the options that fix the order in which a GPU's threads add up."""
+  kinds = mujoco_warp.DeterminismType
+  return int(kinds.ALL if devices.on_cuda() else kinds.NONE)
+
+
 def _quaternions(matrices: np.ndarray) -> np.ndarray:
   quaternions = np.zeros((len(matrices), 4))
   for quaternion, matrix in zip(quaternions, matrices, strict=True):
@@ -150,7 +152,12 @@ def _quaternions(matrices: np.ndarray) -> np.ndarray:
   return quaternions
 
 
-@functools.partial(jax.jit, static_argnames="absolute")
+@functools.partial(
+  jax.jit,
+  static_argnames="absolute",
+  # Without autotuning, Triton finds no tiling for a product of `arm_dynamics`.
+  compiler_options={"xla_gpu_enable_triton_gemm": False},
+)
 def _act(
   models: _Models,
   placements: _Placement,

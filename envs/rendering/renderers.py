@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 import importlib.util
 from typing import Any, Protocol
 
+from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import pool
@@ -40,6 +41,13 @@ def check_ready(name: str) -> None:
   """Raises now if a renderer would fail to start."""
   if name == "gl":
     pool.find_backend(pool.requested_backend())
+  elif devices.on_cuda():
+    from vlatrace_jax.envs import warp_setup
+
+    if reason := warp_setup.why_no_gpu():
+      raise errors.UserError(
+        f"--renderer=warp cannot run on this GPU: {reason}. Use --renderer=gl."
+      )
 
 
 def build(name: str, stage: messages.Stage, most_shots: int) -> Renderer:

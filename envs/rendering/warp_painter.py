@@ -5,8 +5,6 @@ that are asked for are traced. Poses come from MuJoCo's C engine.
 """
 
 from collections.abc import Sequence
-import contextlib
-import io
 import time
 from typing import Any
 
@@ -14,14 +12,11 @@ import jax
 import mujoco
 import numpy as np
 
+from vlatrace_jax.envs import warp_setup
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import warp_looks
 
-with contextlib.redirect_stdout(io.StringIO()):
-  import warp
-
-  warp.config.log_level = warp.LOG_ERROR
-  from mujoco import mjx
+mjx = warp_setup.mjx
 
 _SHOTS_AT_ONCE_ON_A_GPU = 32
 _SAMPLES_A_SIDE = 2  # The original has four samples in a pixel.
@@ -44,8 +39,8 @@ class Painter:
     ]
     # The last value is for rays that hit nothing, whose geom is -1.
     self._mask_value = np.append(np.array(by_body)[model.geom_bodyid], 0)
-    on_gpu = jax.default_backend() == "gpu"
-    self._device = jax.local_devices(backend="gpu" if on_gpu else "cpu")[0]
+    self._device = warp_setup.device()
+    on_gpu = self._device.platform == "gpu"
     self._at_once = min(most_shots, _SHOTS_AT_ONCE_ON_A_GPU) if on_gpu else 1
     self._frames, self._seconds = 0, 0.0
     self._context = mjx.create_render_context(
@@ -96,7 +91,7 @@ class Painter:
     return {
       "backend": "warp",
       "renderer": f"mjx.render on {self._device.device_kind}",
-      "version": warp.__version__,
+      "version": warp_setup.warp.__version__,
       "software": self._device.platform == "cpu",
       "workers": 1,
       "seconds_per_frame": each,
