@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from flax import nnx
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from vlatrace_jax import devices
+from vlatrace_jax import precision
 
 _Network = TypeVar("_Network", bound=nnx.Module)
 
@@ -17,6 +20,28 @@ _ALWAYS_FLOAT32 = frozenset(
     *("time_in", "time_out", "action_in", "action_out"),
   }
 )
+
+# The axis along which a weight is split over devices, by the end of its name.
+# Attention is split by heads and an MLP by hidden units, so that each needs one
+# sum over the devices, of its output. Every device holds all other weights.
+_SPLIT_AXES = {
+  # `decoder.Blocks`.
+  "query": 1,
+  "key_value": 2,
+  "out": 1,
+  "gate_up": 3,
+  "down": 1,
+  # `vit.Blocks`.
+  "query/kernel": 2,
+  "key/kernel": 2,
+  "value/kernel": 2,
+  "out/kernel": 1,
+  "up/kernel": 2,
+  "down/kernel": 1,
+  # Tables with a row for each token.
+  "embedding": 0,
+  "head": 0,
+}
 
 
 def of(network: nnx.Module) -> dict[str, Any]:
@@ -48,6 +73,19 @@ def shards(skeleton: nnx.Module, dtype: str) -> int:
       for name, weight in of(skeleton).items()
     )
   )
+
+
+def hold(name: str, weight: np.ndarray, shards: int) -> jax.Array:
+  """Moves a weight to the device, or splits it over `shards` devices."""
+  return precision.hold(weight, shards, split_axis(name, weight.shape, shards))
+
+
+def split_axis(name: str, shape: tuple[int, ...], shards: int) -> int | None:
+  """Returns the axis to split a weight along, or None to copy it whole."""
+  for ending, axis in _SPLIT_AXES.items():
+    if f"/{name}".endswith(f"/{ending}") and shape[axis] % shards == 0:
+      return axis
+  return None
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -21,7 +21,10 @@ ROWS, WEIGHTS = "rows", "weights"
 _SHARDS_VARIABLE = "VLATRACE_WEIGHT_SHARDS"
 # The rest of a device is for activations, physics and the renderer.
 _MOST_OF_MEMORY = 0.7
-_LARGE_MATRIX = 2**20
+
+# XLA would take 75% of a GPU as it starts, leaving too little for Warp and the
+# renderer. It reads this when a device is first used, so it cannot wait.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def mesh(weight_shards: int = 1) -> sharding.Mesh:
@@ -87,7 +90,9 @@ def free_bytes() -> int | None:
   reports = [device.memory_stats() or {} for device in jax.local_devices()]
   if not all("bytes_limit" in report for report in reports):
     return None
-  return min(it["bytes_limit"] - it.get("bytes_in_use", 0) for it in reports)
+  return min(
+    report["bytes_limit"] - report.get("bytes_in_use", 0) for report in reports
+  )
 
 
 def room() -> int | None:
@@ -107,7 +112,7 @@ def fitting(most: int, bytes_each: int) -> int:
 def weight_shards(model_bytes: int) -> int:
   """Returns the fewest devices that one copy of a model fits on."""
   count = jax.local_device_count()
-  divisors = [it for it in range(1, count + 1) if count % it == 0]
+  divisors = [size for size in range(1, count + 1) if count % size == 0]
   if chosen := os.environ.get(_SHARDS_VARIABLE, "").strip():
     if chosen not in map(str, divisors):
       raise errors.UserError(
@@ -116,18 +121,25 @@ def weight_shards(model_bytes: int) -> int:
       )
     return int(chosen)
   limit = room() or np.inf
-  return next((it for it in divisors if model_bytes / it <= limit), count)
+  return next((size for size in divisors if model_bytes / size <= limit), count)
 
 
-def put_weight(weight: Any, shards: int) -> jax.Array:
-  """Moves a weight to the first device, or splits it within each replica."""
+def put_weight(weight: Any, shards: int, axis: int | None) -> jax.Array:
+  """Moves a weight to the first device, or splits it within each replica.
+
+  Args:
+    weight: An array on the host.
+    shards: How many devices hold one replica.
+    axis: Along which it is split. If None, each device holds all of it.
+
+  Returns:
+    The weight on its devices.
+  """
   if shards == 1:
     return jax.device_put(weight)
-  # Never the first axis, which a scan over the layers walks along.
-  axes = [i for i in range(1, weight.ndim) if weight.shape[i] % shards == 0]
   parts: list[str | None] = [None] * weight.ndim
-  if axes and (weight.ndim > 2 or weight.size >= _LARGE_MATRIX):
-    parts[max(axes, key=lambda axis: weight.shape[axis])] = WEIGHTS
+  if axis is not None:
+    parts[axis] = WEIGHTS
   spec = sharding.PartitionSpec(*parts)
   return jax.device_put(weight, sharding.NamedSharding(mesh(shards), spec))
 
@@ -145,6 +157,12 @@ def replicate(weights: Any) -> tuple[Any, sharding.Mesh]:
   return weights, grid
 
 
+def is_split(traced: Any) -> bool:
+  """Returns whether an array inside `jit` was computed from split weights."""
+  meshes = (jax.typeof(traced).sharding.mesh, sharding.get_abstract_mesh())
+  return any(grid.shape.get(WEIGHTS, 1) > 1 for grid in meshes)
+
+
 def kind() -> str:
   """Returns what sort of device this process has, such as `NVIDIA H100`."""
   return jax.local_devices()[0].device_kind
@@ -153,6 +171,11 @@ def kind() -> str:
 def on_cuda() -> bool:
   """Returns whether JAX runs on NVIDIA GPUs."""
   return "cuda" in jax.local_devices()[0].client.platform_version.lower()
+
+
+def compute_capability() -> float:
+  """Returns an NVIDIA GPU's generation, such as 9.0 for an H100, or else 0."""
+  return float(getattr(jax.local_devices()[0], "compute_capability", 0))
 
 
 def names(on: sharding.Mesh) -> list[str]:

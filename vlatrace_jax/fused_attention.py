@@ -30,11 +30,11 @@ def implementation() -> str | None:
 
 def choose(plain: Attend, query: Any, key: Any, allowed: Any) -> Attend:
   """Returns a fused stand-in for `plain` on such arguments, or `plain`."""
-  split = jax.sharding.get_abstract_mesh().shape.get(devices.WEIGHTS, 1) > 1
   name = implementation()
   if (
     name is None
-    or split
+    or devices.is_split(key)
+    or key.shape[-1] > _widest_head()
     or key.dtype != jnp.bfloat16
     or len(query) < _LEAST_QUERIES
     or (allowed is not None and allowed.dtype != bool)
@@ -49,15 +49,22 @@ def choose(plain: Attend, query: Any, key: Any, allowed: Any) -> Attend:
   return functools.partial(_fused, plain, name) if trial.result() else plain
 
 
+def _widest_head() -> int:
+  """Returns cuDNN's limit. Before Hopper, π0.5's heads of 256 exceed it."""
+  return 256 if devices.compute_capability() >= 9 else 128
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _fused(plain: Attend, name: str, *arguments: Any) -> jax.Array:
-  query, key, value, allowed = jax.tree.map(lambda it: it[None], arguments)
+  query, key, value, allowed = jax.tree.map(
+    lambda array: array[None], arguments
+  )
   mixed = _kernel(name)(query.astype(key.dtype), key, value, allowed)
   return mixed[0].astype(jnp.float32)
 
 
 @_fused.defjvp
-def _slope(plain: Attend, name: str, arguments: Any, tangents: Any) -> Any:
+def _fused_jvp(plain: Attend, name: str, arguments: Any, tangents: Any) -> Any:
   return jax.jvp(plain, arguments, tangents)
 
 
@@ -95,8 +102,8 @@ def _agrees(
   ]
   batch[0] /= 3
   allowed = None
-  if mask is not None:  # Each row keeps a key, as `attention.mask` ensures.
-    allowed = (rng.random((2, *mask)) < 0.5) | (np.arange(mask[-1]) == 0)
+  if mask is not None:
+    allowed = _trial_masks(rng, mask)
   try:
     ours, fused = (
       np.asarray(jax.jit(jax.vmap(function))(*batch, allowed))
@@ -109,6 +116,19 @@ def _agrees(
     problem = repr(error).splitlines()[0][:200]
   logging.getLogger(__name__).warning(
     "Attention over %s keys is left to XLA, since cuDNN's failed: %s",
-    *(list(keys), problem),
+    list(keys),
+    problem,
   )
   return False
+
+
+def _trial_masks(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+  """Returns two masks: a scattered one, and one like a knockout's."""
+  queries, keys = shape[-2:]
+  scattered = rng.random(shape) < 0.5
+  # A knockout hides whole tiles of leading keys, where a running softmax has
+  # no maximum yet. Some queries are left with nothing but themselves.
+  first_kept = rng.choice([keys // 2, keys - 8, keys], (*shape[:-1], 1))
+  knocked_out = np.arange(keys) >= first_kept
+  itself = np.eye(queries, keys, keys - queries, dtype=bool)
+  return np.stack([scattered, knocked_out]) | itself

@@ -31,13 +31,15 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
   return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def hold(weight: np.ndarray, shards: int = 1) -> jax.Array:
-  """Moves a weight to some devices, for `einsum` and `read` to use."""
+def hold(
+  weight: np.ndarray, shards: int = 1, axis: int | None = None
+) -> jax.Array:
+  """Does what `devices.put_weight` does, for `einsum` and `read` to use."""
   # XLA's CPU compiler would hoist a float32 copy of a whole bfloat16 stack out
   # of the layer scan. It leaves integers alone.
   if weight.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
     weight = weight.view(np.uint16)
-  return jax.block_until_ready(devices.put_weight(weight, shards))
+  return jax.block_until_ready(devices.put_weight(weight, shards, axis))
 
 
 def read(held: Any) -> jax.Array:

@@ -125,7 +125,7 @@ class Layout:
       for name, index, convert in self._pieces[target]:
         values, digests[name] = checked(stored[name])
         _assign(array[index], convert(values))
-      weights[target] = precision.hold(array, shards)
+      weights[target] = named_weights.hold(target, array, shards)
     digest = hashlib.sha256(b"".join(digests[name] for name in sorted(digests)))
     return named_weights.fill(self._skeleton, weights), digest.hexdigest()
 

@@ -10,7 +10,6 @@ from flax import nnx
 import jax.numpy as jnp
 
 from vlatrace_jax import errors
-from vlatrace_jax import precision
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models import vit
@@ -121,7 +120,7 @@ class Checkpoint:
       array, digests[name] = self._store.read(
         self._keys[name], jnp.dtype(named_weights.dtype_of(ours, dtype))
       )
-      weights[ours] = precision.hold(array, shards)
+      weights[ours] = named_weights.hold(ours, array, shards)
     digest = hashlib.sha256(b"".join(digests[name] for name in sorted(digests)))
     return named_weights.fill(skeleton, weights), digest.hexdigest()
 

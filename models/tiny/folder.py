@@ -13,7 +13,6 @@ from safetensors import numpy as safetensors_numpy
 
 from vlatrace_jax import errors
 from vlatrace_jax import policy
-from vlatrace_jax import precision
 from vlatrace_jax.models import base
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models import options as options_lib
@@ -124,8 +123,10 @@ class Stage:
     def read_weights() -> tuple[Any, str]:
       shards = named_weights.shards(self._skeleton, dtype)
       held = {
-        key: precision.hold(
-          weight.astype(jnp.dtype(named_weights.dtype_of(key, dtype))), shards
+        key: named_weights.hold(
+          key,
+          weight.astype(jnp.dtype(named_weights.dtype_of(key, dtype))),
+          shards,
         )
         for key, weight in self.weights.items()
       }
