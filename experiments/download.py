@@ -16,7 +16,8 @@ def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_string(
     "libero_url",
     None,
-    "A mirror that serves the files of LIBERO's repository. By default GitHub.",
+    "A mirror that serves the files of LIBERO's repository, or a .zip archive "
+    "of it. By default GitHub.",
     flag_values=values,
   )
   flags.DEFINE_string(

@@ -12,6 +12,7 @@ import threading
 from urllib import parse
 from urllib import request
 import zipfile
+import zlib
 
 import filelock
 import requests
@@ -21,10 +22,15 @@ from vlatrace_jax.envs.libero import sources
 from vlatrace_jax.system import files
 from vlatrace_jax.system import transfer
 
-_LIBERO_URL = (
-  "https://raw.githubusercontent.com/Lifelong-Robot-Learning/LIBERO/"
-  + sources.LIBERO_COMMIT
+_REPOSITORY = "Lifelong-Robot-Learning/LIBERO"
+_ARCHIVE_URL = (
+  f"https://github.com/{_REPOSITORY}/archive/{sources.LIBERO_COMMIT}.zip"
 )
+_FILES_URL = (
+  f"https://raw.githubusercontent.com/{_REPOSITORY}/{sources.LIBERO_COMMIT}"
+)
+# GitHub limits anonymous requests, so only a small repair asks for each file.
+_MOST_SINGLE_FILES = 20
 _WHEEL_SHA256 = (
   "62587cd5888d9d3d813f3ffcc7017f6f77efa618952527a0b9bb139ffd0a3741"
 )
@@ -39,7 +45,8 @@ def download(
   """Fetches whichever pinned files the cache lacks, or holds altered.
 
   Args:
-    libero_url: A mirror of the repository's files; by default GitHub.
+    libero_url: A mirror of the repository's files, or of its `.zip` archive. By
+      default GitHub.
     robosuite_url: The address or path of robosuite's wheel; by default wherever
       pip is set up to find it.
 
@@ -54,7 +61,7 @@ def download(
   projects = (sources.LIBERO, sources.ROBOSUITE)
   files.make_folder("VLATRACE_CACHE", files.cache_dir())
   with filelock.FileLock(files.cache_dir() / "download.lock"):
-    _fetch_libero((libero_url or _LIBERO_URL).rstrip("/"))
+    _fetch_libero(libero_url)
     _fetch_robosuite(robosuite_url)
   for project in projects:
     if os.environ.get(variable := f"{project.name.upper()}_ROOT"):
@@ -62,14 +69,56 @@ def download(
   return [project.download_folder for project in projects]
 
 
-def _lacking(project: sources.Project) -> list[str]:
+def _missing_or_altered(project: sources.Project) -> list[str]:
   missing, altered = project.audit(project.download_folder)
   return missing + altered
 
 
-def _fetch_libero(base_url: str) -> None:
+def _fetch_libero(mirror: str | None) -> None:
+  if not (wanted := _missing_or_altered(sources.LIBERO)):
+    return
+  if mirror is None and len(wanted) > _MOST_SINGLE_FILES:
+    _fetch_libero_archive(_ARCHIVE_URL, wanted)
+  elif mirror and parse.urlsplit(mirror).path.endswith(".zip"):
+    _fetch_libero_archive(mirror, wanted)
+  else:
+    _fetch_libero_files((mirror or _FILES_URL).rstrip("/"), wanted)
+
+
+def _fetch_libero_archive(url: str, wanted: list[str]) -> None:
+  """Takes files from an archive of the commit, and checks each of them.
+
+  The archive itself has no fixed checksum, since GitHub may compress it anew.
+  """
+  project, file = sources.LIBERO, files.cache_dir() / "libero.zip"
+  if not zipfile.is_zipfile(file):
+    _log.info("LIBERO: fetching an archive of its repository.")
+    with requests.Session() as session:
+      transfer.download(
+        session, url, file, size=None, is_right=zipfile.is_zipfile
+      )
+  try:
+    with zipfile.ZipFile(file) as archive:
+      # Everything lies in one folder, which is named after the commit.
+      members = {name.partition("/")[2]: name for name in archive.namelist()}
+      for path in wanted:
+        with files.replacing(project.download_folder / path) as scratch:
+          scratch.write_bytes(archive.read(members[f"{project.inner}/{path}"]))
+          if sources.blob_id(scratch) != project.pins[path][0]:
+            raise ValueError(f"{path} fails its checksum")
+  except (KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    file.unlink()
+    reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+    raise errors.UserError(
+      f"{transfer.without_secrets(url)} is not an archive of {project.release} "
+      f"({reason}), and was discarded. Try again, or name a mirror as "
+      "--libero_url."
+    ) from None
+  file.unlink()
+
+
+def _fetch_libero_files(base_url: str, wanted: list[str]) -> None:
   project, local = sources.LIBERO, threading.local()
-  wanted = _lacking(project)
 
   def fetch(path: str) -> None:
     if not hasattr(local, "session"):
@@ -92,7 +141,7 @@ def _fetch_libero(base_url: str) -> None:
 
 
 def _fetch_robosuite(url: str | None) -> None:
-  if not (wanted := _lacking(sources.ROBOSUITE)):
+  if not (wanted := _missing_or_altered(sources.ROBOSUITE)):
     return
   url = url or _ask_pip()
   if _is_web_address(url):

@@ -6,14 +6,20 @@ import pathlib
 import time
 
 import requests
+import urllib3
 
 from vlatrace_jax import errors
 
 TIMEOUT = (15, 60)  # Seconds to connect, and between bytes.
 
-_FRUITLESS_TRIES = 4
-_FIRST_PAUSE = 0.5
-_BUSY = (408, 429, 500, 502, 503, 504)
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+# A busy server recovers within minutes. A missing network does not, so the user
+# should hear of it soon.
+_TRIES_WHEN_BUSY, _TRIES_WHEN_UNREACHABLE = 8, 4
+_FIRST_PAUSE = 1.0  # Seconds. It doubles with each failure.
+_LONGEST_PAUSE = 600
+
+_log = logging.getLogger(__name__)
 
 
 def download(
@@ -36,8 +42,10 @@ def download(
   partial = target.with_name(f".{target.name}.partial")
   partial.parent.mkdir(parents=True, exist_ok=True)
   partial.touch()
-  # Bytes from an earlier run may be of another version, so try once afresh.
-  for _ in range(2 if partial.stat().st_size else 1):
+  # Bytes from an earlier run may be of another version of the file. If they
+  # spoil the checksum, a second attempt starts from nothing.
+  attempts = 2 if partial.stat().st_size else 1
+  for _ in range(attempts):
     _complete(session, url, partial, size)
     if size in (None, partial.stat().st_size) and is_right(partial):
       partial.replace(target)
@@ -53,40 +61,99 @@ def download(
 def without_secrets(url: str) -> str:
   """Returns an address without its password or query, for messages."""
   scheme, _, rest = url.partition("?")[0].partition("://")
-  place, slash, path = rest.partition("/")
-  return f"{scheme}://{place.rpartition('@')[2]}{slash}{path}"
+  authority, slash, path = rest.partition("/")
+  return f"{scheme}://{authority.rpartition('@')[2]}{slash}{path}"
+
+
+def is_busy(error: requests.RequestException) -> bool:
+  """Returns whether a server is overloaded or is limiting our requests."""
+  reply = error.response
+  return reply is not None and (
+    # GitHub also limits requests with a 403 that says when to come back.
+    reply.status_code in _BUSY_STATUSES or "Retry-After" in reply.headers
+  )
+
+
+def wait_to_retry(
+  error: requests.RequestException, failures: int, what: str
+) -> bool:
+  """Sleeps before another try, or returns False if none is worth making.
+
+  Args:
+    error: How the last try failed.
+    failures: How many tries in a row have brought nothing.
+    what: What was asked for, for the log.
+  """
+  if is_busy(error):
+    most_tries = _TRIES_WHEN_BUSY
+  elif isinstance(error, requests.HTTPError):
+    return False
+  else:
+    most_tries = _TRIES_WHEN_UNREACHABLE
+  backoff = _FIRST_PAUSE * 2 ** (failures - 1) if failures else 0
+  pause = max(backoff, _retry_after(error))
+  if failures >= most_tries or pause > _LONGEST_PAUSE:
+    return False
+  if pause:
+    _log.info("%s: %s. Trying again in %.0f s.", what, cause(error), pause)
+    time.sleep(pause)
+  return True
+
+
+def cause(error: requests.RequestException) -> str:
+  """Names a failure, without the address, which may hold a password."""
+  if error.response is None:
+    return type(error).__name__
+  return f"HTTP {error.response.status_code}"
+
+
+def busy_advice(error: requests.RequestException) -> str:
+  """Says when to come back to a busy server."""
+  minutes = round(_retry_after(error) / 60)
+  when = f"in {minutes} minutes" if minutes > 1 else "later"
+  return f"The server is busy or limits requests. Run the command again {when}"
+
+
+def _retry_after(error: requests.RequestException) -> float:
+  """Returns the seconds that a server asked us to wait, or 0."""
+  if error.response is None or "Retry-After" not in error.response.headers:
+    return 0
+  try:
+    header = error.response.headers["Retry-After"]
+    return urllib3.Retry().parse_retry_after(header)
+  except urllib3.exceptions.InvalidHeader:
+    return 0
 
 
 def _complete(
   session: requests.Session, url: str, partial: pathlib.Path, size: int | None
 ) -> None:
-  fruitless, furthest = 0, partial.stat().st_size
+  """Fetches the rest of a file. Only tries that add no bytes count as lost."""
+  failures, most_bytes = 0, partial.stat().st_size
   while size is None or partial.stat().st_size < size:
     try:
       _append(session, url, partial)
       return
     except requests.RequestException as error:
-      have = partial.stat().st_size
-      fruitless = 0 if have > furthest else fruitless + 1
-      furthest = max(furthest, have)
-      status = getattr(error.response, "status_code", None)
-      refused = isinstance(error, requests.HTTPError) and status not in _BUSY
-      if refused or fruitless >= _FRUITLESS_TRIES:
-        reason = f"HTTP {status}" if status else type(error).__name__
+      received = partial.stat().st_size
+      failures = 0 if received > most_bytes else failures + 1
+      most_bytes = max(most_bytes, received)
+      if not wait_to_retry(error, failures, without_secrets(url)):
+        advice = "Check the address and the network, and run the command again"
+        if is_busy(error):
+          advice = busy_advice(error)
         raise errors.UserError(
-          f"Could not download {without_secrets(url)} ({reason}). Check the "
-          "network and run the same command again; it continues from here."
+          f"Could not download {without_secrets(url)} ({cause(error)}). "
+          f"{advice}; it continues from here."
         ) from None
-      logging.getLogger(__name__).debug("Retrying after %s", error)
-      time.sleep(_FIRST_PAUSE * (2**fruitless - 1))
 
 
 def _append(session: requests.Session, url: str, partial: pathlib.Path) -> None:
-  have = partial.stat().st_size
-  # A range would count compressed bytes.
+  received = partial.stat().st_size
+  # With compression, a range would count the compressed bytes.
   headers = {"Accept-Encoding": "identity"}
-  if have:
-    headers["Range"] = f"bytes={have}-"
+  if received:
+    headers["Range"] = f"bytes={received}-"
   with session.get(url, headers=headers, stream=True, timeout=TIMEOUT) as reply:
     if reply.status_code == requests.codes.range_not_satisfiable:
       return
