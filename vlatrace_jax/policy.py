@@ -277,6 +277,21 @@ def for_suite(policy: Any, suite: str) -> Policy:
   return policy.for_suite(suite) if isinstance(policy, PerSuite) else policy
 
 
+@runtime_checkable
+class ReadsLastAction(Protocol):
+  """A policy that may be fed the pose that it commanded, not the robot's."""
+
+  def state_after(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """Returns its state, given the measured one and the last action run."""
+
+
+def fed_state(policy: Any, state: Any, last_action: np.ndarray | None) -> Any:
+  """Returns the state that a policy is given, where `state` was measured."""
+  if last_action is not None and isinstance(policy, ReadsLastAction):
+    return policy.state_after(state, last_action)
+  return state
+
+
 def check_state(state: Any, width: int) -> np.ndarray:
   """Returns one slot's state, or says how it must look."""
   state = np.asarray(state, float)

@@ -104,7 +104,8 @@ class Episode:
       *(ledger.seed, claim.key.suite, claim.key.task),
       *(claim.start.draw, self._replans),
     )
-    state = self._adapter.state(seen, self._last)
+    measured = self._adapter.state(seen, self._last)
+    state = policy_lib.fed_state(self._adapter.policy, measured, self._last)
     query = observations.query(
       claim.condition, instruction, images, state, moment, scene
     )

@@ -18,6 +18,7 @@ import numpy as np
 
 from vlatrace_jax import devices
 from vlatrace_jax import env
+from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import masking
 from vlatrace_jax.runtime import acting
@@ -39,6 +40,7 @@ class Slot:
   ended: bool = False
   error: str = ""
   chunk: Any = None  # Its actions, until they are executed.
+  last_action: np.ndarray | None = None
 
   @property
   def needs_masks(self) -> bool:
@@ -126,10 +128,11 @@ class Slots:
     listener = episode.listener and functools.partial(
       episode.listener, slot.steps, seen.masks[index]
     )
+    state = None if self.direct else seen.states[index]
     query = acting.Query(
       text if episode.condition.language else None,
       None if self.direct else seen.images[index],
-      None if self.direct else seen.states[index],
+      policy_lib.fed_state(self._actor.policy, state, slot.last_action),
       episode.condition.knockout,
       acting.noise_seed(
         self._seed, self._suite.name, episode.task, episode.trial, replan
@@ -155,6 +158,7 @@ class Slots:
       return []
     actions = np.zeros((self.world.slots, *planned[0].chunk.shape))
     for slot in planned:
+      slot.last_action = slot.chunk[: self._actor.description.replan_steps][-1]
       actions[slot.index], slot.chunk = slot.chunk, None
     self.execute(planned, actions)
     return planned
