@@ -50,10 +50,11 @@ class Command:
       return 0
     _set_up_process()
     try:
-      words = self._parse(values, arguments)
-      if "coordinator_address" in values:
-        cluster.join(values)
-      return self.main(values, *words)
+      with errors.naming_flags(list(values)):
+        words = self._parse(values, arguments)
+        if "coordinator_address" in values:
+          cluster.join(values)
+        return self.main(values, *words)
     except (errors.UserError, OSError) as error:
       print(f"vlatrace {self.name}: {error}", file=sys.stderr)
       return _BAD_INPUT

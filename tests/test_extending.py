@@ -133,7 +133,7 @@ def test_a_run_resumes_until_its_code_or_its_flags_change(lab):
   assert set(run(replan_steps=1).episodes["suite"]) == {"my_lab-Suite"}
   lab.write_text(LAB + "# A comment.\n")
   run(replan_steps=1)
-  with pytest.raises(errors.UserError, match="--replan_steps is 2 now"):
+  with pytest.raises(errors.UserError, match="replan_steps is 2 now"):
     run(replan_steps=2)
   lab.write_text(LAB + "number = 4\n")
   with pytest.raises(errors.UserError, match="would not start as it did"):
@@ -150,11 +150,11 @@ def test_a_setting_that_is_dropped_or_added_is_a_change(field, tmp_path):
     )
 
   run("with", 1, gain=2)
-  with pytest.raises(errors.UserError, match="--gain is unset now and was 2"):
+  with pytest.raises(errors.UserError, match="gain is unset now and was 2"):
     run("with", 2)
   assert len(run("with", 2, gain=2).episodes) == 4
   run("without", 1)
-  with pytest.raises(errors.UserError, match="--gain is 2 now and was unset"):
+  with pytest.raises(errors.UserError, match="gain is 2 now and was unset"):
     run("without", 2, gain=2)
 
 

@@ -207,9 +207,7 @@ def test_a_checkpoint_for_each_suite(tmp_path, caplog):
 
   shutil.rmtree(tmp_path / "libero-10")
   families.write_openvla(tmp_path / "libero-10", "libero_10", seed=5)
-  with pytest.raises(
-    errors.UserError, match=r"of libero_10 .* --checkpoint is"
-  ):
+  with pytest.raises(errors.UserError, match=r"of libero_10 .* checkpoint is"):
     run(f"{tmp_path}/libero-{{suite}}", suites, "both", seed=1, trials=2)
   assert (
     len(sweep.read(tmp_path / "both").episodes.query("suite == 'libero_10'"))

@@ -114,7 +114,7 @@ def test_it_finds_the_planted_layer_and_hands_it_to_a_sweep(
   for method in screen.METHODS:
     moved = ranking["condition"][ranking[f"open_loop_{method}"] > 0]
     assert len(moved) == 6 and moved.str.contains("@3w1").all()
-  with pytest.raises(errors.UserError, match="--frames is 2 now and was 5"):
+  with pytest.raises(errors.UserError, match="frames is 2 now and was 5"):
     screen.run(*opened, frames=2, **given)
 
 

@@ -348,7 +348,7 @@ def test_a_stopped_sweep_goes_on_where_it_was(policy, tmp_path):
   np.testing.assert_array_equal(before, after)
   assert served.results.summary["successes"].tolist() == [1, 0]
   with (
-    pytest.raises(errors.UserError, match="--seed is 1 now and was 0"),
+    pytest.raises(errors.UserError, match="seed is 1 now and was 0"),
     vla_eval(policy, tmp_path, labels, {"seed": 1}),
   ):
     pass

@@ -68,8 +68,8 @@ def test_shards_write_one_folder_at_once_and_the_last_one_reports(
       assert begun.wait(120)
       # It has stored nothing yet, and still its settings bind.
       for wrong, message in [
-        ({"shard": "1/2", "seed": 1}, "--seed"),
-        ({"shard": "1/2", "max_steps": 3}, "--max_steps"),
+        ({"shard": "1/2", "seed": 1}, "seed is 1"),
+        ({"shard": "1/2", "max_steps": 3}, "max_steps is 3"),
         ({"shard": "0/2"}, "overlaps"),
         ({"shard": "1/3"}, "overlaps"),
         ({}, "Another process"),
@@ -120,23 +120,23 @@ def test_folders_merge_without_loss_or_double_counting(whole, apart, tmp_path):
 @pytest.mark.parametrize(
   ("name", "old", "new", "message"),
   [
-    (store.MANIFEST, '"seed": 0', '"seed": 1', "--seed"),
+    (store.MANIFEST, '"seed": 0', '"seed": 1', "seed is 1"),
     (
       store.MANIFEST,
       '"seed": 0',
       '"seed": 0, "renderer": "warp"',
-      "--renderer",
+      "renderer is",
     ),
-    (store.MANIFEST, '"max_steps": 17', '"max_steps": 5', "--max_steps is 5"),
+    (store.MANIFEST, '"max_steps": 17', '"max_steps": 5', "max_steps is 5"),
     (
       *(store.MANIFEST, '"max_steps": 17', '"max_steps": 17, "resize": "area"'),
-      "in toy than the folders before it: --resize is area now and was unset",
+      "in toy than the folders before it: resize is area now and was unset",
     ),
     (
       store.MANIFEST,
       '"checkpoint_digest": "',
       '"checkpoint_digest": "0',
-      "--checkpoint",
+      "checkpoint is",
     ),
     (store.JOURNAL, '"first-', '"second-', "starts unlike"),
   ],

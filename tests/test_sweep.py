@@ -249,7 +249,7 @@ def test_what_would_alter_stored_episodes_is_refused(
     policy = toy.load_policy(checkpoint, **{flag: value})
   else:
     options = {flag: value}
-  with pytest.raises(errors.UserError, match=f"--{flag}"):
+  with pytest.raises(errors.UserError, match=flag):
     run(policy, stored, suite, trials=4, **options)
   assert contents(stored) == before
 
@@ -362,7 +362,7 @@ def test_an_engine_is_labelled_and_a_renderer_stays_with_its_folder(
   run(policy, folder, suite := Approximate(), **small)
   assert suite.renderer == "warp"
   for place, other in [(folder, "gl"), (stored, "warp")]:
-    with pytest.raises(errors.UserError, match=f"--renderer is {other} now"):
+    with pytest.raises(errors.UserError, match=f"renderer is {other} now"):
       run(policy, place, Approximate(), renderer=other)
   with pytest.raises(errors.UserError, match="draws its own pictures"):
     run(policy, stored, renderer="warp")

@@ -75,7 +75,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(
   with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
     patch.setattr(tiny_folder, "write", stop)
     trainer.train(settings, tmp_path / "broken")
-  with pytest.raises(errors.UserError, match="--seed is 1 now and was 0"):
+  with pytest.raises(errors.UserError, match="seed is 1 now and was 0"):
     trainer.train(dataclasses.replace(settings, seed=1), tmp_path / "broken")
   caplog.set_level("INFO", "vlatrace_jax")
   resumed = tiny_folder.Stage(trainer.train(settings, tmp_path / "broken"))

@@ -1,12 +1,41 @@
 """Errors that the user can fix, and the checks that raise them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+import contextlib
 import difflib
 import numbers
+
+_SHA256_LENGTH = 64
+
+# The flags of the command that is running. It is not a context variable,
+# because a command's threads must see it too.
+_flags: Collection[str] = ()
 
 
 class UserError(ValueError):
   """Bad input or a missing prerequisite. The message names cause and fix."""
+
+
+def option(name: str) -> str:
+  """Returns an option's name for a message, as the user would have typed it.
+
+  That is `--name` while a command with this flag runs, and `name` in Python.
+
+  Args:
+    name: The name without dashes, such as `output_dir`.
+  """
+  return f"--{name}" if name in _flags else name
+
+
+@contextlib.contextmanager
+def naming_flags(names: Collection[str]) -> Iterator[None]:
+  """Makes `option` add dashes to a command's flags while the block runs."""
+  global _flags
+  previous, _flags = _flags, frozenset(names)
+  try:
+    yield
+  finally:
+    _flags = previous
 
 
 def unknown(kind: str, value: object, choices: Iterable[str]) -> UserError:
@@ -22,19 +51,20 @@ def unknown(kind: str, value: object, choices: Iterable[str]) -> UserError:
 def changed_flags(
   stored: Mapping[str, object], wanted: Mapping[str, object]
 ) -> str:
-  """Says which settings differ, named as flags. One left out differs too."""
+  """Says which settings differ. One that only one side has differs too."""
 
-  def short(value: object) -> str:
+  def describe(value: object) -> str:
     if value is None:
       return "unset"
-    is_digest = isinstance(value, str) and len(value) == 64
-    return f"content {str(value)[:12]}" if is_digest else str(value)
+    if isinstance(value, str) and len(value) == _SHA256_LENGTH:
+      return f"content {value[:12]}"
+    return str(value)
 
   return "; ".join(
-    f"--{flag} is {short(wanted.get(flag))} now and was "
-    f"{short(stored.get(flag))}"
-    for flag in {**wanted, **stored}
-    if stored.get(flag) != wanted.get(flag)
+    f"{option(name)} is {describe(wanted.get(name))} now and was "
+    f"{describe(stored.get(name))}"
+    for name in {**wanted, **stored}
+    if stored.get(name) != wanted.get(name)
   )
 
 
@@ -47,10 +77,12 @@ def check_count(
     if count >= least and (most is None or count <= most):
       return count
   span = f"of {least} or more" if most is None else f"from {least} to {most}"
-  raise UserError(f"{name}={value} is not valid; use a whole number {span}.")
+  raise UserError(
+    f"{option(name)}={value} is not valid; use a whole number {span}."
+  )
 
 
 def check_switch(name: str, value: object) -> None:
   """Raises unless `value` is a boolean: the text "false" would be true."""
   if not isinstance(value, bool):
-    raise UserError(f"{name}={value!r} must be True or False.")
+    raise UserError(f"{option(name)}={value!r} must be True or False.")

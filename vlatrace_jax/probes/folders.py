@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 import dataclasses
-import json
 import os
 import pathlib
 
@@ -23,6 +22,7 @@ from vlatrace_jax.report import provenance
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runs import labels as labels_lib
 from vlatrace_jax.runs import tables
+from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.storage import store
 from vlatrace_jax.storage import videos
 from vlatrace_jax.system import lists
@@ -108,15 +108,7 @@ def rebuild(
 
 def kind(folder: pathlib.Path) -> str:
   """Returns `cka`, `screen` or `run`, or refuses a folder that is not ours."""
-  file = folder / store.MANIFEST
-  if not file.is_file():
-    raise errors.UserError(
-      f"{folder} is no run folder: it has no {store.MANIFEST}."
-    )
-  try:
-    return str(json.loads(file.read_bytes()).get("probe", "run"))
-  except (ValueError, AttributeError):
-    return "run"  # Whose reader says what is wrong.
+  return folder_lib.kind_of(folder)
 
 
 def _of_run(

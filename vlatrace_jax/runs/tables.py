@@ -126,7 +126,7 @@ def complete_cells(record: store.Record) -> tuple[Cells, set[tuple[str, str]]]:
       for tasks, trials in asked[knockout, suite]:
         keys = {
           store.Key(knockout, suite, task, trial)
-          for task in manifest.played_in(knockout, suite, tasks)
+          for task in manifest.applicable_tasks(knockout, suite, tasks)
           for trial in range(trials)
         }
         if keys <= record.entries.keys():

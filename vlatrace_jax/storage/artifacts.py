@@ -64,7 +64,7 @@ class Videos:
       k: v for k, v in names.items() if not videos.exists(folder, v)
     }
     self._folder = folder
-    self._running: dict[store.Key, videos.Film] = {}
+    self._running: dict[store.Key, videos.Video] = {}
 
   def lacks(self, stored: store.Entry) -> bool:
     """See `ArtifactWriter`."""
@@ -77,7 +77,7 @@ class Videos:
     if key not in self._names:
       return episode
     rate = stage.world.steps_per_second
-    self._running[key] = videos.Film(self._folder, self._names[key], rate)
+    self._running[key] = videos.Video(self._folder, self._names[key], rate)
     return dataclasses.replace(episode, viewer=self._running[key])
 
   def finish(self, entry: store.Entry) -> None:

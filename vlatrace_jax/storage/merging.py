@@ -13,7 +13,7 @@ from vlatrace_jax.storage import manifest as manifest_lib
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
 
-_KEPT = ("stills", "attention", "videos")
+_ARTIFACT_FOLDERS = ("stills", "attention", "videos")
 
 _log = logging.getLogger(__name__)
 
@@ -28,29 +28,29 @@ def merge(sources: Sequence[store.Record], writer: store.Writer) -> None:
   manifest = copy.deepcopy(writer.manifest) if writer.entries else None
   entries, differing = dict(writer.entries), 0
   starts = {key[1:]: entry.start for key, entry in entries.items()}
-  played = [source for source in sources if source.entries]
-  for source in played:
+  nonempty = [source for source in sources if source.entries]
+  for source in nonempty:
     manifest = _joined(manifest, source)
-    runs = [manifest.runs.index(run) for run in source.manifest.runs]
+    run_numbers = [manifest.runs.index(run) for run in source.manifest.runs]
     for key, entry in source.entries.items():
       if starts.setdefault(key[1:], entry.start) != entry.start:
         raise _mismatch(
           source, f"trial {key.trial} of {key.suite} task {key.task} starts"
         )
-      renumbered = dataclasses.replace(entry, run=runs[entry.run])
+      renumbered = dataclasses.replace(entry, run=run_numbers[entry.run])
       differing += entries.setdefault(key, renumbered).outcome != entry.outcome
   if manifest is None:
     raise errors.UserError("None of these folders holds an episode.")
   if differing:
     _log.warning(
-      "%d episodes were played twice and ended otherwise. The copy in the "
+      "%d episodes were run twice and ended differently. The copy in the "
       "folder that was named first counts.",
       differing,
     )
   writer.manifest = manifest
   writer.save_manifest()
-  for source in played:
-    for name in _KEPT:
+  for source in nonempty:
+    for name in _ARTIFACT_FOLDERS:
       copy_missing(source.folder / name, writer.folder / name)
   writer.add(entries.values())
 
@@ -58,9 +58,9 @@ def merge(sources: Sequence[store.Record], writer: store.Writer) -> None:
 def copy_missing(source: pathlib.Path, target: pathlib.Path) -> None:
   """Copies the files under a folder that another lacks."""
   for file in sorted(source.rglob("[!.]*")):
-    place = target / file.relative_to(source)
-    if file.is_file() and not place.exists():
-      with files.replacing(place) as scratch:
+    destination = target / file.relative_to(source)
+    if file.is_file() and not destination.exists():
+      with files.replacing(destination) as scratch:
         shutil.copyfile(file, scratch)
 
 
@@ -70,17 +70,21 @@ def _joined(
   theirs = copy.deepcopy(source.manifest)
   if ours is None:
     return theirs
-  mine, its = (
-    {"checkpoint": it.checkpoint_digest, **it.settings} for it in (ours, theirs)
+  _refuse_changes(
+    {"checkpoint": ours.checkpoint_digest, **ours.settings},
+    {"checkpoint": theirs.checkpoint_digest, **theirs.settings},
+    source,
   )
-  _refuse_changes(mine, its, source)
-  for name in [it for it in ours.suites if it in theirs.suites]:
-    mine, its = (
-      manifest_lib.suite_settings(it.suites[name]) for it in (ours, theirs)
-    )
-    _refuse_changes(mine, its, source, f" in {name}")
+  for name, suite in ours.suites.items():
+    if name in theirs.suites:
+      _refuse_changes(
+        manifest_lib.suite_settings(suite),
+        manifest_lib.suite_settings(theirs.suites[name]),
+        source,
+        scope=f" in {name}",
+      )
   for field in ("suites", "conditions", "edits"):
-    _unite(getattr(ours, field), getattr(theirs, field), source, [])
+    _merge_into(getattr(ours, field), getattr(theirs, field), source, [])
   ours.runs += [run for run in theirs.runs if run not in ours.runs]
   ours.attention = ours.attention or theirs.attention
   ours.labels = ours.labels or theirs.labels
@@ -100,16 +104,17 @@ def _refuse_changes(
     )
 
 
-def _unite(
+def _merge_into(
   ours: dict[str, Any],
   theirs: Mapping[str, Any],
   source: store.Record,
   path: list[str],
 ) -> None:
+  """Adds nested entries, and refuses two values for the same one."""
   for name, value in theirs.items():
     mine = ours.setdefault(name, value)
     if isinstance(value, dict):
-      _unite(mine, value, source, [*path, name])
+      _merge_into(mine, value, source, [*path, name])
     elif path[-1:] == ["caveats"]:
       ours[name] = sorted({*mine, *value})
     elif mine != value:

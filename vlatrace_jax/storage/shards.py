@@ -1,8 +1,8 @@
-"""Several processes that each play a share of a sweep, into one folder.
+"""Several processes that each run a share of a sweep, into one folder.
 
-They write the same manifest and journal in turn, so the folder is whole at
-every moment, and any number of processes can resume it. Only file locks stand
-between them, which a killed process loses.
+They take turns to write the same manifest and journal, so the folder is whole
+at every moment, and any number of processes can resume it. They coordinate
+only through file locks, which the system releases when a process is killed.
 """
 
 from collections.abc import Iterator
@@ -37,8 +37,8 @@ class Shard(NamedTuple):
     match = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", str(text))
     if not match or int(match[1]) >= int(match[2]):
       raise errors.UserError(
-        f"--shard={text} is not valid; use I/N with I from 0 to N - 1, such as "
-        "0/4 to 3/4."
+        f"{errors.option('shard')}={text} is not valid; use I/N with I from 0 "
+        "to N - 1, such as 0/4 to 3/4."
       )
     return cls(int(match[1]), int(match[2]))
 
@@ -54,7 +54,14 @@ class Shard(NamedTuple):
     return self.split(jax.process_index(), jax.process_count())
 
   def holds(self, key: store.Key) -> bool:
-    """Deals out each task's trials in turn, whatever else the sweep holds."""
+    """Returns whether an episode is in this shard.
+
+    Each task's trials are dealt out in turn, so the answer does not depend on
+    what else the sweep holds.
+
+    Args:
+      key: The episode.
+    """
     first = zlib.crc32(
       f"{key.condition_digest} {key.suite} {key.task}".encode()
     )
@@ -71,13 +78,14 @@ class _SharedWriter(store.Writer):
   def __init__(self, folder: pathlib.Path, shard: Shard):
     super().__init__(folder, store.Manifest(), {})
     self._shard, self._journal_bytes = shard, 0
-    self._turn = filelock.FileLock(folder / _LOCKS / "turn")
-    self._seat = self._lock_of(shard)
+    self._write_lock = filelock.FileLock(folder / _LOCKS / "turn")
+    # Held while this shard runs, so that the others can tell that it does.
+    self._running_lock = self._running_lock_of(shard)
 
   @contextlib.contextmanager
   def lock(self) -> Iterator[None]:
-    caught_up = self._turn.is_locked
-    with self._turn:
+    caught_up = self._write_lock.is_locked
+    with self._write_lock:
       if not caught_up:
         self._catch_up()
       yield
@@ -86,40 +94,42 @@ class _SharedWriter(store.Writer):
     for other in self._others():
       if other.overlaps(self._shard):
         raise errors.UserError(
-          f"Another process is playing shard {other} of {self.folder}, which "
-          f"overlaps {self._shard}. Wait for it, or give each its own --shard."
+          f"Another process is running shard {other} of {self.folder}, which "
+          f"overlaps {self._shard}. Wait for it, or give each its own "
+          f"{errors.option('shard')}."
         )
-    self._seat.acquire()
+    self._running_lock.acquire()
 
   def leave(self) -> None:
-    self._seat.release()
+    self._running_lock.release()
 
   @property
   def other_shards_active(self) -> bool:
-    with self._turn:
+    with self._write_lock:
       return any(self._others())
 
   def _others(self) -> Iterator[Shard]:
     for file in (self.folder / _LOCKS).glob("*-of-*"):
       shard = Shard(*map(int, file.name.split("-of-")))
-      if shard == self._shard and self._seat.is_locked:
+      if shard == self._shard and self._running_lock.is_locked:
         continue
       try:
-        with self._lock_of(shard):
+        with self._running_lock_of(shard):
           pass
       except filelock.Timeout:
         yield shard
 
-  def _lock_of(self, shard: Shard) -> filelock.BaseFileLock:
+  def _running_lock_of(self, shard: Shard) -> filelock.BaseFileLock:
     name = f"{shard.number}-of-{shard.total}"
     return filelock.FileLock(self.folder / _LOCKS / name, timeout=0)
 
   def _catch_up(self) -> None:
-    if (self.folder / store.MANIFEST).exists():
-      self.manifest = store.read_manifest(self.folder / store.MANIFEST)
+    """Reads what other shards have written since this one held the lock."""
+    self.manifest = store.read_manifest(self.folder)
     journal = self.folder / store.JOURNAL
-    first, self._journal_bytes = self._journal_bytes, store.mend(journal)
-    self.entries |= store.read_journal(journal, first)
+    already_read = self._journal_bytes
+    self._journal_bytes = store.drop_partial_line(journal)
+    self.entries |= store.read_journal(journal, start=already_read)
 
 
 @contextlib.contextmanager
@@ -129,13 +139,13 @@ def writing(folder: pathlib.Path, shard: Shard) -> Iterator[store.Writer]:
     with store.writing(folder) as writer:
       yield writer
     return
-  with files.locked("--output_dir", folder, shared=True):
-    store.read(folder)  # It refuses a foreign or damaged one.
+  with files.locked("output_dir", folder, shared=True):
+    store.read(folder)  # Refuses a foreign or damaged folder.
     (folder / _LOCKS).mkdir(exist_ok=True)
     writer = _SharedWriter(folder, shard)
     try:
       with writer.lock():
-        pass
+        pass  # Taking the lock reads what the folder holds.
       yield writer
     finally:
       writer.leave()

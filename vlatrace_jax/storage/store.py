@@ -1,8 +1,7 @@
 """A run folder's record: its manifest, and a journal of finished episodes.
 
-Those two files are the truth; the tables and the report are made from them.
-An episode is stored under its condition's digest, so labels that mean the same
-share it.
+The tables and the report are made from those two files. An episode is stored
+under its condition's digest, so labels with the same effect share it.
 """
 
 import collections
@@ -15,10 +14,11 @@ import pathlib
 from typing import Any, NamedTuple
 
 from vlatrace_jax import errors
+from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.system import files
 
 FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
+MANIFEST = folder_lib.MANIFEST
 JOURNAL = "episodes.jsonl"
 EPISODES = "episodes.csv"
 SUMMARY = "summary.csv"
@@ -31,6 +31,8 @@ TABLES = (
 # The `checkpoint_digest` of a run whose suites each store their own.
 ONE_FOR_EACH_SUITE = "one for each suite"
 OUTCOMES = ("success", "failure", "error")
+
+_ADDED_IN_VERSION_2 = ("edits", "attention", "labels")
 
 
 class Key(NamedTuple):
@@ -64,7 +66,7 @@ class Entry:
 
   @property
   def key(self) -> Key:
-    """Its name."""
+    """The episode's key. The field `knockout` holds its condition's digest."""
     return Key(self.knockout, self.suite, self.task, self.trial)
 
 
@@ -82,10 +84,14 @@ class Manifest:
   attention: dict[str, Any] = dataclasses.field(default_factory=dict)
   labels: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-  def played_in(self, digest: str, suite: str, tasks: Iterable[int]) -> list:
+  def applicable_tasks(
+    self, digest: str, suite: str, tasks: Iterable[int]
+  ) -> list[int]:
     """Returns those of some tasks that a condition applies to."""
     edited = self.edits.get(digest)
-    return [t for t in tasks if not edited or str(t) in edited.get(suite, ())]
+    if not edited:
+      return list(tasks)
+    return [task for task in tasks if str(task) in edited.get(suite, ())]
 
 
 @dataclasses.dataclass
@@ -98,17 +104,18 @@ class Record:
 
   @property
   def other_shards_active(self) -> bool:
-    """Whether other shards are playing by the manifest at this moment."""
+    """Whether other shards are running, and so rely on the manifest."""
     return False
 
   def refuse_changes(
     self, stored: Mapping[str, Any], wanted: Mapping[str, Any], scope: str = ""
   ) -> None:
-    """Raises if a setting, named as its flag, is not what episodes ran with."""
+    """Raises if a setting differs from what the stored episodes ran with."""
     if changes := errors.changed_flags(stored, wanted):
       raise errors.UserError(
         f"{self.folder} holds episodes{scope} that were run otherwise: "
-        f"{changes}. Restore that, or choose another --output_dir."
+        f"{changes}. Restore that, or choose another "
+        f"{errors.option('output_dir')}."
       )
 
 
@@ -120,23 +127,24 @@ class Writer(Record):
     return contextlib.nullcontext()
 
   def join(self) -> None:
-    """Tells other shards that this one is playing."""
+    """Tells other shards that this one is running."""
 
   def leave(self) -> None:
     """Tells them that it no longer is."""
 
   def save_manifest(self) -> None:
-    """Publishes the manifest."""
-    text = json.dumps(dataclasses.asdict(self.manifest), indent=1)
-    files.write_text(self.folder / MANIFEST, text + "\n")
+    """Replaces the manifest atomically."""
+    folder_lib.Folder(self.folder, dataclasses.asdict(self.manifest)).save()
 
   def add(self, entries: Iterable[Entry]) -> None:
-    """Stores finished episodes durably, but for those that it has."""
+    """Stores finished episodes durably, and skips those already stored."""
     if not (entries := list(entries)):
       return
     with self.lock():
-      new = {it.key: it for it in entries if it.key not in self.entries}
-      lines = [json.dumps(vars(e)) + "\n" for e in new.values()]
+      new = {
+        entry.key: entry for entry in entries if entry.key not in self.entries
+      }
+      lines = [json.dumps(vars(entry)) + "\n" for entry in new.values()]
       with (self.folder / JOURNAL).open("a", encoding="utf-8") as journal:
         journal.write("".join(lines))
         journal.flush()
@@ -146,41 +154,43 @@ class Writer(Record):
 
 def read(folder: pathlib.Path) -> Record:
   """Reads a folder, even while it is written. A new one reads as empty."""
-  if not _is_begun(folder):
+  if _open(folder).is_new:
     return Record(folder, Manifest(), {})
-  # In this order, a writer cannot get ahead of what has been read.
+  # A writer updates the manifest, then the journal, then the table. Reading
+  # them in reverse means that each covers all that the one before it holds.
   published = _count_rows(folder / EPISODES)
   entries = read_journal(folder / JOURNAL)
-  manifest = read_manifest(folder / MANIFEST)
+  manifest = read_manifest(folder)
   labels = collections.Counter(manifest.conditions.values())
   if published > sum(labels[key.condition_digest] for key in entries):
     raise errors.UserError(
       f"{folder / EPISODES} has episodes that {JOURNAL} lacks, and they would "
-      f"be lost. Restore {JOURNAL}, or choose another --output_dir."
+      f"be lost. Restore {JOURNAL}, or choose another "
+      f"{errors.option('output_dir')}."
     )
   return Record(folder, manifest, entries)
 
 
 def read_settings(folder: pathlib.Path) -> dict[str, Any]:
   """Returns what a folder's episodes ran with, without reading them all."""
-  if _is_begun(folder) and (folder / JOURNAL).exists():
+  if not _open(folder).is_new and (folder / JOURNAL).exists():
     with (folder / JOURNAL).open("rb") as lines:
       if any(line.strip() and line.endswith(b"\n") for line in lines):
-        return read_manifest(folder / MANIFEST).settings
-  read(folder)  # It refuses a damaged one.
+        return read_manifest(folder).settings
+  read(folder)  # Refuses a folder whose journal has been lost.
   return {}
 
 
 @contextlib.contextmanager
 def writing(folder: pathlib.Path) -> Iterator[Writer]:
   """Opens a folder for this process alone."""
-  with files.locked("--output_dir", folder):
+  with files.locked("output_dir", folder):
     record = read(folder)
-    mend(folder / JOURNAL)
+    drop_partial_line(folder / JOURNAL)
     yield Writer(folder, record.manifest, record.entries)
 
 
-def mend(journal: pathlib.Path) -> int:
+def drop_partial_line(journal: pathlib.Path) -> int:
   """Drops a last line that a kill cut short, and returns the bytes left."""
   if not journal.exists():
     return 0
@@ -192,26 +202,20 @@ def mend(journal: pathlib.Path) -> int:
     return stream.truncate(stream.read().rfind(b"\n") + 1)
 
 
-def read_manifest(file: pathlib.Path) -> Manifest:
-  """Reads a manifest of this version or an earlier one."""
+def read_manifest(folder: pathlib.Path) -> Manifest:
+  """Reads a folder's manifest, and brings it up to the current version."""
+  opened = _open(folder)
+  if opened.is_new:
+    return Manifest()
+  stored = opened.manifest
+  if stored["format_version"] == 1:
+    stored |= {name: {} for name in _ADDED_IN_VERSION_2}
+  stored["format_version"] = FORMAT_VERSION
+  names = [field.name for field in dataclasses.fields(Manifest)]
   try:
-    stored = json.loads(file.read_bytes())
-    version = stored["format_version"]
-    if version <= FORMAT_VERSION:
-      if version == 1:
-        stored |= {"edits": {}, "attention": {}, "labels": {}}
-      stored["format_version"] = FORMAT_VERSION
-      fields = dataclasses.fields(Manifest)
-      return Manifest(**{field.name: stored[field.name] for field in fields})
-  except (ValueError, KeyError, TypeError) as error:
-    raise errors.UserError(
-      f"{file} is damaged or is not ours ({error!r}). Restore it, or choose "
-      "another --output_dir."
-    ) from None
-  raise errors.UserError(
-    f"{file} has format version {version}, and this release reads up to "
-    f"{FORMAT_VERSION}. Upgrade vlatrace-jax."
-  )
+    return Manifest(**{name: stored[name] for name in names})
+  except KeyError as error:
+    raise folder_lib.damaged(folder / MANIFEST, f"it lacks {error}") from None
 
 
 def read_journal(file: pathlib.Path, start: int = 0) -> dict[Key, Entry]:
@@ -232,28 +236,27 @@ def read_journal(file: pathlib.Path, start: int = 0) -> dict[Key, Entry]:
       if entries.setdefault(entry.key, entry) != entry:
         raise ValueError("an earlier line holds the same episode")
     except (ValueError, TypeError) as error:
-      read_manifest(file.with_name(MANIFEST))  # A newer format explains it.
       number += file.read_bytes()[:start].count(b"\n")
       raise errors.UserError(
         f"Line {number} of {file} is damaged ({error}). Delete that line and "
-        f"{EPISODES}; the next run plays the episode again."
+        f"{EPISODES}; the next run repeats the episode."
       ) from None
   return entries
 
 
-def _is_begun(folder: pathlib.Path) -> bool:
-  """Returns whether a folder has a manifest, and refuses a foreign one."""
-  names = (JOURNAL, EPISODES, SUMMARY, REPORT, *(f"{t}.csv" for t in TABLES))
-  # A writer makes the manifest first, so that is looked for last.
-  found = [name for name in names if (folder / name).exists()]
-  if (folder / MANIFEST).exists():
-    return True
-  if found:
-    raise errors.UserError(
-      f"{folder} holds {found[0]} but no {MANIFEST}, so it is no run of ours "
-      "and would be overwritten. Choose another --output_dir."
-    )
-  return False
+def _open(folder: pathlib.Path) -> folder_lib.Folder:
+  return folder_lib.open_folder(
+    folder,
+    folder_lib.RUN,
+    FORMAT_VERSION,
+    outputs=(
+      JOURNAL,
+      EPISODES,
+      SUMMARY,
+      REPORT,
+      *(f"{name}.csv" for name in TABLES),
+    ),
+  )
 
 
 def _count_rows(table: pathlib.Path) -> int:

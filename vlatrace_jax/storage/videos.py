@@ -1,4 +1,4 @@
-"""Films episodes as the policy sees them, a frame for every step."""
+"""Encodes videos of episodes, with a frame for every step."""
 
 import pathlib
 import re
@@ -10,7 +10,7 @@ from vlatrace_jax import errors
 
 FOLDER = "videos"
 
-_LEAST_HEIGHT = 256
+_MIN_HEIGHT = 256
 
 
 def stem(label: str, suite: str, task: int, trial: int) -> str:
@@ -19,7 +19,7 @@ def stem(label: str, suite: str, task: int, trial: int) -> str:
   return f"{suite}_task{task}_trial{trial}_{label}"
 
 
-class Film:
+class Video:
   """A video that is published only when its episode has ended."""
 
   def __init__(self, folder: pathlib.Path, name: str, frames_per_second: int):
@@ -28,10 +28,10 @@ class Film:
     self._rate = frames_per_second
     self._encoder: subprocess.Popen[bytes] | None = None
 
-  def __call__(self, pictures: np.ndarray) -> None:
+  def __call__(self, images: np.ndarray) -> None:
     """Adds a frame of the cameras side by side."""
-    zoom = max(1, _LEAST_HEIGHT // pictures.shape[1])
-    frame = np.concatenate(pictures, axis=1).repeat(zoom, 0).repeat(zoom, 1)
+    zoom = max(1, _MIN_HEIGHT // images.shape[1])
+    frame = np.concatenate(images, axis=1).repeat(zoom, 0).repeat(zoom, 1)
     self._encoder = self._encoder or self._start(*frame.shape[:2])
     assert self._encoder.stdin is not None
     try:
@@ -77,22 +77,25 @@ class Film:
   def _stop(self) -> None:
     process, self._encoder = self._encoder, None
     if process is not None:
-      _, complaint = process.communicate()
+      _, stderr = process.communicate()
       if process.returncode:
         raise errors.UserError(
           f"ffmpeg could not write {self._scratch}: "
-          f"{complaint.decode(errors='replace').strip()} Leave out --videos."
+          f"{stderr.decode(errors='replace').strip()} Leave out "
+          f"{errors.option('videos')}."
         )
 
 
 def encoder() -> str:
   """Returns the path of ffmpeg."""
-  import imageio_ffmpeg  # Only those who film pay for it.
+  import imageio_ffmpeg  # Slow to import, and most runs make no video.
 
   try:
     return imageio_ffmpeg.get_ffmpeg_exe()
   except RuntimeError:
-    raise errors.UserError("--videos needs ffmpeg; install it.") from None
+    raise errors.UserError(
+      f"{errors.option('videos')} needs ffmpeg; install it."
+    ) from None
 
 
 def exists(folder: pathlib.Path, name: str) -> bool:

@@ -23,7 +23,13 @@ def cache_dir() -> pathlib.Path:
 
 
 def user_path(name: str, path: PathLike) -> pathlib.Path:
-  """Returns an absolute path. Shells leave the `~` in `--flag=~/x` alone."""
+  """Returns an absolute path. Shells leave the `~` in `--flag=~/x` alone.
+
+  Args:
+    name: The option or variable that gave it, for messages.
+    path: What the user typed.
+  """
+  name = errors.option(name)
   if not os.fspath(path).strip():
     raise errors.UserError(f"{name} is empty; give it a path.")
   if "://" in os.fspath(path):
@@ -70,9 +76,9 @@ def write_arrays(
     (np.savez_compressed if compressed else np.savez)(stream, **arrays)
 
 
-def check_folder(flag: str, folder: pathlib.Path) -> None:
+def check_folder(name: str, folder: pathlib.Path) -> None:
   """Refuses a folder that could not be written in, and creates nothing."""
-  nearest = next(p for p in (folder, *folder.parents) if os.path.lexists(p))
+  nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
   if not nearest.is_dir():
     problem = "is not a folder"
   elif not os.access(nearest, os.W_OK):
@@ -80,8 +86,8 @@ def check_folder(flag: str, folder: pathlib.Path) -> None:
   else:
     return
   raise errors.UserError(
-    f"{flag}={folder} cannot be written, since {nearest} {problem}. Choose "
-    "another place."
+    f"{errors.option(name)}={folder} cannot be written, since {nearest} "
+    f"{problem}. Choose another place."
   )
 
 
@@ -90,28 +96,28 @@ def refuse_others(folder: pathlib.Path, *patterns: str) -> None:
   if any(file for pattern in patterns for file in folder.glob(pattern)):
     raise errors.UserError(
       f"{folder} holds other files that could be overwritten. Choose another "
-      "--output_dir."
+      f"{errors.option('output_dir')}."
     )
 
 
-def make_folder(flag: str, folder: pathlib.Path) -> None:
+def make_folder(name: str, folder: pathlib.Path) -> None:
   """Makes a folder to write in, or says why that is impossible."""
-  check_folder(flag, folder)
+  check_folder(name, folder)
   folder.mkdir(parents=True, exist_ok=True)
 
 
 @contextlib.contextmanager
 def locked(
-  flag: str, folder: pathlib.Path, *, shared: bool = False
+  name: str, folder: pathlib.Path, *, shared: bool = False
 ) -> Iterator[None]:
   """Makes and locks a folder. A killed process loses its lock.
 
   Args:
-    flag: The flag that named it.
+    name: The option that gave it, for messages.
     folder: The folder.
     shared: Whether others who ask for a shared lock get one too.
   """
-  make_folder(flag, folder)
+  make_folder(name, folder)
   with contextlib.ExitStack() as held:
     try:
       if shared:
@@ -124,6 +130,6 @@ def locked(
     except (filelock.Timeout, BlockingIOError):
       raise errors.UserError(
         f"Another process is writing to {folder}. Wait for it, or choose "
-        f"another {flag}."
+        f"another {errors.option(name)}."
       ) from None
     yield

@@ -46,4 +46,4 @@ def versions() -> dict[str, str]:
 
 def describe(packages: dict[str, str]) -> str:
   """Returns what `versions` returned, in a line."""
-  return ", ".join(f"{name} {it}" for name, it in packages.items())
+  return ", ".join(f"{name} {version}" for name, version in packages.items())

@@ -84,7 +84,11 @@ def read(
     Its rows, of which there is at least one.
   """
   text = text_of(file)
-  names = {it: own for own, others in columns.items() for it in (own, *others)}
+  names = {
+    heading: name
+    for name, aliases in columns.items()
+    for heading in (name, *aliases)
+  }
   is_json = file.suffix.lower() in (".json", ".jsonl", ".ndjson")
   if is_json or re.match(r'\s*(\[\s*)?\{\s*"', text):
     entries = _json_entries(file, text)
@@ -144,7 +148,10 @@ def _json_entries(file: pathlib.Path, text: str) -> _Entries:
     if isinstance(whole, dict) and len(whole) == 1:  # As in {"edits": [...]}.
       (whole,) = whole.values()
     if isinstance(whole, list):
-      values = [(f"entry {i}", it) for i, it in enumerate(whole, start=1)]
+      values = [
+        (f"entry {number}", entry)
+        for number, entry in enumerate(whole, start=1)
+      ]
   for place, value in values:
     if not isinstance(value, dict):
       raise errors.UserError(f"At {place} of {file}: expected {{...}}.")

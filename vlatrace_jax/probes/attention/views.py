@@ -194,7 +194,7 @@ def _on_words(views: Views, camera: int) -> figure_lib.Figure:
 
 
 def _film(folder: pathlib.Path, name: str, views: Views, camera: int) -> str:
-  film = videos.Film(folder, name, _FRAMES_A_SECOND)
+  film = videos.Video(folder, name, _FRAMES_A_SECOND)
   try:
     for step in np.unique(np.concatenate([v["steps"] for v in views.values()])):
       row = []

@@ -8,15 +8,14 @@ import pathlib
 import time
 from typing import Any
 
-from vlatrace_jax import errors
 from vlatrace_jax import policy
 from vlatrace_jax.probes.representations import banks
 from vlatrace_jax.probes.representations import pooling
 from vlatrace_jax.probes.representations import samples as samples_lib
+from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.system import files
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 PROBE = "cka"
 
 _SECONDS_BETWEEN_SAVES = 60
@@ -59,36 +58,16 @@ class Folder:
   """
 
   def __init__(self, path: pathlib.Path):
-    self.path, file = path, path / MANIFEST
-    self.manifest: dict[str, Any] = {
-      "format_version": FORMAT_VERSION,
-      "probe": PROBE,
-      "checkpoints": {},
-      "outputs": [],
-    }
-    if not file.exists():
-      files.refuse_others(path, "*.csv", "*.html")
-      return
-    try:
-      stored = json.loads(file.read_bytes())
-      if stored["probe"] != PROBE or not stored.keys() >= self.manifest.keys():
-        raise KeyError("probe")
-      newer = stored["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError):
-      raise errors.UserError(
-        f"{file} is damaged, or is not of `vlatrace cka`. Restore it, or "
-        "choose another --output_dir."
-      ) from None
-    if newer:
-      raise errors.UserError(
-        f"A later release wrote {file}. Upgrade vlatrace-jax."
-      )
-    self.manifest = stored
+    self._folder = folder_lib.open_folder(
+      path, PROBE, FORMAT_VERSION, fields=("checkpoints", "outputs")
+    )
+    self.path, self.manifest = path, self._folder.manifest
+    if self._folder.is_new:
+      self.manifest |= {"checkpoints": {}, "outputs": []}
 
   def save(self) -> None:
-    """Publishes the manifest."""
-    text = json.dumps(self.manifest, indent=1)
-    files.write_text(self.path / MANIFEST, text + "\n")
+    """Replaces the manifest atomically."""
+    self._folder.save()
 
   def bank_file(self, member: Member, sample_set: str) -> pathlib.Path:
     """Returns where a member's bank is, or will be."""

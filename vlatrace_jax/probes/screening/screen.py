@@ -92,19 +92,22 @@ def run(
   screened = _expand(conditions, actor.description, windows, heads)
   planning.verify(plan, plan.policies, screened, screen=methods)
   with files.locked("--output_dir", path):
-    stored = folder_lib.read_manifest(path)
+    folder = folder_lib.open_screen(path)
     settings = plan.settings | plan.suite_settings(part)
     settings |= {"suite": part.suite.name, "tasks": list(part.tasks)}
     settings |= {"trials": trials, "frames": frames}
     settings["checkpoint"] = actor.policy.digest
     seen = folder_lib.read_arrays(path / folder_lib.OBSERVATIONS)
-    if changed := seen and errors.changed_flags(stored["settings"], settings):
+    if changed := seen and errors.changed_flags(
+      folder.manifest["settings"], settings
+    ):
       raise errors.UserError(
         f"{path} holds observations that were made otherwise: {changed}. "
         "Restore that, or choose another --output_dir."
       )
     about = {"origins": plan.origins, "versions": host.versions()}
-    folder_lib.write_manifest(path, {"settings": settings, **about})
+    folder.manifest |= {"settings": settings, **about}
+    folder.save()
     if not seen:
       (path / folder_lib.CHANGES).unlink(missing_ok=True)
       seen = _observe(plan, actor, frames, batch_size)

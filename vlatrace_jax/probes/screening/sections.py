@@ -25,7 +25,7 @@ _SHOWN, _COLUMNS = 15, 3
 
 def stored(path: pathlib.Path) -> tuple[list[page.Section], list[str]]:
   """Returns the sections and notes of a screen's folder, finished or not."""
-  manifest = folder.read_manifest(path)
+  manifest = folder.open_screen(path).manifest
   if not (path / folder.RANKING).exists():
     return [], [f"The screen in {path.name} has not finished."]
   ranking = pandas.read_csv(path / folder.RANKING)
