@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -22,6 +23,7 @@ from vlatrace_jax.interventions import masking
 from vlatrace_jax.probes.attention import views as attention_views
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
+from vlatrace_jax.storage import store
 
 KERNELS = (localization.mass, localization.iou, localization.hit)
 INSTANCES = ("background", "gripper", "first", "second")
@@ -197,6 +199,24 @@ def test_a_recorded_sweep_is_the_plain_one_and_replays_for_other_layers(
     table = sweep.read(tmp_path / "b").tables["localization"]
     means.append(table[table["task"] == "all"].groupby("layer")["mean"].sum())
   assert means[0]["5"] == means[1]["5"] == means[1]["mean"] != means[0]["mean"]
+
+
+def test_a_replay_that_ends_differently_leaves_nothing(tmp_path, caplog):
+  policy, suite = models.load(), envs.load("tabletop_long")
+  given = {"conditions": ["baseline"], "trials": 2, "tasks": [0]}
+  sweep.run(policy, suite, output_dir=tmp_path, report=False, **given)
+  journal = tmp_path / store.JOURNAL
+  entries = list(map(json.loads, journal.read_text().splitlines()))
+  entries[0]["steps"] -= 1  # As if another machine had run it.
+  journal.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+  attention = sweep.Attention(views=0)
+  sweep.run(
+    policy, suite, output_dir=tmp_path, attention=attention, videos=2, **given
+  )
+  assert "are not kept" in caplog.text
+  for pattern in ("attention/*/*", "videos/*"):
+    (kept,) = tmp_path.glob(pattern)
+    assert f"trial{entries[1]['trial']}" in kept.name
 
 
 @pytest.mark.parametrize(

@@ -193,9 +193,12 @@ class Job:
   def _store(self, entries: Sequence[store.Entry]) -> None:
     self._writer.add(entries)
     for entry in entries:
-      self._check_replay(entry)
+      as_stored = self._ends_as_stored(entry)
       for keeper in self._keepers:
-        keeper.finish(entry)
+        if as_stored:
+          keeper.finish(entry)
+        else:
+          keeper.drop(entry.key)
     self._unpublished |= bool(entries)
     if self._unpublished and time.monotonic() >= self._tables_due:
       with self._writer.lock():
@@ -222,16 +225,21 @@ class Job:
       touched=ending.verdict.touched if ending.verdict else None,
     )
 
-  def _check_replay(self, played: store.Entry) -> None:
+  def _ends_as_stored(self, played: store.Entry) -> bool:
     stored = self._writer.entries[played.key]
-    if (stored.outcome, stored.steps) != (played.outcome, played.steps):
+    alike = (stored.outcome, stored.steps) == (played.outcome, played.steps)
+    if not alike:
       _log.warning(
         "The replay of %s task %d trial %d under %s ended otherwise than the "
-        "stored episode (%s after %d steps), which stays as it is.",
+        "stored episode (%s after %d steps), which stays as it is. The "
+        "replay's video and attention are not kept. `vlatrace selftest` checks "
+        "whether episodes repeat on this machine.",
         *played.key[1:],
         self._plan.distinct[played.knockout].label,
-        *(stored.outcome, stored.steps),
+        stored.outcome,
+        stored.steps,
       )
+    return alike
 
   def _publish(self) -> None:
     started = time.monotonic()

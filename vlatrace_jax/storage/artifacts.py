@@ -46,6 +46,9 @@ class ArtifactWriter(Protocol):
   def finish(self, entry: store.Entry) -> None:
     """Stores what it has of an episode."""
 
+  def drop(self, key: store.Key) -> None:
+    """Forgets what it has of an episode."""
+
   def discard(self) -> None:
     """Cleans up after episodes that were cut short."""
 
@@ -86,6 +89,11 @@ class Videos:
       self._running[entry.key].publish(entry.outcome)
       del self._running[entry.key]
 
+  def drop(self, key: store.Key) -> None:
+    """See `ArtifactWriter`."""
+    if key in self._running:
+      self._running.pop(key).discard()
+
   def discard(self) -> None:
     """See `ArtifactWriter`."""
     while self._running:
@@ -123,6 +131,10 @@ class Stills:
       with files.replacing(_stills_file(self._folder, entry.key)) as scratch:
         steps = json.dumps(list(seen))
         sheet.save(scratch, "JPEG", quality=92, subsampling=0, comment=steps)
+
+  def drop(self, key: store.Key) -> None:
+    """See `ArtifactWriter`."""
+    self._seen.pop(key, None)
 
   def discard(self) -> None:
     """See `ArtifactWriter`."""
@@ -187,6 +199,10 @@ class Recordings:
     for kind, arrays in kept.items():
       file = attention_file(self._folder, self._settings, entry.key, kind)
       files.write_arrays(file, arrays, compressed=kind == "view")
+
+  def drop(self, key: store.Key) -> None:
+    """See `ArtifactWriter`."""
+    del self._running[key]
 
   def discard(self) -> None:
     """See `ArtifactWriter`."""
