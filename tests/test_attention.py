@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from vlatrace_jax import attention
+from vlatrace_jax import devices
 from vlatrace_jax import fused_attention
 from vlatrace_jax import knockout
 from vlatrace_jax import tokens
@@ -81,7 +82,18 @@ def test_the_fused_kernel_takes_any_batching_and_leaves_the_weights(fusing):
   )
 
 
-@pytest.mark.parametrize("fault", ["differ", "head dim"])
+@pytest.mark.parametrize(("capability", "fused"), [(8.9, False), (9.0, True)])
+def test_wide_heads_are_fused_from_hopper_on_and_never_warn(
+  fusing, monkeypatch, caplog, capability, fused
+):
+  monkeypatch.setattr(devices, "compute_capability", lambda: capability)
+  wide = jnp.ones((64, 1, 256), jnp.bfloat16)
+  attention.attend(wide, wide, wide)
+  assert bool(fusing[0]) == fused
+  assert not caplog.text
+
+
+@pytest.mark.parametrize("fault", ["differ", "head dim", "empty tile"])
 def test_a_faulty_kernel_is_named_and_not_used(
   fusing, monkeypatch, caplog, fault
 ):
@@ -91,6 +103,9 @@ def test_a_faulty_kernel_is_named_and_not_used(
   def faulty(*arguments, mask, implementation):
     if fault == "head dim":
       raise NotImplementedError("The head dim must be a multiple of 8")
+    if fault == "empty tile":
+      has_maximum = mask[..., :32].any(axis=-1).swapaxes(1, 2)[..., None]
+      return jnp.where(has_maximum, kernel(*arguments, mask=mask), jnp.nan)
     return kernel(*arguments)  # It forgets the mask.
 
   monkeypatch.setattr(jax.nn, "dot_product_attention", faulty)
@@ -98,4 +113,4 @@ def test_a_faulty_kernel_is_named_and_not_used(
   np.testing.assert_array_equal(
     mixed, attention._mix(query, key, value, masks[0])
   )
-  assert fault in caplog.text
+  assert ("head dim" if fault == "head dim" else "differ") in caplog.text

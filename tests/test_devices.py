@@ -16,6 +16,8 @@ import pandas
 import pytest
 
 from tests import families
+from tests import toy
+from vlatrace_jax import devices as devices_lib
 from vlatrace_jax import models
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.probes.representations import banks
@@ -158,7 +160,16 @@ def measure(checkpoint, file):
     _, batch = next(batching.batches(rows, 1, count // shards))
     text = actor.program.lower(actor.weights, *batch).compile().as_text()
     assert bool(re.search(COLLECTIVE, text)) == (shards > 1)
+    # Split by heads, only the residual stream is ever summed or moved.
+    exchanged = re.findall(rf"(\d+)\]\S* (?:{COLLECTIVE})\S*\(", text)
+    widths = {toy.CONFIG.language.width, toy.CONFIG.expert_width}
+    assert {int(width) for width, _ in exchanged} == (
+      widths if shards > 1 else set()
+    )
     largest = actor.weights.language.gate_up[...]
+    # Even outside `over_rows`, as with one replica, cuDNN must be told.
+    is_split = jax.jit(lambda weight: devices_lib.is_split(2 * weight[0]))
+    assert is_split(largest) == (shards > 1)
     assert len(largest.devices()) == count
     assert largest.addressable_data(0).size == largest.size // shards
   x, y = np.random.RandomState(0).randn(2, 5, 24, 6).astype(np.float32)

@@ -1,12 +1,18 @@
 """The order in which a rollout draws, asks and steps. Nothing here is timed."""
 
 import contextlib
+import os
+import subprocess
+import sys
+import threading
 
+import jax
 import numpy as np
 import pytest
 
 from tests import toy
 from vlatrace_jax import devices
+from vlatrace_jax import envs
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
@@ -156,6 +162,59 @@ def test_a_default_batch_shrinks_until_it_fits_the_device(
   found = batching.fetch(runner.start(program, None, rows))
   assert runner.batch_size == expected
   assert [found[row][0] for row in rows] == list(rows)
+
+
+def test_a_default_batch_shrinks_when_the_compiler_refuses_it(
+  policy, monkeypatch
+):
+  monkeypatch.setattr(batching.jax, "default_backend", lambda: "tpu")
+
+  @jax.jit
+  def program(_, batch):
+    if len(batch) > 8:
+      raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of hbm.")
+    return 2 * batch
+
+  rows = {row: (np.float32(row),) for row in range(9)}
+  runner = batching.Runner(policy, None)
+  found = batching.fetch(runner.start(program, None, rows))
+  assert runner.batch_size == 8
+  assert found == {row: 2 * row for row in rows}
+  with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
+    batching.Runner(policy, 16).start(program, None, rows)
+
+
+def test_a_call_that_blocks_leaves_the_caller_free(policy, monkeypatch):
+  released, call = threading.Event(), jax.stages.Compiled.__call__
+
+  def blocking(executable, *arguments):
+    assert released.wait(60), "The caller waited for the call."
+    return call(executable, *arguments)
+
+  runner = batching.Runner(policy, 1)
+  program = runner.compile(lambda _, value: value + 1)
+  monkeypatch.setattr(jax.stages.Compiled, "__call__", blocking)
+  calls = runner.start(program, None, {row: (row,) for row in range(3)})
+  assert not released.is_set()
+  released.set()
+  assert batching.fetch(calls) == {0: 1, 1: 2, 2: 3}
+
+
+def test_the_tabletop_opens_no_more_slots_than_a_sweep_needs(monkeypatch):
+  monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+  suite = envs.load("tabletop_goal")
+  slots = [suite.slots_for(count) for count in (1, 40, 64, 10**6, None)]
+  assert slots == [1, 64, 64, 4096, 4096]
+
+
+def test_python_callers_get_no_preallocation():
+  script = (
+    "import os; from vlatrace_jax import models; models.load(); "
+    "assert os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] == 'false'"
+  )
+  variables = dict(os.environ)
+  variables.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
+  subprocess.run([sys.executable, "-c", script], env=variables, check=True)
 
 
 def test_weights_are_split_over_the_fewest_devices_that_hold_them(monkeypatch):

@@ -6,6 +6,8 @@ are split.
 """
 
 from collections.abc import Callable
+from concurrent import futures
+import contextlib
 import functools
 import os
 from typing import Any
@@ -25,6 +27,41 @@ _MOST_OF_MEMORY = 0.7
 # XLA would take 75% of a GPU as it starts, leaving too little for Warp and the
 # renderer. It reads this when a device is first used, so it cannot wait.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+_launcher = futures.ThreadPoolExecutor(1, thread_name_prefix="launcher")
+
+
+def launch(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+  """Calls a function on another thread, after all those launched before it.
+
+  XLA starts a GPU's kernels from the thread that calls a program, and a policy
+  has thousands of them. This leaves the caller free to prepare the next batch.
+
+  Args:
+    function: It does not see JAX's settings of the calling thread.
+    *arguments: What it is called with.
+
+  Returns:
+    A function that waits for the result, or raises the error.
+  """
+  return _launcher.submit(function, *arguments).result
+
+
+def finish_launching() -> None:
+  """Waits until all that was launched has been handed to the devices.
+
+  Warp records a CUDA graph from XLA's stream. Kernels that another thread
+  started meanwhile would become part of that graph.
+  """
+  launch(lambda: None)()
+
+
+def on_host() -> contextlib.AbstractContextManager[Any]:
+  """Runs JAX on the CPU, where it need not queue behind the policy."""
+  try:
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+  except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+    return contextlib.nullcontext()
 
 
 def mesh(weight_shards: int = 1) -> sharding.Mesh:

@@ -127,6 +127,7 @@ class WarpEngine:
       *[(self._placements[slot], self._states[slot]) for slot in slots[rows]],
     )
     inputs = (placement, state, np.asarray(actions, np.float32)[rows])
+    devices.finish_launching()
     state, reading = jax.device_get(
       _act(
         self._models,

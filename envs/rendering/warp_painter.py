@@ -12,6 +12,7 @@ import jax
 import mujoco
 import numpy as np
 
+from vlatrace_jax import devices
 from vlatrace_jax.envs import warp_setup
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import warp_looks
@@ -66,6 +67,7 @@ class Painter:
 
   def draw(self, shots: Sequence[messages.Shot]) -> list[messages.Picture]:
     """Returns a picture for each shot."""
+    devices.finish_launching()
     pictures = []
     for first in range(0, len(shots), self._at_once):
       started, block = time.perf_counter(), shots[first : first + self._at_once]

@@ -18,9 +18,7 @@ from vlatrace_jax.envs.tabletop import world
 
 _MOST_SEED = 2**32 - 1
 _SLOTS_ON_CPUS, _SLOTS_ON_AN_ACCELERATOR = 128, 4096
-_BYTES_OF_A_SLOT = (
-  2**22
-)  # XLA's plan for a batch has 2.2 MB, most for pictures.
+_BYTES_OF_A_SLOT = 2**22  # XLA plans 2.2 MB for each, mostly for images.
 
 
 class Suite:
@@ -96,6 +94,17 @@ class Suite:
     """Returns one group, since all tasks share the scene."""
     return [list(tasks)]
 
+  def slots_for(self, episodes: int | None) -> int:
+    """Returns the default batch size for so many episodes, if that is known."""
+    if jax.default_backend() == "cpu":  # A CPU skips idle slots.
+      return _SLOTS_ON_CPUS
+    each = devices.fitting(_SLOTS_ON_AN_ACCELERATOR, _BYTES_OF_A_SLOT)
+    most = each * jax.local_device_count()
+    if episodes is None:
+      return most
+    # A power of two, so that sweeps of similar sizes share their programs.
+    return min(most, 2 ** (episodes - 1).bit_length())
+
   def open(
     self,
     tasks: Sequence[int],
@@ -106,10 +115,7 @@ class Suite:
   ) -> world.World:
     """Builds the world, which can play any brief."""
     if slots is None:
-      slots = _SLOTS_ON_CPUS
-      if jax.default_backend() != "cpu":
-        each = devices.fitting(_SLOTS_ON_AN_ACCELERATOR, _BYTES_OF_A_SLOT)
-        slots = each * jax.local_device_count()
+      slots = self.slots_for(episodes=None)
     return world.World(
       self.tasks,
       self.start,

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlatrace_jax import devices
+
 REGIONS = ("target", "gripper", "robot", "arm", "background")
 FILLS = ("background", "black", "mosaic")
 NAMES = tuple(f"{region}_{fill}" for region in REGIONS for fill in FILLS)
@@ -84,9 +86,14 @@ def mosaic(image: jax.Array, mask: jax.Array) -> jax.Array:
   return jnp.where(mask[..., None], blocks, image)
 
 
-@jax.jit
-def apply(images: Any, instances: Any, chosen: VisualMask) -> jax.Array:
+def apply(images: Any, instances: Any, chosen: VisualMask) -> np.ndarray:
   """Masks one slot's cameras, given what `env.Observation` holds of it."""
+  with devices.on_host():
+    return np.asarray(_apply(images, instances, chosen))
+
+
+@jax.jit
+def _apply(images: Any, instances: Any, chosen: VisualMask) -> jax.Array:
   masks = jnp.asarray(chosen.hidden)[instances]
   fills = [jax.vmap(it) for it in (background, black, mosaic)]
   return jax.lax.switch(chosen.fill, fills, images, masks)
@@ -94,10 +101,10 @@ def apply(images: Any, instances: Any, chosen: VisualMask) -> jax.Array:
 
 @jax.jit
 def apply_to_all(images: Any, instances: Any, chosen: VisualMask) -> jax.Array:
-  """Does the same for a batch of slots."""
+  """Does the same for a batch of slots, on the device."""
   if jax.default_backend() == "cpu":  # A loop computes only the fill in use.
-    return jax.lax.map(lambda row: apply(*row), (images, instances, chosen))
-  return jax.vmap(apply)(images, instances, chosen)
+    return jax.lax.map(lambda row: _apply(*row), (images, instances, chosen))
+  return jax.vmap(_apply)(images, instances, chosen)
 
 
 def _mean(total: jax.Array, count: jax.Array) -> jax.Array:

@@ -173,6 +173,11 @@ class Plan:
     ]
     given: dict[str, Any] = {"edited": edited} if edited else {}
     physics = self.own_settings["physics"]
+    if slots is None and hasattr(part.suite, "slots_for"):
+      # Stored episodes count too, so that a resumed run has the same shapes.
+      slots = part.suite.slots_for(
+        len(self.distinct) * len(tasks) * part.trials
+      )
     return part.suite.open(tasks, physics=physics, slots=slots, **given)
 
   def check_playable(self) -> None:

@@ -181,11 +181,11 @@ class Actor:
     asked = np.isin(np.arange(len(images)), list(queries))
     gather, tell_listeners = self._start(queries, devices.split_rows(images))
     # A device works in order: later, this would queue behind the next group.
-    chunks = self._to_env(gather(), asked)
+    wait = devices.launch(lambda: self._to_env(gather(), asked))
 
     def finish() -> jax.Array:
       tell_listeners()
-      return chunks
+      return wait()
 
     return finish
 
@@ -240,7 +240,7 @@ class Actor:
 
     calls = start(self, self.program, plain)
     heard = start(self, self._watching, watched)
-    calls += [batching.Call(rows, chunks) for rows, (chunks, _) in heard]
+    calls += [call.part(0) for call in heard]
     count = len(queries) if images is None else len(images)
     unguided, strengths = [], np.ones((count, 1, 1), np.float32)
     for second, other in enumerate([self, self._guide]):
@@ -262,7 +262,7 @@ class Actor:
         unguided += start(other, other.program, free)
 
     def tell_listeners() -> None:
-      attention = batching.fetch([(rows, it) for rows, (_, it) in heard])
+      attention = batching.fetch([call.part(1) for call in heard])
       for slot, weights in attention.items():
         cast(Listener, queries[slot].listener)(watched[slot][0], weights)
 

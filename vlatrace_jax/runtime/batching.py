@@ -27,11 +27,15 @@ class Call(NamedTuple):
 
   Attributes:
     rows: Whose result is at each place; negative where a batch was filled up.
-    result: What the program returns.
+    wait: Returns what the program returns, once it has been launched.
   """
 
   rows: np.ndarray
-  result: Any
+  wait: Callable[[], Any]
+
+  def part(self, key: Any) -> "Call":
+    """Returns the call with only one item of its result."""
+    return Call(self.rows, lambda: self.wait()[key])
 
 
 class Runner:
@@ -44,7 +48,7 @@ class Runner:
   def __init__(self, policy: policy_lib.Policy, batch_size: int | None):
     self._policy, self._may_shrink = policy, batch_size is None
     self.batch_size = choose_batch_size(policy.description, batch_size)
-    self._checked: set[Any] = set()
+    self._executables: dict[Any, Any] = {}
     self._take = jax.jit(self._over_rows(lambda whole, rows: whole[rows]))
     self._put = jax.jit(self._over_rows(_put))
 
@@ -80,14 +84,14 @@ class Runner:
     replicas: Mapping[int, int | None] | None = None,
     images: jax.Array | None = None,
   ) -> list[Call]:
-    """Dispatches all the calls that some rows need, and waits for none.
+    """Launches all the calls that some rows need, and waits for none.
 
     Args:
       program: What `compile` returned.
       weights: Its first argument.
       rows: Its others, for each row.
       replicas: Where some of the rows must run.
-      images: Pictures that are on the device, by row, for their `Inputs`. A row
+      images: Images that are on the device, by row, for their `Inputs`. A row
         then runs on the replica that holds its block of them.
 
     Returns:
@@ -96,29 +100,40 @@ class Runner:
     count = self.mesh.shape[devices.ROWS]
     if images is not None:
       replicas = {row: row * count // len(images) for row in rows}
-    calls = []
+    calls, weight_types = [], _types(weights)
     for places, batch in batches(rows, self.batch_size, count, replicas):
       if images is not None:
-        pictures = self._take(images, places % (len(images) // count))
+        taken = self._take(images, places % (len(images) // count))
         batch = [
-          it._replace(images=pictures)
-          if isinstance(it, policy_lib.Inputs)
-          else it
-          for it in batch
+          argument._replace(images=taken)
+          if isinstance(argument, policy_lib.Inputs)
+          else argument
+          for argument in batch
         ]
       batch = devices.split_rows(batch, self.mesh)
-      if self._shrinks_for(program, weights, batch):
-        return self.start(program, weights, rows, replicas, images)
-      calls.append(Call(places, program(weights, *batch)))
+      # Programs are traced on this thread, under the caller's JAX settings.
+      signature = (program, weight_types, _types(batch))
+      if signature not in self._executables:
+        executable = self._compile_to_fit(program, weights, batch)
+        if executable is None:
+          self.batch_size //= 2
+          logging.getLogger(__name__).info(
+            "The device's memory lowers --policy_batch_size to %d.",
+            self.batch_size,
+          )
+          return self.start(program, weights, rows, replicas, images)
+        self._executables[signature] = executable
+      wait = devices.launch(self._executables[signature], weights, *batch)
+      calls.append(Call(places, wait))
     return calls
 
   def gather_on_device(self, calls: Sequence[Call], count: int) -> jax.Array:
     """Puts results at their rows of `count` zeros, each on its replica."""
-    first = calls[0].result
+    first = calls[0].wait()
     whole = jnp.zeros((count, *first.shape[1:]), first.dtype)
     whole = devices.split_rows(whole, self.mesh)
-    for rows, result in calls:
-      whole = self._put(whole, rows, result)
+    for rows, wait in calls:
+      whole = self._put(whole, rows, wait())
     return whole
 
   def _over_rows(
@@ -129,22 +144,21 @@ class Runner:
       function, shared=shared, on=self.mesh
     )(*arguments)
 
-  def _shrinks_for(self, program: Any, weights: Any, batch: Any) -> bool:
-    """Halves a default batch size if a new program would not fit in memory."""
-    shapes = (program, *map(np.shape, jax.tree.leaves(batch)))
-    if not self._may_shrink or self.batch_size == 1 or shapes in self._checked:
-      return False
-    if (room := devices.room()) is not None:
-      needs = program.lower(weights, *batch).compile().memory_analysis()
+  def _compile_to_fit(self, program: Any, weights: Any, batch: Any) -> Any:
+    """Returns an executable, or None if the batch had better be smaller."""
+    can_shrink = self._may_shrink and self.batch_size > 1
+    try:
+      executable = program.lower(weights, *batch).compile()
+    except RuntimeError as error:
+      # A TPU's compiler refuses a program that does not fit.
+      if can_shrink and "RESOURCE_EXHAUSTED" in str(error):
+        return None
+      raise
+    if can_shrink and (room := devices.room()) is not None:
+      needs = executable.memory_analysis()
       if needs and needs.temp_size_in_bytes + needs.output_size_in_bytes > room:
-        self.batch_size //= 2
-        logging.getLogger(__name__).info(
-          "The device's memory lowers --policy_batch_size to %d.",
-          self.batch_size,
-        )
-        return True
-    self._checked.add(shapes)
-    return False
+        return None
+    return executable
 
 
 def choose_batch_size(described: policy_lib.Description, given: Any) -> int:
@@ -202,14 +216,20 @@ def for_each_row(function: Callable, weights: Any, *batch: Any) -> Any:
   return jax.vmap(one)(*batch)
 
 
-def fetch(calls: Sequence[tuple[np.ndarray, Any]]) -> dict[int, np.ndarray]:
+def fetch(calls: Sequence[Call]) -> dict[int, np.ndarray]:
   """Waits for calls that return one array, and returns it by row."""
   return {
     row: values
-    for rows, result in calls
-    for row, values in zip(rows.tolist(), np.asarray(result), strict=True)
+    for rows, wait in calls
+    for row, values in zip(rows.tolist(), np.asarray(wait()), strict=True)
     if row != _FILLER
   }
+
+
+def _types(tree: Any) -> tuple[Any, ...]:
+  """Returns all about some arguments that an executable is compiled for."""
+  leaves, structure = jax.tree.flatten(tree)
+  return structure, *map(jax.typeof, leaves)
 
 
 def _put(block: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
