@@ -10,8 +10,7 @@ from PIL import Image
 
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
-
-_NO_TAPS = policy.Taps()
+from vlatrace_jax import sites
 
 
 class Weights:
@@ -29,6 +28,9 @@ class Policy:
 
   def __init__(self, weights: Weights):
     self._weights = weights
+
+  def __repr__(self) -> str:
+    return policy.summarize(self.description)
 
   @property
   def weights(self) -> Any:
@@ -50,7 +52,7 @@ class Policy:
 
   def token_strings(self, token_ids: Sequence[int]) -> list[str]:
     """Returns each token as a text."""
-    return [self._tokenizer.token_string(int(it)) for it in token_ids]
+    return [self._tokenizer.token_string(int(token)) for token in token_ids]
 
   def spell(self, token_ids: Sequence[int]) -> list[str]:
     """The name of `token_strings` in earlier releases."""
@@ -63,7 +65,9 @@ class Policy:
     knockout: knockout_lib.Knockout,
     *,
     blocked_tokens: Any = None,
-    taps: policy.Taps = _NO_TAPS,
+    taps: policy.Taps = sites.NO_TAPS,
+    edits: tuple[sites.Edit, ...] = (),
+    capture: tuple[str, ...] = (),
   ) -> tuple[Any, policy.Record]:
     """Runs the prefix, once for each replan.
 
@@ -73,13 +77,24 @@ class Policy:
       knockout: Edges to remove, by role.
       blocked_tokens: Edges to remove, by token in the order of `roles`,
         `[layers, queries, keys]`.
-      taps: What to record.
+      taps: Summaries to record.
+      edits: Changes to activations.
+      capture: Sites to record. Each is in the record of the call that computes
+        it, which for OFT's action tokens is this one.
 
     Returns:
       The context, and with `taps.hidden` the states `hidden`,
       `[layers + 1, prefix, width]`, and `final`, after the last norm.
     """
-    return weights.encode(inputs, knockout, blocked_tokens, taps)
+    hooks = sites.Hooks(
+      knockout,
+      blocked_tokens=blocked_tokens,
+      edits=tuple(edits),
+      capture=tuple(capture),
+      taps=taps,
+    )
+    sites.check(hooks.sites, self.description.sites)
+    return weights.encode(inputs, hooks)
 
   def decode(
     self,
@@ -89,7 +104,9 @@ class Policy:
     knockout: knockout_lib.Knockout,
     *,
     blocked_tokens: Any = None,
-    taps: policy.Taps = _NO_TAPS,
+    taps: policy.Taps = sites.NO_TAPS,
+    edits: tuple[sites.Edit, ...] = (),
+    capture: tuple[str, ...] = (),
   ) -> tuple[jax.Array, policy.Record]:
     """Predicts a chunk of actions.
 
@@ -99,13 +116,23 @@ class Policy:
       noise: Standard normal, of `description.noise_shape`.
       knockout: As for `encode`.
       blocked_tokens: As for `encode`.
-      taps: What to record, which `encode` must have recorded too.
+      taps: Summaries to record, which `encode` must have recorded too.
+      edits: The same as `encode` was given.
+      capture: Likewise.
 
     Returns:
       Normalized actions, and the taps. `attention` is `[layers, queries,
       tokens]`. A family that denoises gives each tap a leading axis of steps.
     """
-    return weights.decode(context, noise, knockout, blocked_tokens, taps)
+    hooks = sites.Hooks(
+      knockout,
+      blocked_tokens=blocked_tokens,
+      edits=tuple(edits),
+      capture=tuple(capture),
+      taps=taps,
+    )
+    sites.check(hooks.sites, self.description.sites)
+    return weights.decode(context, noise, hooks)
 
 
 def resize_with_pad(image: np.ndarray, size: int) -> np.ndarray:
@@ -139,7 +166,8 @@ def resize_as_torch(images: np.ndarray, size: int, *, centred: bool) -> Any:
     new = int(old / ratio)
     places = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
     before = places.astype(int)
-    low, high = (x.take(it, axis, mode="clip") for it in (before, before + 1))
+    low = x.take(before, axis, mode="clip")
+    high = x.take(before + 1, axis, mode="clip")
     share = (places - before).astype(np.float32).reshape(-1, *[1] * (3 - axis))
     x = low + (high - low) * share
     first = (size - new) // 2 if centred else size - new

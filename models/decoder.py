@@ -8,9 +8,9 @@ from flax import nnx
 import jax
 import jax.numpy as jnp
 
-from vlatrace_jax import attention
 from vlatrace_jax import precision
 from vlatrace_jax.models import layers
+from vlatrace_jax.models import transformer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +82,11 @@ class _Adapter(nnx.Module):
 
 
 class Blocks(nnx.Module):
-  """All layers' weights, stacked. Call one layer of it, inside a scan."""
+  """All layers' weights, stacked. `transformer.run` calls each layer."""
 
   def __init__(self, config: Config, *, adaptive: bool, rngs: nnx.Rngs):
-    depth, width, heads, key_heads, head, mlp, *_ = dataclasses.astuple(config)
+    depth, width, mlp = config.depth, config.width, config.mlp_width
+    heads, key_heads, head = config.heads, config.key_heads, config.head_width
     self.activation = config.activation
 
     def norm() -> Norm | AdaptiveNorm:
@@ -116,23 +117,25 @@ class Blocks(nnx.Module):
   def __call__(
     self,
     x: jax.Array,
-    positions: jax.Array,
     allowed: jax.Array,
+    hooks: transformer.Unhooked,
     *,
+    positions: jax.Array,
     earlier: Cache | None = None,
     modulations: tuple[Any, Any] = (None, None),
-  ) -> tuple[jax.Array, Cache, jax.Array]:
+  ) -> tuple[jax.Array, Cache]:
     """Runs one layer.
 
     Args:
       x: `[tokens, width]`.
-      positions: `[tokens]`.
       allowed: The attention mask, `[heads, tokens, keys]`.
+      hooks: Is called at each site inside the block.
+      positions: Each token's, for the rotary embedding, `[tokens]`.
       earlier: Keys and values that come before the tokens' own.
       modulations: What `modulate` returns, if the norms are adaptive.
 
     Returns:
-      The new `x`, all keys and values, and the attention weights.
+      The new `x`, and all keys and values.
     """
     normed, gate = self.attention_norm(x, modulations[0])
     query = self._project("query", "td,hdw->thw", normed)
@@ -143,19 +146,20 @@ class Blocks(nnx.Module):
     )
     if earlier is not None:
       cache = jax.tree.map(lambda *parts: jnp.concat(parts), earlier, cache)
-    mixed, weights = attention.attend(
-      layers.rope(query, positions), *cache, allowed
+    mixed = hooks.attend(
+      layers.rope(query, positions), cache.keys, cache.values, allowed
     )
     x += gate * self._project("out", "thw,hwd->td", mixed)
 
     normed, gate = self.mlp_norm(x, modulations[1])
     # Two products: a joint one would transpose the largest weight each call.
     switch, up = (
-      self._project("gate_up", "td,df->tf", normed, i) for i in range(2)
+      self._project("gate_up", "td,df->tf", normed, part) for part in range(2)
     )
-    gated = layers.ACTIVATIONS[self.activation](switch) * up
-    down = self._project("down", "tf,fd->td", gated)
-    return x + gate * down, cache, weights
+    hidden = layers.ACTIVATIONS[self.activation](switch) * up
+    hidden = hooks.visit("mlp_hidden", hidden)
+    down = self._project("down", "tf,fd->td", hidden)
+    return x + hooks.visit("mlp_out", gate * down), cache
 
   def modulate(self, conditioning: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns what one layer's adaptive norms take, given `[..., width]`."""

@@ -7,9 +7,9 @@ from flax import nnx
 import jax
 import jax.numpy as jnp
 
-from vlatrace_jax import attention
 from vlatrace_jax import precision
 from vlatrace_jax.models import layers
+from vlatrace_jax.models import transformer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class BlocksConfig:
 
 
 class Blocks(nnx.Module):
-  """All layers' weights, stacked. Call one layer of it, inside a scan."""
+  """All layers' weights, stacked. `transformer.run` calls each layer."""
 
   def __init__(self, config: BlocksConfig, *, rngs: nnx.Rngs):
     self.config = config
@@ -84,23 +84,28 @@ class Blocks(nnx.Module):
       self.gain = nnx.Param(jnp.ones((*stack, 2, *width)))
 
   def __call__(
-    self, x: jax.Array, allowed: jax.Array | None = None
-  ) -> tuple[jax.Array, jax.Array]:
-    """Runs one layer, and returns the new `x` and the attention weights."""
-    first, dtype = self.config.norm_first, precision.read(self.key.kernel).dtype
+    self, x: jax.Array, allowed: jax.Array | None, hooks: transformer.Unhooked
+  ) -> tuple[jax.Array, None]:
+    """Runs one layer, and returns the new `x`. An encoder keeps no cache."""
+    norm_first = self.config.norm_first
+    dtype = precision.read(self.key.kernel).dtype
     gain = (1.0, 1.0) if self.gain is None else self.gain[...]
-    given = self.attention_norm(x) if first else x
-    mixed, weights = attention.attend(
-      self.query(given),
-      self.key(given).astype(dtype),
-      self.value(given).astype(dtype),
+
+    normed = self.attention_norm(x) if norm_first else x
+    mixed = hooks.attend(
+      self.query(normed),
+      self.key(normed).astype(dtype),
+      self.value(normed).astype(dtype),
       allowed,
     )
     x += gain[0] * self.out(mixed)
-    x = x if first else self.attention_norm(x)
-    hidden = self.up(self.mlp_norm(x) if first else x)
-    x += gain[1] * self.down(layers.ACTIVATIONS[self.config.activation](hidden))
-    return (x if first else self.mlp_norm(x)), weights
+    x = x if norm_first else self.attention_norm(x)
+
+    normed = self.mlp_norm(x) if norm_first else x
+    hidden = layers.ACTIVATIONS[self.config.activation](self.up(normed))
+    hidden = hooks.visit("mlp_hidden", hidden)
+    x += hooks.visit("mlp_out", gain[1] * self.down(hidden))
+    return (x if norm_first else self.mlp_norm(x)), None
 
 
 class Vit(nnx.Module):
@@ -115,8 +120,12 @@ class Vit(nnx.Module):
     )
     self.blocks = Blocks(
       BlocksConfig(
-        *(config.depth, config.width, config.heads, config.mlp_width),
-        *(config.activation, config.layer_scale),
+        depth=config.depth,
+        width=config.width,
+        heads=config.heads,
+        mlp_width=config.mlp_width,
+        activation=config.activation,
+        layer_scale=config.layer_scale,
       ),
       rngs=rngs,
     )
@@ -136,6 +145,7 @@ class Vit(nnx.Module):
     x = self.patches(tiles.reshape(-1, patch, patch, 3)) + self.positions[0]
     if self.extra_tokens is not None:
       x = jnp.concat([self.extra_tokens[...], x])
-    x, _ = jax.lax.scan(lambda x, block: (block(x)[0], None), x, self.blocks)
+    hooks = transformer.Unhooked()  # The vision tower has no sites.
+    x, _ = jax.lax.scan(lambda x, block: block(x, None, hooks), x, self.blocks)
     x = x[self.config.extra_tokens :]
     return x if self.norm is None else self.norm(x)

@@ -8,6 +8,7 @@ import pytest
 from tests import toy
 from vlatrace_jax import knockout
 from vlatrace_jax import policy
+from vlatrace_jax import sites
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments.benchmarks import cka_speed
 from vlatrace_jax.experiments.benchmarks import flops
@@ -43,8 +44,8 @@ def test_flops_count_convolutions():
 
 def test_a_full_size_call_spends_nothing_on_the_absent_camera():
   def call(weights, inputs, noise, removed):
-    context, _ = weights.encode(inputs, removed, None, policy.Taps())
-    return weights.decode(context, noise, removed, None, policy.Taps())
+    context, _ = weights.encode(inputs, sites.Hooks(removed))
+    return weights.decode(context, noise, sites.Hooks(removed))
 
   weights = nnx.eval_shape(
     lambda: network.Network(network.FULL_SIZE, rngs=nnx.Rngs(0))

@@ -35,10 +35,15 @@ def mask(
   if blocked_tokens is not None:
     chex.assert_equal_shape([base, blocked_tokens])
     base = base & ~blocked_tokens
-  itself = jnp.eye(queries, keys, keys - queries, dtype=bool)
+  itself = to_self(queries, keys)
   if blocked.dtype == bool:
     return base & ~blocked | itself
   return jnp.where(itself, 1, base * (1 - blocked))
+
+
+def to_self(queries: int, keys: int) -> jax.Array:
+  """Returns each query's edge to itself, `[queries, keys]`."""
+  return jnp.eye(queries, keys, keys - queries, dtype=bool)
 
 
 def attend(
@@ -63,7 +68,7 @@ def attend(
   mix = fused_attention.choose(_mix, query, key, allowed)
   if mix is _mix:
     weights = _weigh(query, key, allowed)
-    return _apply(weights, value), weights
+    return mix_values(weights, value), weights
   # The compiler drops the weights unless they are recorded. The values come
   # from the fused kernel even then, so that recording changes no action.
   return mix(query, key, value, allowed), _weigh(query, key, allowed)
@@ -72,7 +77,7 @@ def attend(
 def _mix(
   query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None
 ) -> jax.Array:
-  return _apply(_weigh(query, key, allowed), value)
+  return mix_values(_weigh(query, key, allowed), value)
 
 
 def _weigh(
@@ -92,7 +97,8 @@ def _weigh(
   return jax.nn.softmax(logits)
 
 
-def _apply(weights: jax.Array, value: jax.Array) -> jax.Array:
+def mix_values(weights: jax.Array, value: jax.Array) -> jax.Array:
+  """Sums the values by weights of shape `[heads, queries, keys]`."""
   heads, queries, keys = weights.shape
   grouped = weights.reshape(value.shape[1], -1, keys)
   mixed = precision.einsum("hqk,hkd->hqd", grouped, value.swapaxes(0, 1))

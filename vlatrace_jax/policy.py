@@ -69,6 +69,20 @@ class Description:
   sites: tuple[str, ...] = ()
 
 
+def summarize(description: Description) -> str:
+  """Returns a policy's `repr`, without reading its weights."""
+  name = description.origins.get("checkpoint", description.family)
+  facts = [
+    description.family,
+    f"{description.stack.depth} layers of {description.stack.heads} heads",
+    f"cameras {' and '.join(description.cameras)}",
+    f"replan_steps={description.replan_steps}"
+    if description.acts
+    else "does not act",
+  ]
+  return f"<Policy {name!r}: {', '.join(facts)}>"
+
+
 Taps = sites_lib.Taps
 
 

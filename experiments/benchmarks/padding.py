@@ -14,6 +14,7 @@ import numpy as np
 from vlatrace_jax import knockout
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import process
@@ -105,11 +106,11 @@ def _describe(dtype: str) -> list[str]:
 
 
 def _encode(weights: Any, inputs: policy.Inputs, removed: Any) -> Any:
-  return weights.encode(inputs, removed, None, policy.Taps())[0]
+  return weights.encode(inputs, sites.Hooks(removed))[0]
 
 
 def _decode(weights: Any, context: Any, noise: Any, removed: Any) -> Any:
-  return weights.decode(context, noise, removed, None, policy.Taps())[0]
+  return weights.decode(context, noise, sites.Hooks(removed))[0]
 
 
 def _inputs(config: network.Config, cameras: int, slots: int) -> policy.Inputs:

@@ -4,8 +4,8 @@ The sequence is BOS, each camera's patches, the rest of the padded prompt, then
 the actions.
 """
 
+from collections.abc import Mapping
 import dataclasses
-from typing import Any, NamedTuple
 
 import chex
 from flax import nnx
@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vlatrace_jax import attention
-from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import layers
-from vlatrace_jax.models import tapping
+from vlatrace_jax.models import transformer
 from vlatrace_jax.models import vit
 
 Role = tokens.Role
@@ -65,30 +64,17 @@ class Config:
     )
 
 
-class Pass(NamedTuple):
-  """What one pass of some tokens through Llama gives.
-
-  Attributes:
-    final: Their states after the last norm, `[tokens, width]`.
-    cache: Each layer's keys and values.
-    record: The taps.
-  """
-
-  final: jax.Array
-  cache: decoder.Cache
-  record: policy.Record
-
-
 class Backbone(nnx.Module):
   """The weights, and the parts of a forward pass for one example."""
 
   def __init__(self, config: Config, *, rngs: nnx.Rngs):
     self.config = config
-    seen, width = config.dino.width + config.siglip.width, config.language.width
+    vision = config.dino.width + config.siglip.width
+    width = config.language.width
     self.dino = vit.Vit(config.dino, rngs=rngs)
     self.siglip = vit.Vit(config.siglip, rngs=rngs)
-    self.projector_in = layers.Dense((seen,), (4 * seen,), rngs=rngs)
-    self.projector_middle = layers.Dense((4 * seen,), (width,), rngs=rngs)
+    self.projector_in = layers.Dense((vision,), (4 * vision,), rngs=rngs)
+    self.projector_middle = layers.Dense((4 * vision,), (width,), rngs=rngs)
     self.projector_out = layers.Dense((width,), (width,), rngs=rngs)
     self.embedding = layers.normal(rngs, (config.vocabulary, width), width)
     self.language = decoder.Blocks(config.language, adaptive=False, rngs=rngs)
@@ -99,9 +85,8 @@ class Backbone(nnx.Module):
     chex.assert_type(image, jnp.uint8)
     means = np.array(self.config.pixel_means, np.float32)
     deviations = np.array(self.config.pixel_deviations, np.float32)
-    dino, siglip = (image / 255 - means[:, None, None]) / deviations[
-      :, None, None
-    ]
+    means, deviations = means[:, None, None], deviations[:, None, None]
+    dino, siglip = (image / 255 - means) / deviations
     return jnp.concat([self.dino(dino), self.siglip(siglip)], axis=-1)
 
   def embed_words(self, ids: jax.Array) -> jax.Array:
@@ -118,58 +103,55 @@ class Backbone(nnx.Module):
 
   def run(
     self,
-    first: jax.Array,
+    embedded: jax.Array,
     roles: jax.Array,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    hooks: sites.Hooks,
     *,
-    watched: jax.Array,
-    words: np.ndarray | None = None,
+    stacks: Mapping[str, slice],
+    action_queries: jax.Array,
+    prompt_queries: np.ndarray | None = None,
     earlier: decoder.Cache | None = None,
     causal: bool = True,
-  ) -> Pass:
+  ) -> transformer.Pass:
     """Runs the last tokens of a sequence through Llama.
 
     Args:
-      first: Their states before the first layer, `[queries, width]`.
+      embedded: Their states before the first layer, `[queries, width]`.
       roles: Of the whole sequence so far, `[keys]`.
-      knockout: Edges to remove, by role.
-      blocked_tokens: Edges to remove, by token. It may cover later tokens too.
-      taps: What to record.
-      watched: The queries that actions are read from.
-      words: The queries that are the prompt's slots.
+      hooks: What to change and record.
+      stacks: Which of the tokens each stack of sites means.
+      action_queries: Those that actions are read from.
+      prompt_queries: Those that are the prompt's slots.
       earlier: The cache of the tokens before them.
       causal: Whether a token is blind to later ones.
 
     Returns:
-      The pass. With `hidden`, its record holds `final` too.
+      The pass, with its states after the last norm. With the `hidden` tap, its
+      record holds those as `final` too.
     """
-    queries, keys = len(first), len(roles)
+    queries, keys = len(embedded), len(roles)
     real = roles != Role.PADDING
-    positions = (jnp.cumsum(real) - 1)[-queries:]
-    base = real[-queries:, None] & real
+    edges = real[-queries:, None] & real
     if causal:
-      base &= np.tri(queries, keys, keys - queries, dtype=bool)
-    if blocked_tokens is not None:
-      blocked_tokens = blocked_tokens[:, keys - queries : keys, :keys]
-
-    def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
-      block, cache, *blocked = parts
-      allowed = attention.mask(base, roles, *blocked)
-      x, cache, weights = block(x, positions, allowed, earlier=cache)
-      seen = tapping.attention(taps, weights, actions=watched, words=words)
-      return x, (cache, seen | tapping.states(taps, x, roles[-queries:]))
-
-    last, (cache, record) = jax.lax.scan(
-      layer, first, (self.language, earlier, knockout.blocked, blocked_tokens)
+      edges &= np.tri(queries, keys, keys - queries, dtype=bool)
+    last, cache, record = transformer.run(
+      self.language,
+      embedded,
+      transformer.Tokens(
+        roles=roles,
+        edges=edges,
+        stacks=stacks,
+        action_queries=action_queries,
+        prompt_queries=prompt_queries,
+      ),
+      hooks,
+      by_layer={"earlier": earlier},
+      positions=(jnp.cumsum(real) - 1)[-queries:],
     )
     final, _ = self.language_norm(last)
-    before = tapping.states(taps, first, roles[-queries:])
-    record = tapping.after(before, record)
-    if taps.hidden:
+    if hooks.taps.hidden:
       record["final"] = final
-    return Pass(final, cache, record)
+    return transformer.Pass(final, cache, record)
 
 
 def recorded(attention: jax.Array | None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""OpenVLA's network: Prismatic spells an action as seven greedy tokens."""
+"""OpenVLA's network: Prismatic generates an action as seven greedy tokens."""
 
 from collections.abc import Callable
 import dataclasses
@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import layers
+from vlatrace_jax.models import transformer
 from vlatrace_jax.models.openvla import backbone
 
 Role = tokens.Role
@@ -69,33 +71,32 @@ class Network(nnx.Module):
     return precision.einsum("...d,vd->...v", final, self.head)
 
   def encode(
-    self,
-    inputs: policy.Inputs,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, inputs: policy.Inputs, hooks: sites.Hooks
   ) -> tuple[Context, policy.Record]:
     """Runs the prefill. See `Policy.encode`."""
     roles = backbone.prefix_roles(self.config.backbone, inputs)
     last = jnp.sum(roles != Role.PADDING) - 1
     final, cache, record = self.backbone.run(
       self.backbone.embed(inputs),
-      *(roles, knockout, blocked_tokens, taps),
-      watched=last[None],
-      words=backbone.word_slots(inputs, len(roles)),
+      roles,
+      hooks,
+      stacks={"prefix": transformer.EVERY_TOKEN},
+      action_queries=last[None],
+      prompt_queries=backbone.word_slots(inputs, len(roles)),
     )
     words = jnp.sum(inputs.text_roles != Role.PADDING)
     end = jnp.asarray(inputs.token_ids)[words + jnp.arange(-ACTION_WIDTH, 0)]
-    seen = record.pop("attention", None)
-    return Context(cache, roles, final[last], end, seen), record
+    context = Context(
+      cache=cache,
+      roles=roles,
+      readout=final[last],
+      prompt_end=end,
+      attention=record.pop("attention", None),
+    )
+    return context, record
 
   def follow(
-    self,
-    context: Context,
-    ids: jax.Array,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, context: Context, ids: jax.Array, hooks: sites.Hooks
   ) -> tuple[jax.Array, policy.Record]:
     """Returns the state that each action token is read from, given the earlier.
 
@@ -103,37 +104,32 @@ class Network(nnx.Module):
       context: What `encode` returned.
       ids: `[ACTION_WIDTH]`. Attention is causal, so a state depends only on the
         ids before its own.
-      knockout: Edges to remove, by role.
-      blocked_tokens: Edges to remove, by token.
-      taps: What to record.
+      hooks: What to change and record.
     """
     fed = ACTION_WIDTH - 1
     final, _, record = self.backbone.run(
       self.backbone.embed_words(ids[:fed]),
       jnp.concat([context.roles, jnp.full(fed, Role.ACTION)]),
-      *(knockout, blocked_tokens, taps),
-      watched=jnp.arange(fed),
+      hooks,
+      stacks={"action": transformer.EVERY_TOKEN},
+      action_queries=jnp.arange(fed),
       earlier=context.cache,
     )
     return jnp.concat([context.readout[None], final]), record
 
   def decode(
-    self,
-    context: Context,
-    noise: jax.Array,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, context: Context, noise: jax.Array, hooks: sites.Hooks
   ) -> tuple[jax.Array, policy.Record]:
     """Decodes greedily against the prefill's cache. See `Policy.decode`."""
-    given = (knockout, blocked_tokens)
+    taps, unrecorded = hooks.taps, hooks.without_recording()
     ids = _greedy(
       self.logits(context.readout),
-      functools.partial(self.logits_at, context, *given),
+      functools.partial(self.logits_at, context, unrecorded),
     )
     record: policy.Record = {}
-    if taps.hidden or taps.attention:
-      states, record = self.follow(context, ids, *given, taps)
+    if taps.hidden or taps.attention or set(hooks.capture) & set(sites.ACTION):
+      # One more pass, over the chosen tokens, repeats what each step computed.
+      states, record = self.follow(context, ids, hooks)
       if taps.hidden:
         record |= {"token_ids": ids, "logits": self.logits(states)}
       if taps.attention:
@@ -141,27 +137,22 @@ class Network(nnx.Module):
         first = jnp.pad(first, [(0, 0), (0, 0), (0, len(ids) - 1)])
         record["attention"] = jnp.concat([first, record["attention"]], axis=1)
     chunk = _chunk(self.config, context, ids)
-    if knockout.blocked.dtype != bool:
-      # A choice has no slope, so a soft mask gets that of the expected value.
-      logits = self.logits(self.follow(context, ids, *given, policy.Taps())[0])
+    if hooks.knockout.blocked.dtype != bool:
+      # An argmax has no gradient. For a soft mask, keep the chosen values but
+      # give them the gradient of their expectation under the softmax.
+      logits = self.logits(self.follow(context, ids, unrecorded)[0])
       values = to_values(self.config, jnp.arange(logits.shape[-1]))
       expected = (jax.nn.softmax(logits) * values).sum(axis=-1)
       chunk += expected - jax.lax.stop_gradient(expected)
     return chunk, record
 
   def logits_at(
-    self,
-    context: Context,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    place: jax.Array,
-    ids: jax.Array,
+    self, context: Context, hooks: sites.Hooks, place: jax.Array, ids: jax.Array
   ) -> jax.Array:
     """Scores every token as the one at a place, given the earlier ids."""
-    # Every step feeds all six slots. Reading the weights is what a step costs,
-    # and the cache then never grows.
-    given = (knockout, blocked_tokens, policy.Taps())
-    return self.logits(self.follow(context, ids, *given)[0][place])
+    # Every step feeds all six slots, so that the cache keeps one shape. That
+    # costs little, since a step's time goes into reading the weights.
+    return self.logits(self.follow(context, ids, hooks)[0][place])
 
 
 def decode_guided(
@@ -169,18 +160,24 @@ def decode_guided(
   contexts: tuple[Context, Context],
   knockout: knockout_lib.Knockout,
   strength: jax.Array,
+  *,
+  blocked_tokens: jax.Array | None = None,
+  edits: tuple[sites.Edit, ...] = (),
 ) -> jax.Array:
-  """Implements `policy.TokenPolicy`."""
+  """Implements `policy.TokenPolicy`. The hooks act in both branches."""
+  hooks = sites.Hooks(knockout, blocked_tokens=blocked_tokens, edits=edits)
   branches = list(zip(weights, contexts, strict=True))
 
   def mixed(place: jax.Array, ids: jax.Array) -> jax.Array:
     instructed, free = (
-      network.logits_at(context, knockout, None, place, ids)
+      network.logits_at(context, hooks, place, ids)
       for network, context in branches
     )
     return policy.guide(instructed, free, strength)
 
-  instructed, free = (it.logits(context.readout) for it, context in branches)
+  instructed, free = (
+    network.logits(context.readout) for network, context in branches
+  )
   ids = _greedy(policy.guide(instructed, free, strength), mixed)
   return _chunk(weights[0].config, contexts[0], ids)
 

@@ -11,8 +11,8 @@ from flax import nnx
 import jax
 import jax.numpy as jnp
 
-from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import layers
 from vlatrace_jax.models.openvla import backbone
@@ -75,11 +75,7 @@ class Network(nnx.Module):
     self.action_out = _NormedDense(width, config.action_width, rngs=rngs)
 
   def encode(
-    self,
-    inputs: policy.Inputs,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, inputs: policy.Inputs, hooks: sites.Hooks
   ) -> tuple[Context, policy.Record]:
     """Runs the whole sequence, since the prompt attends to the actions too."""
     config, prefix = self.config, self.backbone.embed(inputs)
@@ -88,7 +84,7 @@ class Network(nnx.Module):
     if config.state_width:
       gelu = layers.ACTIVATIONS["exact_gelu"]
       state = [self.state_out(gelu(self.state_in(inputs.state)))[None]]
-    first = jnp.concat(
+    embedded = jnp.concat(
       [
         prefix[: 1 - words],
         *state,
@@ -99,24 +95,22 @@ class Network(nnx.Module):
     )
     all_roles = roles(config, inputs)
     # Each value is read from the token before its own placeholder.
-    start = len(first) - values - 1
+    start = len(embedded) - values - 1
     last_word = jnp.sum(all_roles[:start] != Role.PADDING) - 1
     readout = jnp.append(last_word, start + jnp.arange(values - 1))
     final, _, record = self.backbone.run(
-      *(first, all_roles, knockout, blocked_tokens, taps),
-      watched=readout,
-      words=backbone.word_slots(inputs, start),
+      embedded,
+      all_roles,
+      hooks,
+      stacks={"prefix": slice(start), "action": slice(start, None)},
+      action_queries=readout,
+      prompt_queries=backbone.word_slots(inputs, start),
       causal=False,
     )
     return Context(final[readout], record.pop("attention", None)), record
 
   def decode(
-    self,
-    context: Context,
-    noise: jax.Array,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, context: Context, noise: jax.Array, hooks: sites.Hooks
   ) -> tuple[jax.Array, policy.Record]:
     """Applies the head, which has neither noise nor attention of its own."""
     x = jax.nn.relu(
@@ -126,7 +120,7 @@ class Network(nnx.Module):
       lambda x, block: (x + jax.nn.relu(block(x)), None), x, self.head_blocks
     )
     record = {}
-    if taps.attention:
+    if hooks.taps.attention:
       record["attention"] = backbone.recorded(context.attention)
     return self.action_out(x), record
 

@@ -12,6 +12,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import patches
 from vlatrace_jax import policy
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
 from vlatrace_jax.models import released
@@ -107,6 +108,7 @@ class Policy(base.Policy):
         float(pictures.CROPPED_SIDE) if recipe.center_crop else 1.0,
       ),
       actions_after_prefix=not isinstance(config, oft.Config),
+      sites=sites.ALL if described.get("acts", True) else sites.PREFIX,
       **described,
     )
 

@@ -14,14 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vlatrace_jax import attention
-from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import layers
-from vlatrace_jax.models import tapping
+from vlatrace_jax.models import transformer
 from vlatrace_jax.models import vit
 
 CAMERAS = ("main", "wrist")
@@ -115,46 +114,36 @@ class Network(nnx.Module):
     self.action_out = layers.Dense((expert,), (config.action_width,), rngs=rngs)
 
   def encode(
-    self,
-    inputs: policy.Inputs,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, inputs: policy.Inputs, hooks: sites.Hooks
   ) -> tuple[Context, policy.Record]:
     """Runs the prefix. See `Policy.encode`."""
     patches = self.projector(jax.vmap(self.vision)(pixels(inputs.images)))
     width = self.config.language.width
     words = precision.read(self.embedding[...][inputs.token_ids])
-    first = jnp.concat(
+    embedded = jnp.concat(
       [patches.reshape(-1, width), words.astype(jnp.float32) * width**0.5]
     )
     roles = prefix_roles(self.config, inputs)
-    real, count = roles != tokens.Role.PADDING, len(roles)
-    positions = jnp.cumsum(real) - 1
-    if blocked_tokens is not None:
-      blocked_tokens = blocked_tokens[:, :count, :count]
-
-    def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
-      block, *blocked = parts
-      allowed = attention.mask(real[:, None] & real, roles, *blocked)
-      x, cache, weights = block(x, positions, allowed)
-      seen = tapping.attention(
-        taps, weights, actions=None, words=slice(-len(words), None)
-      )
-      return x, (cache, seen | tapping.states(taps, x, roles))
-
-    last, (cache, record) = jax.lax.scan(
-      layer, first, (self.language, knockout.blocked, blocked_tokens)
+    real = roles != tokens.Role.PADDING
+    prefix = transformer.Tokens(
+      roles=roles,
+      edges=real[:, None] & real,
+      stacks={"prefix": transformer.EVERY_TOKEN},
+      prompt_queries=slice(-len(words), None),
     )
-    record = tapping.after(tapping.states(taps, first, roles), record)
-    if taps.hidden:
+    last, cache, record = transformer.run(
+      self.language, embedded, prefix, hooks, positions=jnp.cumsum(real) - 1
+    )
+    if hooks.taps.hidden:
       record["final"] = self.language_norm(last)[0]
     return Context(cache, roles), record
 
   def moment(self, time: jax.Array) -> Moment:
     """Computes what depends on the flow's time alone."""
     conditioning = self._embed_time(time)
-    modulations = jax.lax.map(lambda it: it.modulate(conditioning), self.expert)
+    modulations = jax.lax.map(
+      lambda block: block.modulate(conditioning), self.expert
+    )
     return Moment(time, conditioning, modulations)
 
   def velocity(
@@ -162,39 +151,35 @@ class Network(nnx.Module):
     context: Context,
     actions: jax.Array,
     moment: Moment,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    hooks: sites.Hooks,
+    step: transformer.Position | None = None,
   ) -> tuple[jax.Array, policy.Record]:
     """Predicts the flow at noisy `actions`, `[horizon, action_width]`."""
     horizon = len(actions)
     roles = jnp.concat([context.roles, jnp.full(horizon, tokens.Role.ACTION)])
     real = roles != tokens.Role.PADDING
-    base = jnp.broadcast_to(real, (horizon, len(roles)))
-    positions = (jnp.cumsum(real) - 1)[-horizon:]
-    if blocked_tokens is not None:
-      chex.assert_shape(blocked_tokens, (None, len(roles), len(roles)))
-      blocked_tokens = blocked_tokens[:, -horizon:]
-
-    def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
-      block, cache, modulations, *blocked = parts
-      allowed = attention.mask(base, roles, *blocked)
-      x, _, weights = block(
-        x, positions, allowed, earlier=cache, modulations=modulations
-      )
-      seen = tapping.attention(taps, weights, actions=slice(None), words=None)
-      return x, (x if taps.hidden else None, seen)
-
-    first = self.action_in(actions)
-    by_layer = (self.expert, context.cache, moment.modulations)
-    last, (hidden, record) = jax.lax.scan(
-      layer, first, (*by_layer, knockout.blocked, blocked_tokens)
+    if hooks.blocked_tokens is not None:
+      chex.assert_shape(hooks.blocked_tokens, (None, len(roles), len(roles)))
+    suffix = transformer.Tokens(
+      roles=roles,
+      edges=jnp.broadcast_to(real, (horizon, len(roles))),
+      stacks={"action": transformer.EVERY_TOKEN},
+      action_queries=transformer.EVERY_TOKEN,
     )
+    last, _, record = transformer.run(
+      self.expert,
+      self.action_in(actions),
+      suffix,
+      hooks,
+      step=step,
+      by_layer={"earlier": context.cache, "modulations": moment.modulations},
+      positions=(jnp.cumsum(real) - 1)[-horizon:],
+    )
+    record.pop("pooled", None)  # That tap is of the prefix.
     norm = self.expert_norm
     final, _ = norm(last, norm.modulation(moment.conditioning))
-    if taps.hidden:
+    if hooks.taps.hidden:
       record |= {
-        "hidden": jnp.concat([first[None], hidden]),
         "final": final,
         "time": moment.time,
         "conditioning": moment.conditioning,
@@ -203,27 +188,23 @@ class Network(nnx.Module):
     return self.action_out(final), record
 
   def decode(
-    self,
-    context: Context,
-    noise: jax.Array,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, context: Context, noise: jax.Array, hooks: sites.Hooks
   ) -> tuple[jax.Array, policy.Record]:
     """Follows the flow from noise to actions. See `Policy.decode`."""
     stride = np.float32(-1 / FLOW_STEPS)
     # Summed in float32, as openpi does: the embedding magnifies the rounding.
     times = np.cumsum([1] + [stride] * (FLOW_STEPS - 1), dtype=np.float32)
 
-    def euler(x: jax.Array, moment: Moment) -> tuple[jax.Array, policy.Record]:
-      velocity, record = self.velocity(
-        context, x, moment, knockout, blocked_tokens, taps
-      )
+    def euler_step(x: jax.Array, given: Any) -> tuple[jax.Array, policy.Record]:
+      moment, index = given
+      step = transformer.Position(index, FLOW_STEPS)
+      velocity, record = self.velocity(context, x, moment, hooks, step)
       return x + stride * velocity, record
 
-    # The norms hold a quarter of the expert's weights, which are read once.
+    # The adaptive norms hold a quarter of the expert's weights. Computing all
+    # steps' modulations together reads those weights once, not at every step.
     moments = jax.vmap(self.moment)(jnp.asarray(times))
-    return jax.lax.scan(euler, noise, moments)
+    return jax.lax.scan(euler_step, noise, (moments, jnp.arange(FLOW_STEPS)))
 
   def _embed_time(self, time: jax.Array) -> jax.Array:
     # In float32 and in openpi's order. Angles reach 1,570 radians, so exact
@@ -255,7 +236,7 @@ def pixels(images: jax.Array) -> jax.Array:
 
 def prefix_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
   """Returns the role of every token before the actions."""
-  # A further picture is masked, like openpi's absent camera.
+  # A third image is masked as padding, like openpi's absent camera.
   cameras = [tokens.OF_CAMERA[camera] for camera in CAMERAS]
   cameras = [*cameras, tokens.Role.PADDING][: len(inputs.images)]
   return jnp.concat(

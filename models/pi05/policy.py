@@ -14,6 +14,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import patches
 from vlatrace_jax import policy
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
 from vlatrace_jax.models import options as options_lib
@@ -86,6 +87,7 @@ class Policy(base.Policy):
       denoising_steps=network.FLOW_STEPS,
       action_values=len(statistics.actions.low),
       actions_after_prefix=True,
+      sites=sites.ALL if config.expert_width else sites.PREFIX,
       **described,
     )
 

@@ -13,6 +13,7 @@ import optax
 
 from vlatrace_jax import errors
 from vlatrace_jax import policy
+from vlatrace_jax import sites
 from vlatrace_jax.models import base
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import named_weights
@@ -68,7 +69,7 @@ class Family:
     self._acts = sizes["acts"]
     self._tokenizer = prompt.Tokenizer(tokenizer, given["vocabulary"])
     self.width = given["language"].width
-    self._baseline = family.no_knockout(given["language"].depth)
+    self._baseline = sites.Hooks(family.no_knockout(given["language"].depth))
 
   @staticmethod
   def sizes(*, acts: bool) -> dict[str, Any]:
@@ -101,7 +102,7 @@ class Family:
   ) -> family.Scored:
     """Scores a caption. The last patch predicts its first word."""
     _, record = network.encode(
-      inputs, self._baseline, None, policy.Taps(hidden=True)
+      inputs, self._baseline.replace(taps=policy.Taps(hidden=True))
     )
     final = record["final"][-len(inputs.token_ids) : -1]
     states = family.states(record["hidden"], inputs, causal=True)
@@ -117,15 +118,14 @@ class Family:
     """Scores an action's tokens, each given the true earlier ones."""
     values = actions[0].at[-1].set(actions[0, -1] < 0)  # 1 is open.
     ids = network_lib.to_ids(self._config, values)
-    given = (self._baseline, None, policy.Taps())
     context, record = network.encode(
-      inputs, self._baseline, None, policy.Taps(hidden=True)
+      inputs, self._baseline.replace(taps=policy.Taps(hidden=True))
     )
     # It is fed slightly wrong tokens, as its own will be.
     slips = _BLUR * jax.random.normal(key, ids.shape)
     first, last = network_lib.to_ids(self._config, jnp.array([1, -1]))
     fed = jnp.clip(ids + slips.round().astype(ids.dtype), first, last)
-    states, _ = network.follow(context, fed, *given)
+    states, _ = network.follow(context, fed, self._baseline)
     tokens = jnp.arange(self._config.backbone.vocabulary)
     targets = jax.nn.softmax(-0.5 * ((tokens - ids[:, None]) / _BLUR) ** 2)
     logits = network.logits(states)

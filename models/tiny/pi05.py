@@ -13,6 +13,7 @@ import numpy as np
 from vlatrace_jax import errors
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax.models import base
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import named_weights
@@ -57,7 +58,9 @@ class Family:
     self._config = network_lib.Config(**given)
     self._tokenizer = prompt.Tokenizer(tokenizer, self._config.vocabulary)
     self.width = self._config.language.width
-    self._baseline = family.no_knockout(self._config.language.depth)
+    self._baseline = sites.Hooks(
+      family.no_knockout(self._config.language.depth)
+    )
 
   @staticmethod
   def sizes(*, acts: bool) -> dict[str, Any]:
@@ -104,7 +107,10 @@ class Family:
       later, (self._config.language.depth, count, count)
     )
     _, record = network.encode(
-      inputs, self._baseline, blocked, policy.Taps(hidden=True)
+      inputs,
+      self._baseline.replace(
+        blocked_tokens=blocked, taps=policy.Taps(hidden=True)
+      ),
     )
     final = record["final"][-words:-1]
     logits = precision.einsum("td,vd->tv", final, network.embedding)
@@ -119,9 +125,8 @@ class Family:
     key: jax.Array,
   ) -> family.Scored:
     """Scores the flow towards a chunk of actions, as openpi does."""
-    given = (self._baseline, None, policy.Taps())
     context, record = network.encode(
-      inputs, self._baseline, None, policy.Taps(hidden=True)
+      inputs, self._baseline.replace(taps=policy.Taps(hidden=True))
     )
     actions = _ACTIONS.normalize(actions)
 
@@ -132,7 +137,7 @@ class Family:
       time = jax.random.uniform(time_key) ** (1 / 1.5) * 0.999 + 0.001
       noisy = time * noise + (1 - time) * actions
       moment = network.moment(time)
-      velocity, _ = network.velocity(context, noisy, moment, *given)
+      velocity, _ = network.velocity(context, noisy, moment, self._baseline)
       return jnp.mean((velocity - (noise - actions)) ** 2)
 
     total = jax.vmap(loss)(jax.random.split(key, _DRAWS)).sum()

@@ -1,20 +1,19 @@
 """Florence-2 without its decoder: DaViT, a projection and BART's encoder."""
 
 import dataclasses
-from typing import Any
 
+import chex
 from flax import nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vlatrace_jax import attention
-from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import layers
-from vlatrace_jax.models import tapping
+from vlatrace_jax.models import transformer
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.xvla import davit
 
@@ -30,7 +29,7 @@ class Config:
     encoder: BART's layers.
     vocabulary: Rows of the embedding.
     positions: Rows of the encoder's position table.
-    grid_rows: Rows of each of the picture's two position tables.
+    grid_rows: Rows of each of the image's two position tables.
     frames: Rows of the stored table of a video's frames, of which one is used.
   """
 
@@ -42,9 +41,10 @@ class Config:
   frames: int
 
   def view_tokens(self, image_size: int) -> int:
-    """Returns how many tokens a picture gives: its mean, then its grid."""
-    for it in self.stages:
-      image_size = (image_size + 2 * it.padding - it.patch) // it.stride + 1
+    """Returns how many tokens an image gives: its mean, then its grid."""
+    for stage in self.stages:
+      padded = image_size + 2 * stage.padding
+      image_size = (padded - stage.patch) // stage.stride + 1
     return 1 + image_size**2
 
 
@@ -54,17 +54,19 @@ class Florence(nnx.Module):
   def __init__(self, config: Config, *, rngs: nnx.Rngs):
     self.config = config
     inputs = [3, *(stage.width for stage in config.stages)]
-    seen, width = inputs.pop(), config.encoder.width
+    features, width = inputs.pop(), config.encoder.width
     self.stages = nnx.List(
       [
         davit.Stage(stage, count, rngs=rngs)
         for stage, count in zip(config.stages, inputs, strict=True)
       ]
     )
-    self.columns = layers.normal(rngs, (config.grid_rows, seen // 2), seen)
-    self.rows = layers.normal(rngs, (config.grid_rows, seen // 2), seen)
-    self.first_frame = layers.normal(rngs, (seen,), seen)
-    self.projection = layers.normal(rngs, (seen, width), seen)
+    self.columns = layers.normal(
+      rngs, (config.grid_rows, features // 2), features
+    )
+    self.rows = layers.normal(rngs, (config.grid_rows, features // 2), features)
+    self.first_frame = layers.normal(rngs, (features,), features)
+    self.projection = layers.normal(rngs, (features, width), features)
     self.projection_norm = layers.LayerNorm(width, epsilon=davit.EPSILON)
     self.embedding = layers.normal(rngs, (config.vocabulary, width), width)
     self.positions = layers.normal(rngs, (config.positions, width), width)
@@ -72,13 +74,14 @@ class Florence(nnx.Module):
     self.encoder = vit.Blocks(config.encoder, rngs=rngs)
 
   def see(self, pixels: jax.Array) -> jax.Array:
-    """Maps a normalized picture to its tokens, `[view_tokens, width]`."""
+    """Maps a normalized image to its tokens, `[view_tokens, width]`."""
     x = pixels
     for stage in self.stages:
       x = stage(x)
     side = len(x)
     columns, rows, frame = (
-      precision.read(it) for it in (self.columns, self.rows, self.first_frame)
+      precision.read(table)
+      for table in (self.columns, self.rows, self.first_frame)
     )
     x += jnp.concat(
       jnp.broadcast_arrays(columns[None, :side], rows[:side, None]), axis=-1
@@ -90,34 +93,26 @@ class Florence(nnx.Module):
     )
 
   def read(
-    self,
-    view: jax.Array,
-    inputs: policy.Inputs,
-    blocked_roles: Any,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, view: jax.Array, inputs: policy.Inputs, hooks: sites.Hooks
   ) -> tuple[jax.Array, policy.Record]:
     """Runs the encoder on the main view's tokens, then on every text slot."""
     words = precision.read(self.embedding[...][inputs.token_ids])
     x = jnp.concat([view, words.astype(jnp.float32)])
     x += self.positions[...][_POSITION_OFFSET : _POSITION_OFFSET + len(x)]
-    roles = encoder_roles(len(view), inputs.text_roles)
     return run_blocks(
-      *(self.encoder, self.embedding_norm(x), roles),
-      *(blocked_roles, blocked_tokens, taps),
-      words=slice(len(view), None),
+      self.encoder,
+      self.embedding_norm(x),
+      encoder_roles(len(view), inputs.text_roles),
+      hooks,
+      stack="prefix",
+      prompt_queries=slice(len(view), None),
     )
 
   def encode(
-    self,
-    inputs: policy.Inputs,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, inputs: policy.Inputs, hooks: sites.Hooks
   ) -> tuple[jax.Array, policy.Record]:
     """Runs Florence-2 alone. See `Policy.encode`."""
-    view = self.see(inputs.images[0])
-    return self.read(view, inputs, knockout.blocked, blocked_tokens, taps)
+    return self.read(self.see(inputs.images[0]), inputs, hooks)
 
 
 def encoder_roles(view_tokens: int, text_roles: jax.Array) -> jax.Array:
@@ -127,42 +122,43 @@ def encoder_roles(view_tokens: int, text_roles: jax.Array) -> jax.Array:
 
 def run_blocks(
   blocks: vit.Blocks,
-  first: jax.Array,
+  embedded: jax.Array,
   roles: jax.Array,
-  blocked_roles: Any,
-  blocked_tokens: jax.Array | None,
-  taps: policy.Taps,
+  hooks: sites.Hooks,
   *,
-  actions: slice | None = None,
-  words: slice | None = None,
+  stack: str,
+  step: transformer.Position | None = None,
+  action_queries: slice | None = None,
+  prompt_queries: slice | None = None,
 ) -> tuple[jax.Array, policy.Record]:
   """Runs a transformer in which every token, padding too, sees every other.
 
   Args:
     blocks: Its layers.
-    first: The states before them, `[tokens, width]`.
+    embedded: The states before them, `[tokens, width]`.
     roles: `[tokens]`.
-    blocked_roles: One stack's array of a knockout.
-    blocked_tokens: More edges to remove, `[layers, tokens, tokens]`.
-    taps: What to record.
-    actions: The action queries, if it has any.
-    words: The prompt's slots, if their attention is recorded here.
+    hooks: With the knockout and token mask of this transformer.
+    stack: The stack of sites that its tokens are.
+    step: The denoising step, if it runs at each.
+    action_queries: Those whose attention the `attention` tap records.
+    prompt_queries: Likewise for `word_attention`.
 
   Returns:
-    The last states, and the taps.
+    The last states, and the taps and captures.
   """
-  base = jnp.ones((len(first), len(first)), bool)
-
-  def layer(x: jax.Array, parts: Any) -> tuple[jax.Array, Any]:
-    block, *blocked = parts
-    x, weights = block(x, attention.mask(base, roles, *blocked))
-    seen = tapping.attention(taps, weights, actions=actions, words=words)
-    return x, seen | tapping.states(taps, x, roles)
-
-  last, record = jax.lax.scan(
-    layer, first, (blocks, blocked_roles, blocked_tokens)
+  count = len(embedded)
+  if hooks.blocked_tokens is not None:
+    chex.assert_shape(hooks.blocked_tokens, (None, count, count))
+  sequence = transformer.Tokens(
+    roles=roles,
+    edges=jnp.ones((count, count), bool),
+    stacks={stack: transformer.EVERY_TOKEN},
+    action_queries=action_queries,
+    prompt_queries=prompt_queries,
   )
-  record = tapping.after(tapping.states(taps, first, roles), record)
-  if taps.hidden:
+  last, _, record = transformer.run(
+    blocks, embedded, sequence, hooks, step=step
+  )
+  if hooks.taps.hidden:
     record["final"] = last
   return last, record

@@ -6,7 +6,7 @@ denoising step.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flax import nnx
 import jax
@@ -16,8 +16,10 @@ import numpy as np
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import layers
+from vlatrace_jax.models import transformer
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.xvla import davit
 from vlatrace_jax.models.xvla import florence
@@ -75,11 +77,11 @@ class Network(nnx.Module):
 
   def __init__(self, config: Config, *, rngs: nnx.Rngs):
     self.config = config
-    seen, width = (config.florence.encoder.width,), config.actor.width
+    encoded, width = (config.florence.encoder.width,), config.actor.width
     given = ACTION_WIDTH + config.state_width + config.time_width
     self.florence = florence.Florence(config.florence, rngs=rngs)
-    self.encoded_in = layers.Dense(seen, (width,), rngs=rngs)
-    self.views_in = layers.Dense(seen, (width,), rngs=rngs)
+    self.encoded_in = layers.Dense(encoded, (width,), rngs=rngs)
+    self.views_in = layers.Dense(encoded, (width,), rngs=rngs)
     self.action_in = layers.Dense((given,), (width,), rngs=rngs)
     self.positions = layers.normal(rngs, (1, config.positions, width), width)
     self.soft_prompts = layers.normal(rngs, (config.soft_prompts, width), width)
@@ -88,18 +90,15 @@ class Network(nnx.Module):
     self.action_out = layers.Dense((width,), (ACTION_WIDTH,), rngs=rngs)
 
   def encode(
-    self,
-    inputs: policy.Inputs,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, inputs: policy.Inputs, hooks: sites.Hooks
   ) -> tuple[Context, policy.Record]:
-    """Runs vision and the encoder, to which `blocked_tokens` applies here."""
+    """Runs vision and the encoder, to which the token mask applies here."""
     main, *others = views = jax.vmap(self.florence.see)(inputs.images)
+    in_encoder = knockout_lib.Knockout(hooks.knockout.encoder)
     encoded, record = self.florence.read(
-      main, inputs, knockout.encoder, blocked_tokens, taps
+      main, inputs, hooks.replace(knockout=in_encoder)
     )
-    if taps.hidden:
+    if hooks.taps.hidden:
       record["views"] = views
     others += [jnp.zeros_like(main)] * (self.config.views - len(views))
     projected = [self.encoded_in(encoded), self.views_in(jnp.concat(others))]
@@ -107,12 +106,7 @@ class Network(nnx.Module):
     return Context(jnp.concat(projected), roles, inputs.state), record
 
   def decode(
-    self,
-    context: Context,
-    noise: jax.Array,
-    knockout: knockout_lib.Knockout,
-    blocked_tokens: jax.Array | None,
-    taps: policy.Taps,
+    self, context: Context, noise: jax.Array, hooks: sites.Hooks
   ) -> tuple[jax.Array, policy.Record]:
     """Predicts the clean actions again and again, with ever less noise."""
     config, horizon = self.config, len(noise)
@@ -121,7 +115,8 @@ class Network(nnx.Module):
     rates = np.float32(_LONGEST_PERIOD) ** -(np.arange(half, dtype="f4") / half)
     soft_prompts = precision.read(self.soft_prompts).astype(jnp.float32)
 
-    def step(clean: jax.Array, time: jax.Array) -> tuple[jax.Array, dict]:
+    def denoise(clean: jax.Array, step: Any) -> tuple[jax.Array, policy.Record]:
+      time, index = step
       noisy = jnp.where(_IS_GRIPPER, 0, time * noise + (1 - time) * clean)
       shared = [context.state, jnp.cos(time * rates), jnp.sin(time * rates)]
       given = jnp.concat(
@@ -130,16 +125,22 @@ class Network(nnx.Module):
       x = jnp.concat([self.action_in(given), context.tokens])
       x = jnp.concat([x + self.positions[0, : len(x)], soft_prompts])
       last, record = florence.run_blocks(
-        *(self.actor, x, roles, knockout.blocked, blocked_tokens, taps),
-        actions=slice(horizon),
+        self.actor,
+        x,
+        roles,
+        hooks,
+        stack="action",
+        step=transformer.Position(index, config.steps),
+        action_queries=slice(horizon),
       )
       clean = self.action_out(self.actor_norm(last[:horizon]))
-      return clean, record | ({"prediction": clean} if taps.hidden else {})
+      if hooks.taps.hidden:
+        record["prediction"] = clean
+      return clean, record
 
     times = np.arange(config.steps, 0, -1, dtype=np.float32) / config.steps
-    clean, record = jax.lax.scan(
-      step, jnp.zeros_like(noise), jnp.asarray(times)
-    )
+    steps = (jnp.asarray(times), jnp.arange(config.steps))
+    clean, record = jax.lax.scan(denoise, jnp.zeros_like(noise), steps)
     return jnp.where(_IS_GRIPPER, jax.nn.sigmoid(clean), clean), record
 
 

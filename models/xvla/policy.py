@@ -14,6 +14,7 @@ from scipy.spatial import transform
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import patches
 from vlatrace_jax import policy
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
 from vlatrace_jax.models import released
@@ -56,6 +57,7 @@ class Encoder(base.Policy):
       replan_steps=1,
       settings={"dtype": dtype, "tokenizer": tokenizer.digest},
       acts=False,
+      sites=sites.PREFIX,
       **described,
     )
 
@@ -130,6 +132,7 @@ class Policy(Encoder):
       denoising_steps=config.steps,
       action_values=network.ACTION_WIDTH // 2,  # One arm.
       actions_after_prefix=True,
+      sites=sites.ALL,
     )
 
   def for_suite(self, suite: str) -> "Policy":

@@ -101,6 +101,8 @@ class UserPolicy(proxy.Proxy):
       settings=_as_stored({**arguments, **described.settings}),
       suite_settings=_as_stored(described.suite_settings),
       origins=origins,
+      # A wrapper inherits the sites of one of ours, but might drop the edits.
+      sites=(),
     )
     self.verified: set[Any] = set()
     if proxy.has(inner, "spell"):  # Its name in earlier releases.

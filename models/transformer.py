@@ -1,0 +1,283 @@
+"""The one loop over a transformer's layers, where `sites.Hooks` take effect."""
+
+from collections.abc import Mapping
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import attention
+from vlatrace_jax import errors
+from vlatrace_jax import policy
+from vlatrace_jax import sites
+from vlatrace_jax import tokens as tokens_lib
+
+EVERY_TOKEN = slice(None)
+
+
+class Tokens(NamedTuple):
+  """The tokens of one pass. The queries are the last of the keys.
+
+  Attributes:
+    roles: The role of each key, `[keys]`.
+    edges: Which keys each query attends to without hooks, `[queries, keys]`.
+    stacks: Which queries each stack of sites (`prefix`, `action`) means.
+    action_queries: Indexes the queries that the `attention` tap records.
+    prompt_queries: Indexes those that the `word_attention` tap records.
+  """
+
+  roles: jax.Array
+  edges: jax.Array
+  stacks: Mapping[str, slice]
+  action_queries: Any = None
+  prompt_queries: Any = None
+
+  @property
+  def query_roles(self) -> jax.Array:
+    """The role of each query."""
+    return self.roles[-len(self.edges) :]
+
+
+class Position(NamedTuple):
+  """Where a loop over layers or denoising steps stands."""
+
+  at: Any
+  length: int
+
+
+class Pass(NamedTuple):
+  """The result of running some tokens through every layer.
+
+  Attributes:
+    states: After the last layer, `[queries, width]`.
+    cache: Each layer's keys and values, if the blocks keep them.
+    record: The taps and captures.
+  """
+
+  states: jax.Array
+  cache: Any
+  record: policy.Record
+
+
+def run(
+  blocks: Any,
+  states: jax.Array,
+  tokens: Tokens,
+  hooks: sites.Hooks,
+  *,
+  step: Position | None = None,
+  by_layer: Mapping[str, Any] | None = None,
+  **shared: Any,
+) -> Pass:
+  """Runs tokens through a stack of blocks.
+
+  Args:
+    blocks: All layers' weights, stacked. One layer is called as
+      `block(x, allowed, layer_hooks, ...)`, and returns `x` and its cache.
+    states: Before the first layer, `[queries, width]`.
+    tokens: What those tokens are.
+    hooks: What to change and record. Sites outside `tokens.stacks` belong to
+      another pass. The token mask may cover later tokens too.
+    step: The denoising step, if this pass is one of several.
+    by_layer: More arguments of a block, with a leading axis of layers.
+    **shared: More arguments of a block, the same for all layers.
+
+  Returns:
+    The pass.
+  """
+  queries, keys = tokens.edges.shape
+  depth = len(hooks.knockout.blocked)
+  blocked_tokens = hooks.blocked_tokens
+  if blocked_tokens is not None:
+    blocked_tokens = blocked_tokens[:, keys - queries : keys, :keys]
+
+  def run_layer(x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
+    block, arguments, blocked_roles, blocked_tokens, index = layer
+    positions = (Position(index, depth),)
+    layer_hooks = LayerHooks(
+      hooks, tokens, positions if step is None else (step, *positions)
+    )
+    allowed = attention.mask(
+      tokens.edges, tokens.roles, blocked_roles, blocked_tokens
+    )
+    x = layer_hooks.visit("resid_pre", x)
+    x, cache = block(x, allowed, layer_hooks, **arguments, **shared)
+    x = layer_hooks.visit("resid_post", x)
+    return x, (cache, layer_hooks.record | _state_taps(hooks.taps, x, tokens))
+
+  layers = (
+    blocks,
+    dict(by_layer or {}),
+    hooks.knockout.blocked,
+    blocked_tokens,
+    jnp.arange(depth),
+  )
+  last, (cache, record) = jax.lax.scan(run_layer, states, layers)
+  for name, first in _state_taps(hooks.taps, states, tokens).items():
+    record[name] = jnp.concat([first[None], record[name]])
+  return Pass(last, cache, record)
+
+
+class Unhooked:
+  """What a block calls at its sites. This one changes and records nothing."""
+
+  def visit(self, name: str, x: jax.Array) -> jax.Array:
+    """Returns the activation that the block goes on with."""
+    return x
+
+  def attend(
+    self, query: jax.Array, key: jax.Array, value: jax.Array, allowed: Any
+  ) -> jax.Array:
+    """Returns each head's output, `[queries, heads, head_width]`."""
+    return attention.attend(query, key, value, allowed)[0]
+
+
+@dataclasses.dataclass
+class LayerHooks(Unhooked):
+  """Edits and records the sites of one layer, while that layer is traced.
+
+  Attributes:
+    hooks: Those of the whole forward pass.
+    tokens: Those of this pass.
+    positions: This denoising step, if there is one, and this layer.
+    record: The captures and attention taps so far.
+  """
+
+  hooks: sites.Hooks
+  tokens: Tokens
+  positions: tuple[Position, ...]
+  record: policy.Record = dataclasses.field(default_factory=dict)
+
+  def visit(self, name: str, x: jax.Array) -> jax.Array:
+    """Edits an activation, and captures the result."""
+    x = self._edit(name, x)
+    self._capture(name, x)
+    return x
+
+  def attend(
+    self, query: jax.Array, key: jax.Array, value: jax.Array, allowed: Any
+  ) -> jax.Array:
+    """Attends, and visits the sites `attention` and `head_out`."""
+    mixed, weights = attention.attend(query, key, value, allowed)
+    if self._edits("attention"):
+      # An edit may restore an edge that was knocked out, but must not reach
+      # padding, or the slots of tokens that have not been generated yet.
+      possible = self.tokens.edges | attention.to_self(*weights.shape[1:])
+      weights = jnp.where(possible, self._edit("attention", weights), 0)
+      mixed = attention.mix_values(weights, value)
+    self._capture("attention", weights)
+    self.record |= _attention_taps(self.hooks.taps, weights, self.tokens)
+    return self.visit("head_out", mixed)
+
+  def _edits(self, name: str) -> list[tuple[sites.Edit, slice]]:
+    """Returns the edits of a name in this pass, each with its queries."""
+    return [
+      (edit, queries)
+      for stack, queries in self.tokens.stacks.items()
+      for edit in self.hooks.edits
+      if edit.site == f"{stack}.{name}"
+    ]
+
+  def _edit(self, name: str, x: jax.Array) -> jax.Array:
+    for edit, queries in self._edits(name):
+      index = _index_tokens(name, queries)
+      old = x[index]
+      keep, value, where = (
+        self._select(edit, field, old.shape)
+        for field in ("keep", "value", "where")
+      )
+      if edit.roles is not None:
+        by_token = self._tokens_with_roles(edit)[queries]
+        token_axis = len(index) - 1
+        others = [axis for axis in range(old.ndim) if axis != token_axis]
+        where = jnp.logical_and(where, jnp.expand_dims(by_token, others))
+      changed = keep * _apply_function(edit, old) + value
+      new = jnp.where(where, changed.astype(old.dtype), old)
+      x = new if queries == EVERY_TOKEN else x.at[index].set(new)
+    return x
+
+  def _capture(self, name: str, x: jax.Array) -> None:
+    for stack, queries in self.tokens.stacks.items():
+      if (site := f"{stack}.{name}") in self.hooks.capture:
+        self.record[site] = x[_index_tokens(name, queries)]
+
+  def _tokens_with_roles(self, edit: sites.Edit) -> jax.Array:
+    """Returns whether each query has one of an edit's roles."""
+    roles = jnp.asarray(edit.roles)
+    if roles.shape != (len(tokens_lib.Role),) or roles.dtype != bool:
+      raise errors.UserError(
+        f"The `roles` of an edit of {edit.site} must be a boolean for each of "
+        f"the {len(tokens_lib.Role)} members of `tokens.Role`."
+      )
+    return roles[self.tokens.query_roles]
+
+  def _select(
+    self, edit: sites.Edit, field: str, shape: tuple[int, ...]
+  ) -> jax.Array:
+    """Returns this step's and layer's part of one of an edit's arrays."""
+    array = jnp.asarray(getattr(edit, field))
+    whole = (*(position.length for position in self.positions), *shape)
+    sizes = (1,) * (len(whole) - array.ndim) + array.shape
+    if len(sizes) != len(whole) or any(
+      size not in (1, full) for size, full in zip(sizes, whole, strict=True)
+    ):
+      raise errors.UserError(
+        f"The `{field}` of an edit of {edit.site} has shape {array.shape}. It "
+        f"must broadcast to that site's shape, {whole}."
+      )
+    array = array.reshape(sizes)
+    for position in self.positions:
+      array = array[0 if len(array) == 1 else position.at]
+    return array
+
+
+def _index_tokens(name: str, queries: slice) -> tuple[slice, ...]:
+  """Indexes tokens of one layer's activation. Attention has heads first."""
+  return (slice(None), queries) if name == "attention" else (queries,)
+
+
+def _apply_function(edit: sites.Edit, x: jax.Array) -> jax.Array:
+  if edit.function is None:
+    return x
+  result = edit.function(x)
+  if getattr(result, "shape", None) != x.shape:
+    returned = getattr(result, "shape", type(result).__name__)
+    raise errors.UserError(
+      f"The function that edits {edit.site} returns {returned}. Return an "
+      f"array of the shape that it is given, {x.shape}."
+    )
+  return result
+
+
+def _state_taps(
+  taps: sites.Taps, x: jax.Array, tokens: Tokens
+) -> policy.Record:
+  """Returns the taps of the states between two layers, `[queries, width]`."""
+  record = {"hidden": x} if taps.hidden else {}
+  if taps.pooled:
+    members = jnp.stack(
+      [
+        jnp.isin(tokens.query_roles, np.array([*roles]))
+        for roles in taps.pooled
+      ]
+    )
+    sums = jnp.matmul(members.astype(x.dtype), x, precision="highest")
+    record["pooled"] = sums / members.sum(axis=1, keepdims=True)
+  return record
+
+
+def _attention_taps(
+  taps: sites.Taps, weights: jax.Array, tokens: Tokens
+) -> policy.Record:
+  """Returns the taps of one layer's weights, `[heads, queries, keys]`."""
+  heads = np.array(taps.heads) if taps.heads else slice(None)
+  return {
+    name: weights[:, queries][heads].mean(axis=0)
+    for name, wanted, queries in [
+      ("attention", taps.attention, tokens.action_queries),
+      ("word_attention", taps.word_attention, tokens.prompt_queries),
+    ]
+    if wanted and queries is not None
+  }
