@@ -26,11 +26,14 @@ def listed(
   values: flags.FlagValues, suites: Sequence[env.Suite]
 ) -> tuple[list[str], list[int]]:
   """Returns a label for each edit of the chosen tasks, and those tasks."""
+  from vlatrace_jax.interventions import edit_lists
   from vlatrace_jax.interventions import editing
-  from vlatrace_jax.runs import planning
 
   wanted = common_flags.tasks(values)
-  rows, names = planning.read_edits(values.edits), [it.name for it in suites]
+  rows, names = (
+    edit_lists.read_or_built_in(values.edits),
+    [it.name for it in suites],
+  )
   for row in rows if values.edits else ():
     if row.suite not in ("", *names):
       logging.getLogger("vlatrace_jax").warning(
@@ -50,12 +53,14 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _main(values: flags.FlagValues) -> int:
-  from vlatrace_jax.runs import planning
+  from vlatrace_jax.interventions import edit_lists
 
   names = values.suite
   if not names and values.edits:
     names = list(
-      dict.fromkeys(it.suite for it in planning.read_edits(values.edits))
+      dict.fromkeys(
+        it.suite for it in edit_lists.read_or_built_in(values.edits)
+      )
     )
   if not names or not all(names):
     names = sweeping.suite_names(values, ["tabletop_goal"], ["libero_10"])

@@ -94,7 +94,7 @@ def _time(
 
     def play(count: int, limit: int) -> int:
       episodes = [plan.episode(key)] * count
-      rounds = rollout.play(
+      rounds = rollout.run(
         actor, part.suite, world, episodes, seed=0, max_steps=limit
       )
       return sum(ending.steps for endings, _ in rounds for ending in endings)

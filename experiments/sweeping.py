@@ -150,14 +150,15 @@ def load(
 
   from vlatrace_jax import policy as policy_lib
   from vlatrace_jax import sweep
-  from vlatrace_jax.interventions import conditions as conditions_lib
+  from vlatrace_jax.interventions import edit_lists
+  from vlatrace_jax.interventions import labels as labels_lib
   from vlatrace_jax.runs import plan
   from vlatrace_jax.runs import planning
   from vlatrace_jax.storage import shards
   from vlatrace_jax.system import compilation
 
   given = values.flag_values_dict()
-  conditions_lib.check(
+  labels_lib.check(
     conditions, *(given.get(it) or ["all"] for it in ("windows", "heads"))
   )
   sweep.check_counts(
@@ -168,7 +169,7 @@ def load(
   )
   shards.Shard.parse(given.get("shard"))
   if given.get("edits"):
-    planning.read_edits(values.edits)
+    edit_lists.read_or_built_in(values.edits)
   suites = common_flags.load_suites(values, names)
   for suite in suites:
     suite.choose_physics(values.physics)

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from tests import torch_files
+from vlatrace_jax import observations
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models import decoder
@@ -83,10 +84,19 @@ WRITERS = {
 
 def query(policy, label="baseline", text="open the drawer", seed=0):
   described, rng = policy.description, np.random.RandomState(seed)
+  images = rng.randint(0, 256, (len(described.cameras), 32, 32, 3), np.uint8)
+  return query_of(policy, label, text, images, np.linspace(0, 1, 8))
+
+
+def query_of(policy, label, text, images, state, seed=(0, "", 0, 0, 0)):
+  described = policy.description
   return acting.Query(
-    text,
-    rng.randint(0, 256, (len(described.cameras), 32, 32, 3), np.uint8),
-    np.linspace(0, 1, 8),
-    conditions.parse(label, described.stack).knockout,
-    acting.noise_seed(0, "", 0, 0, 0),
+    observations.Frame.from_stacked(text, described.cameras, images, state),
+    conditions.parse(label, described.stack),
+    acting.noise_seed(*seed),
   )
+
+
+def prepare(policy, frame):
+  images = frame.stacked(policy.description.cameras)
+  return policy.prepare(frame.instruction, images, frame.state)

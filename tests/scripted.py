@@ -11,16 +11,16 @@ def on_the_tabletop(monkeypatch, aim):
   """`aim` maps an episode to the predicates that the expert pursues."""
 
   def plan(actor, group, seen):
-    world = group[0].owner.world
+    world = group[0].owner.environment
     chosen = np.zeros((world.slots, 2, 2), int)
     for slot in group:
       chosen[slot.index] = goals.encode(aim(slot.episode))
     chunks = expert.act(world.state.frame, chosen)[:, None]
-    if not group[0].owner.direct:
+    if not group[0].owner.on_device:
       chunks = chunks[[slot.index for slot in group]]
     return lambda: chunks
 
-  monkeypatch.setattr(pipeline, "_plan", plan)
+  monkeypatch.setattr(pipeline, "_start_policy", plan)
 
 
 def in_libero(monkeypatch, thing, container):
@@ -52,8 +52,8 @@ def in_libero(monkeypatch, thing, container):
   def plan(actor, group, seen):
     for slot in group:
       if not slot.steps:
-        scripts[slot] = script(slot.owner.world, slot.index)
+        scripts[slot] = script(slot.owner.environment, slot.index)
     chunks = [np.array([next(scripts[slot])]) for slot in group]
     return lambda: chunks
 
-  monkeypatch.setattr(pipeline, "_plan", plan)
+  monkeypatch.setattr(pipeline, "_start_policy", plan)

@@ -243,11 +243,13 @@ def test_every_pair_is_served_as_in_process(policies, family, suite, tmp_path):
     client = clients.VlaEval(it)
     (reply,) = client.play(TASKS[suite], seen, 1, completed_subtasks=0)
   start = adapter.identify(fields(**TASKS[suite]))
-  query = families.query(adapter.policy, "gen_no_text")._replace(
-    instruction=start.instruction or "open the drawer",
+  query = families.query_of(
+    adapter.policy,
+    "gen_no_text",
+    text=start.instruction or "open the drawer",
     images=np.stack([*seen["images"].values()]),
     state=adapter.state(fields(**seen), None),
-    noise_seed=acting.noise_seed(0, suite, 0, start.draw, 0),
+    seed=(0, suite, 0, start.draw, 0),
   )
   (chunk,) = acting.Actor(adapter.policy).act([query])
   expected = adapter.command(chunk[0], 0)

@@ -6,6 +6,7 @@ import pytest
 from vlatrace_jax import errors
 from vlatrace_jax import knockout
 from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.tokens import Role
 
 IMAGE = {Role.MAIN_IMAGE, Role.WRIST_IMAGE}
@@ -121,14 +122,14 @@ def test_equal_masks_share_a_digest():
 
 
 def test_curve_points():
-  assert conditions.curve_point("prefill") is None
-  assert conditions.curve_point("prefill@allh2") is None
-  assert conditions.curve_point("prefill+gen_no_text@3w7") == (
+  assert labels_lib.curve_point("prefill") is None
+  assert labels_lib.curve_point("prefill@allh2") is None
+  assert labels_lib.curve_point("prefill+gen_no_text@3w7") == (
     "prefill+gen_no_text",
     3,
     7,
   )
-  assert conditions.curve_point("prefill@3h2") == ("prefill@allh2", 3, 1)
+  assert labels_lib.curve_point("prefill@3h2") == ("prefill@allh2", 3, 1)
 
 
 @pytest.mark.parametrize(

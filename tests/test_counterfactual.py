@@ -19,6 +19,7 @@ from vlatrace_jax.envs.tabletop import contact
 from vlatrace_jax.envs.tabletop import expert
 from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models.openvla import pictures
 from vlatrace_jax.probes import counterfactuals
@@ -113,25 +114,30 @@ def pair(request, tmp_path_factory):
 
 def test_guidance_runs_from_the_policy_without_language_to_the_plain_one(pair):
   policy, guide = pair
-  actor, plain = acting.Actor(policy, 1, guide=guide), families.query(policy)
-  free = plain._replace(instruction=None)
+  actor = acting.Actor(policy, 1, second_policy=guide)
+  plain, free = families.query(policy), families.query(policy, "vision_only")
+  resources = base.Resources(policies={"": policy}, second_policy=guide)
+  labels = [f"guidance{va}={weight}" for va in ("", "_va") for weight in "102"]
   guided = [
-    plain._replace(guidance=conditions.Guidance(weight, second))
-    for second in (False, True)
-    for weight in (1.0, 0.0, 2.0)
+    plain.replace(condition=condition)
+    for condition in conditions.expand(
+      labels, policy.description.stack, resources=resources
+    )
   ]
   usual, deaf, one, zero, two, *with_guide = actor.act([plain, free, *guided])
   np.testing.assert_array_equal(one, usual)
   np.testing.assert_array_equal(zero, deaf)
   np.testing.assert_array_equal(with_guide[0], usual)
-  np.testing.assert_array_equal(with_guide[1], actor._guide.act([free])[0])
+  np.testing.assert_array_equal(
+    with_guide[1], actor._second_actor.act([free])[0]
+  )
   assert (usual != deaf).any()
   if policy.description.family != "openvla":  # Which mixes logits instead.
     np.testing.assert_allclose(two[:, :3], (2 * usual - deaf)[:, :3], atol=1e-4)
 
   blind = families.query(policy, "language_only")
-  other_pictures = blind._replace(images=255 - blind.images)
-  other_words = blind._replace(instruction="turn on the stove")
+  other_pictures = families.query(policy, "language_only", seed=1)
+  other_words = families.query(policy, "language_only", "turn on the stove")
   first, same, other = actor.act([blind, other_pictures, other_words])
   np.testing.assert_array_equal(first, same)
   assert (first != other).any()
@@ -166,9 +172,6 @@ def test_oft_follows_libero_cfs_recipe(tmp_path, monkeypatch):
   chosen = pattern.for_suite("libero_cf_spatial_focused")
   monkeypatch.setattr(pictures, "through_jpeg", None)
   monkeypatch.setattr(pictures, "resize", None)
-  assert chosen.prepare(*families.query(chosen)[:3]).images.shape == (
-    2,
-    8,
-    8,
-    3,
-  )
+  assert families.prepare(
+    chosen, families.query(chosen).frame
+  ).images.shape == (2, 8, 8, 3)

@@ -156,7 +156,7 @@ def measure(checkpoint, file):
       families.query(policy, f"gen_no_text@{i}", seed=i) for i in range(3)
     ]
     found[f"actions{shards}"] = actor.act(queries)
-    rows = {0: actor._row(queries[0])}
+    rows = {0: actor.row(queries[0])}
     _, batch = next(batching.batches(rows, 1, count // shards))
     text = actor.program.lower(actor.weights, *batch).compile().as_text()
     assert bool(re.search(COLLECTIVE, text)) == (shards > 1)

@@ -117,7 +117,9 @@ def test_an_episode_is_scored_against_both_goals(tmp_path, monkeypatch, obeys):
   suite = envs.load("tabletop_goal")
   scripted.on_the_tabletop(
     monkeypatch,
-    lambda it: (it.brief if obeys and it.brief else suite.brief(it.task)).asked,
+    lambda it: (
+      ((obeys and it.edited_task(suite)) or suite.brief(it.task)).asked
+    ),
   )
   (tmp_path / "edits.csv").write_text(
     CLEAN + "ghost,0,,,red cube,teapot\nonto,0,move,,cube_1,,,0.2"

@@ -16,10 +16,10 @@ from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import localization
 from vlatrace_jax import models
+from vlatrace_jax import observations
 from vlatrace_jax import patches
 from vlatrace_jax import sweep
 from vlatrace_jax import tokens
-from vlatrace_jax.interventions import masking
 from vlatrace_jax.probes.attention import views as attention_views
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
@@ -135,14 +135,16 @@ def test_recording_leaves_actions_as_they_are(family, policy, tmp_path):
     policy = models.load(families.WRITERS[family](tmp_path / "step"))
   actor, heard = acting.Actor(policy, 1), []
   query = families.query(policy, "gen_no_text")
-  listened = query._replace(listener=lambda *given: heard.append(given))
+  listened = query.replace(listener=lambda *given: heard.append(given))
   plain, recorded = actor.act([query, listened])
   np.testing.assert_array_equal(recorded, plain)
   ((inputs, attention),) = heard
   np.testing.assert_allclose(attention.sum(axis=1), 1, atol=1e-5)
 
   recorder = recording.Recorder(actor, [0, 1], INSTANCES, [["first"], []])
-  recorder.listen(0, np.zeros(query.images.shape[:3], np.uint8), *heard[0])
+  recorder.listen(
+    0, np.zeros((len(query.frame.images), 32, 32), np.uint8), *heard[0]
+  )
   recorder.observe(0, query)
   view = recorder.view()
   spoken = view["words"][view["word_roles"] == tokens.Role.INSTRUCTION]
@@ -158,7 +160,7 @@ def test_sums_are_those_of_each_phases_own_objects():
   recorder = recording.Recorder(
     actor, [1, 4], INSTANCES, [["first"], ["second"]]
   )
-  inputs = actor.inputs(acting.Query("lift", None, None, None, None))
+  inputs = actor.inputs(observations.Frame("lift", images={}))
   scores = {"phase 1": [], "phase 2": [], "full": []}
   for step in range(0, 20, 2):  # More than one block of replans.
     masks = rng.integers(0, 4, (2, 8, 8), np.uint8).repeat(8, 1).repeat(8, 2)
@@ -228,11 +230,13 @@ def test_arm_gripper_objects_and_background_partition_the_image(name):
   with contextlib.closing(suite.open([0], physics="mujoco", slots=1)) as world:
     world.reset(0, 0, 0)
     (masks,) = world.observe([0], ["main", "wrist"], masks=True).masks
+  regions = {
+    "objects": list(suite.scenery(0).things),
+    **env.INSTANCES_OF_REGION,
+  }
   parts = {
-    region: masking.members(region, world.instances, suite.scenery(0).things)[
-      masks
-    ]
-    for region in masking.REGIONS
+    region: np.isin(world.instances, names)[masks]
+    for region, names in regions.items()
   }
   assert (parts.pop("robot") == parts["arm"] | parts["gripper"]).all()
   assert (sum(parts.values()) == 1).all()

@@ -15,6 +15,7 @@ from vlatrace_jax import cka
 from vlatrace_jax import envs
 from vlatrace_jax import knockout
 from vlatrace_jax import models
+from vlatrace_jax import sites
 from vlatrace_jax.envs.tabletop import mjx_engine
 from vlatrace_jax.envs.tabletop import physics
 from vlatrace_jax.envs.tabletop import world as world_lib
@@ -81,7 +82,7 @@ def test_a_policy_lowers_and_holds_no_mask_for_all_layers(
     policy.description, noise_shape=noise
   )
   actor = acting.Actor(policy)
-  inputs, _, moment = actor._row(families.query(policy))
+  inputs, _, seed, _ = actor.row(families.query(policy))
   pictures = (len(inputs.images), 224, 224, inputs.images.shape[-1])
   inputs = inputs._replace(images=Shape(pictures, inputs.images.dtype))
   encoder = None
@@ -91,7 +92,7 @@ def test_a_policy_lowers_and_holds_no_mask_for_all_layers(
   stack = knockout.Stack(
     blocks.depth, blocks.heads, frozenset(), encoder=encoder
   )
-  batch = rows((inputs, knockout.none(stack), moment), ROWS)
+  batch = rows((inputs, sites.none(stack), seed, None), ROWS)
   leaves, structure = jax.tree.flatten(
     (named_weights.fill(skeleton, weights), *batch)
   )

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -12,8 +11,11 @@ from vlatrace_jax import env
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
+from vlatrace_jax import observations
 from vlatrace_jax import sweep
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.interventions import masking
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import store
@@ -42,12 +44,21 @@ def test_the_fills_follow_the_authors_rules(fill, shape):
     rng.random((5, *shape)) < np.array([0, 1, 0.3, 1e-3, 0])[:, None, None]
   )
   masks[4, 3:20, -9:] = True
-  chosen = masking.cover(f"target_{fill}", ["background", "it"], ["it"])
   expected = [by_the_rules(fill, *it) for it in zip(images, masks, strict=True)]
-  masks = masks.astype(np.uint8)
-  np.testing.assert_array_equal(masking.apply(images, masks, chosen), expected)
-  batch = jax.tree.map(lambda it: it[None], (images, masks, chosen))
-  np.testing.assert_array_equal(masking.apply_to_all(*batch)[0], expected)
+  scene = base.Scene(
+    instances=("background", "it"),
+    targets=("it",),
+    masks=masks.astype(np.uint8),
+  )
+  frame = observations.Frame.from_stacked("", "abcde", images)
+  shown = masking.VisualMask("target", fill).on_frame(frame, scene)
+  np.testing.assert_array_equal(shown.stacked("abcde"), expected)
+
+
+def test_a_mask_that_would_hide_nothing_is_refused():
+  scene = base.Scene(instances=("background", "it"), targets=("it",))
+  with pytest.raises(errors.UserError, match="would hide nothing"):
+    masking.VisualMask("gripper", "black").on_device(scene)
 
 
 def test_the_paper_has_fourteen_settings():
@@ -63,10 +74,10 @@ def test_probes_compose_with_knockouts_and_with_sweeps(policy):
     f"gen_no_image+arm_mosaic+guidance=1.50@{layer}w1" for layer in range(3)
   ]
   same = conditions.parse("guidance=1.5+arm_mosaic+gen_no_image@2w1", stack)
-  digests = [it.digest({}) for it in found]
-  assert len(set(digests)) == 5 and same.digest({}) == digests[-1]
+  digests = [it.digest for it in found]
+  assert len(set(digests)) == 5 and same.digest == digests[-1]
   plain = conditions.parse("gen_no_image@2w1", stack)
-  assert same.knockout.digest() == plain.digest({}) != same.digest({})
+  assert same.knockout.digest() == plain.digest != same.digest
 
 
 @pytest.mark.parametrize(
@@ -84,7 +95,7 @@ def test_probes_compose_with_knockouts_and_with_sweeps(policy):
 )
 def test_bad_labels(label, message):
   with pytest.raises(errors.UserError, match=message):
-    conditions.check([label])
+    labels_lib.check([label])
 
 
 def test_hiding_the_target_lowers_success_on_the_device_and_the_host(tmp_path):
@@ -113,9 +124,7 @@ def test_hiding_the_target_lowers_success_on_the_device_and_the_host(tmp_path):
   masks = np.concatenate(
     world.observe([0], ["main", "wrist"], masks=True).masks[0]
   )
-  target = masking.members("target", world.instances, ["cube_1", "plate"])[
-    masks
-  ]
+  target = np.isin(world.instances, ["cube_1", "plate"])[masks]
   assert target[:64].any() and target[64:].any()
   assert seen[0][target].mean() < 10 and seen[0][~target].mean() > 80
 

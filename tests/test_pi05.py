@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import sentencepiece
 
+from tests import families
 from tests import toy
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
-from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.tokens import Role
 
@@ -24,10 +24,9 @@ def pictures(seed=0):
 def query(
   policy, label="baseline", *, images=None, text="open the drawer", trial=0
 ):
-  removed = conditions.parse(label, policy.description.stack).knockout
   images = pictures() if images is None else images
-  return acting.Query(
-    text, images, STATE, removed, acting.noise_seed(0, "s", 0, trial, 0)
+  return families.query_of(
+    policy, label, text, images, STATE, (0, "s", 0, trial, 0)
   )
 
 
@@ -43,9 +42,11 @@ def act(policy, *arguments, **options):
 def forward(policy, inputs, label="baseline", **options):
   asked = query(policy, label)
   noise = acting.noise(asked.noise_seed, policy.description.noise_shape)
-  context, _ = policy.encode(policy.weights, inputs, asked.knockout, **options)
+  context, _ = policy.encode(
+    policy.weights, inputs, asked.condition.knockout, **options
+  )
   return policy.decode(
-    policy.weights, context, noise, asked.knockout, **options
+    policy.weights, context, noise, asked.condition.knockout, **options
   )
 
 
@@ -133,7 +134,8 @@ def test_bfloat16_is_close_and_really_half_the_size(checkpoint, policy):
 def test_the_state_is_read_only_where_the_recipe_says(checkpoint, policy):
   def change(model):
     asked = query(model)
-    first, second = actor(model).act([asked, asked._replace(state=STATE + 0.5)])
+    moved = asked.replace(frame=asked.frame.replace(state=STATE + 0.5))
+    first, second = actor(model).act([asked, moved])
     return second - first
 
   assert not change(policy).any()

@@ -68,7 +68,7 @@ def play(actor, sizes, slots, *, in_parts=True, can_overlap=True):
 
   trials = iter(range(sum(sizes)))
   scenes = [
-    rollout.Scene(
+    rollout.SceneEpisodes(
       suite,
       opened,
       lambda _, size=size: [
@@ -78,7 +78,7 @@ def play(actor, sizes, slots, *, in_parts=True, can_overlap=True):
     )
     for size in sizes
   ]
-  rounds = rollout.play_scenes(actor, scenes, seed=0)
+  rounds = rollout.run_scenes(actor, scenes, seed=0)
   ended = [
     (it.episode.trial, it.outcome, it.steps, *it.hand)
     for endings, _ in rounds

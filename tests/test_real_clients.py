@@ -28,7 +28,6 @@ from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero.original import launcher
-from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server
@@ -209,14 +208,15 @@ def test_openpis_client_plays_the_original_libero(
     arguments.append(tmp_path / "asked.npz")
     assert start(python, arguments, [home, packages], **variables).wait() == 0
   asked, actor = dict(np.load(tmp_path / "asked.npz")), acting.Actor(policy)
-  knockout = conditions.parse(label, actor.description.stack).knockout
 
   def act(images, state, replan):
     # The client has resized them to the released model's size already.
     side = (224, 224), Image.Resampling.BILINEAR
     images = np.stack([Image.fromarray(it).resize(*side) for it in images])
-    moment = acting.noise_seed(0, "libero", 0, 0, replan)
-    return actor.act([acting.Query(text, images, state, knockout, moment)])[0]
+    seed = (0, "libero", 0, 0, replan)
+    return actor.act(
+      [families.query_of(policy, label, text, images, state, seed)]
+    )[0]
 
   assert len(asked["chunk"]) == 2 * 44
   for replan, (raw, state, chunk) in enumerate(

@@ -44,14 +44,12 @@ def family(request, policy, tmp_path_factory):
 def test_changes_are_those_of_unshared_knockouts(family):
   policy, screener, knockouts = family
   actor, query = acting.Actor(policy, 1), families.query(policy)
-  inputs, described = actor.inputs(query), policy.description
-  usual, *others = (
-    actor.program(
-      policy.weights,
-      *jax.tree.map(lambda x: x[None], (inputs, it, query.noise_seed)),
-    )[0, : described.replan_steps, : described.action_values]
-    for it in [query.knockout, *knockouts]
-  )
+  inputs, described = actor.inputs(query.frame), policy.description
+  queries = [query, *(families.query(policy, label) for label in LABELS)]
+  chunks = actor.normalized_actions(queries)
+  usual, *others = chunks[
+    :, : described.replan_steps, : described.action_values
+  ]
   expected = [np.sqrt(np.mean((it - usual) ** 2)) for it in others]
   found = screener.changes(inputs, query.noise_seed, knockouts)
   np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)
@@ -64,7 +62,7 @@ def test_changes_are_those_of_unshared_knockouts(family):
 def test_slopes_are_those_of_a_slightly_soft_mask(family):
   policy, screener, knockouts = family
   query = families.query(policy)
-  inputs = policy.prepare(*query[:3])
+  inputs = families.prepare(policy, query.frame)
   found = screener.slopes(inputs, query.noise_seed, knockouts)
   assert (found > 0).all()
   if policy.description.family != "openvla":  # Whose actions move in jumps.
@@ -103,7 +101,7 @@ def test_it_finds_the_planted_layer_and_hands_it_to_a_sweep(
   summary = sweep.read("runs/knockout").summary
   assert summary["condition"].tolist() == ["baseline", "gen_no_image@3w1"]
 
-  monkeypatch.setattr(rollout, "play", None)  # Observations are recorded once.
+  monkeypatch.setattr(rollout, "run", None)  # Observations are recorded once.
   given = {"output_dir": "runs/screen", "trials": 1, "tasks": [0, 1]}
   opened = (
     models.load(FIXTURES / "training_v1/c2"),
@@ -121,7 +119,7 @@ def test_it_finds_the_planted_layer_and_hands_it_to_a_sweep(
 def test_a_version_1_screen_opens_whole(tmp_path, monkeypatch):
   folder = shutil.copytree(FIXTURES / "screen_v1", tmp_path / "screen")
   stored = (folder / "ranking.csv").read_text()
-  monkeypatch.setattr(rollout, "play", None)
+  monkeypatch.setattr(rollout, "run", None)
   monkeypatch.setattr(measuring.Screener, "changes", None)
   ranking = screen.run(
     *(models.load(), envs.load("tabletop_goal")),

@@ -18,12 +18,12 @@ import pytest
 import websockets
 
 from tests import clients
+from tests import families
 from tests import own
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments.benchmarks import serving
-from vlatrace_jax.interventions import conditions
 from vlatrace_jax.report import page
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.serving import adapters
@@ -46,22 +46,16 @@ def _trace_once(monkeypatch, policy, actor):
   """Lets every server of the usual policy share one traced program."""
   new = acting.Actor
 
-  def shared(given, size, *, watch):
-    return actor if given is policy else new(given, size, watch=watch)
+  def shared(given, size, **options):
+    return actor if given is policy else new(given, size, **options)
 
   monkeypatch.setattr(acting, "Actor", shared)
 
 
 def in_process(actor, images, label="baseline", moment=(0, "libero", 0, 0, 0)):
-  knockout = conditions.parse(label, actor.description.stack).knockout
-  query = (
-    "open the drawer",
-    images,
-    STATE,
-    knockout,
-    acting.noise_seed(*moment),
-  )
-  return actor.act([acting.Query(*query)])[0]
+  text = "open the drawer"
+  query = families.query_of(actor.policy, label, text, images, STATE, moment)
+  return actor.act([query])[0]
 
 
 def request(seed=0, **more):

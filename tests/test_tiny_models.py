@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from tests import cases
+from tests import families
 from vlatrace_jax import envs
 from vlatrace_jax import errors
-from vlatrace_jax import knockout
 from vlatrace_jax import models
+from vlatrace_jax import observations
 from vlatrace_jax import stats
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.tabletop import blocks
@@ -77,19 +78,23 @@ def test_on_the_device_it_acts_as_on_the_host(name):
     world.reset(slot, task, 0)
   seen = world.observe(slots, cameras)
   queries = [
-    acting.Query(
+    families.query_of(
+      policy,
+      f"gen_no_text@{row}",
       # The last is of another length.
-      suite.tasks[row].instruction * (1 + 2 * (row == 2)),
-      *(seen.images[row], seen.state[row]),
-      knockout.named("gen_no_text", policy.description.stack, layers=[row]),
-      acting.noise_seed(0, "", row, 0, 0),
+      text=suite.tasks[row].instruction * (1 + 2 * (row == 2)),
+      images=seen.images[row],
+      state=seen.state[row],
+      seed=(0, "", row, 0, 0),
     )
     for row in range(3)
   ]
+  on_device = {
+    slot: query.replace(frame=query.frame.replace(images={}))
+    for slot, query in zip(slots, queries, strict=True)
+  }
   direct = np.asarray(
-    actor.start_directly(
-      world.look(slots, cameras), dict(zip(slots, queries, strict=True))
-    )()
+    actor.start_on_device(on_device, world.look(slots, cameras))()
   )
   np.testing.assert_allclose(direct[slots], actor.act(queries), atol=1e-5)
   assert not np.delete(direct, slots, axis=0).any()
@@ -99,17 +104,14 @@ def test_a_replan_interval_on_mjx_needs_nothing_from_the_device(pi05):
   """Traced arrays have no values, so any transfer to the host would raise."""
   actor, suite = acting.Actor(pi05), envs.load("tabletop_goal")
   world = suite.open([0], physics="mjx", slots=52)
-  baseline = knockout.none(pi05.description.stack)
-  query = acting.Query(
-    "lift", None, None, baseline, acting.noise_seed(0, "", 0, 0, 0)
-  )
+  query = families.query(pi05).replace(frame=observations.Frame("lift", {}))
   _ = pi05.weights
 
   def interval(state):
     world._state = state
     world.reset(3, 0, 0)
     images = world.look(range(52), pi05.description.cameras)
-    chunks = actor.start_directly(images, dict.fromkeys(range(52), query))()
+    chunks = actor.start_on_device(dict.fromkeys(range(52), query), images)()
     return world.start_steps(chunks, np.full(52, 4))
 
   assert jax.eval_shape(interval, world.state).success.shape == (52,)
@@ -122,7 +124,7 @@ def test_stepping_on_the_host_queues_nothing_behind_the_next_policy_call(
   execute, stepped = pipeline._Pipeline._execute, []
 
   def guarded(self, group, wait):
-    stepped.append(group[0].owner.direct)
+    stepped.append(group[0].owner.on_device)
     with jax.transfer_guard_host_to_device("disallow"):
       return execute(self, group, wait)
 

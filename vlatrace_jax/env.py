@@ -1,6 +1,6 @@
 """What a sweep needs from a simulated world."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -9,6 +9,14 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import task as task_lib
+
+# The names in `Env.instances` that make up each region of an image.
+INSTANCES_OF_REGION = {
+  "gripper": ("gripper",),
+  "arm": ("arm", "mount"),
+  "robot": ("arm", "mount", "gripper"),
+  "background": ("background",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +144,59 @@ class ProbedEnv(Env, Protocol):
 
   def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
+
+
+class PipelinedEnv(Env, Protocol):
+  """An environment that lets rendering, physics and the policy overlap.
+
+  It may have either member without the other.
+  """
+
+  @property
+  def steps_in_parts(self) -> bool:
+    """Whether a slot that takes no step costs next to nothing.
+
+    An environment that has this, true or false, may be open beside another.
+    """
+
+  def observe_later(
+    self,
+    slots: Sequence[int],
+    cameras: Sequence[str],
+    *,
+    masks: bool = False,
+  ) -> Callable[[], Observation]:
+    """Starts `observe`, and returns a function that waits for it."""
+
+
+class Capabilities(NamedTuple):
+  """Which of the optional members an open environment has.
+
+  Attributes:
+    draws_on_device: Whether it is a `DeviceEnv`.
+    gives_verdicts: Whether it has `ProbedEnv.verdict`.
+    observes_later: Whether it has `PipelinedEnv.observe_later`.
+    steps_in_parts: See `PipelinedEnv`.
+    can_overlap: Whether it may be open beside another environment.
+  """
+
+  draws_on_device: bool
+  gives_verdicts: bool
+  observes_later: bool
+  steps_in_parts: bool
+  can_overlap: bool
+
+
+def capabilities(environment: Env) -> Capabilities:
+  """Looks at an environment's members. Call it once, when that is opened."""
+  steps_in_parts = getattr(environment, "steps_in_parts", None)
+  return Capabilities(
+    draws_on_device=isinstance(environment, DeviceEnv),
+    gives_verdicts=callable(getattr(environment, "verdict", None)),
+    observes_later=hasattr(environment, "observe_later"),
+    steps_in_parts=bool(steps_in_parts),
+    can_overlap=steps_in_parts is not None,
+  )
 
 
 class Suite(Protocol):

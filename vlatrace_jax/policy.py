@@ -252,9 +252,12 @@ class TokenPolicy(Protocol):
     """Decodes the branches with and without language on shared tokens."""
 
 
-def guide(instructed: Any, free: Any, strength: Any) -> Any:
-  """Returns u + ω(c − u) (Fang et al., 2026), in a form exact at 0 and 1."""
-  return strength * instructed + (1 - strength) * free
+def mix(first: Any, second: Any, weight: Any) -> Any:
+  """Returns second + weight * (first − second), in a form exact at 0 and 1."""
+  return weight * first + (1 - weight) * second
+
+
+guide = mix  # Its name in earlier releases.
 
 
 class Encoder(Policy, Protocol):
@@ -297,6 +300,29 @@ class ReadsLastAction(Protocol):
 
   def state_after(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
     """Returns its state, given the measured one and the last action run."""
+
+
+class Capabilities(NamedTuple):
+  """Which of the optional protocols a policy implements.
+
+  Attributes:
+    drops_prompt: Whether it is a `PromptDropper`.
+    is_autoregressive: Whether it is a `TokenPolicy`.
+    reads_last_action: Whether it is a `ReadsLastAction`.
+  """
+
+  drops_prompt: bool
+  is_autoregressive: bool
+  reads_last_action: bool
+
+
+def capabilities(policy: Any) -> Capabilities:
+  """Looks at a policy's members. Call it once, before a run."""
+  return Capabilities(
+    drops_prompt=isinstance(policy, PromptDropper),
+    is_autoregressive=isinstance(policy, TokenPolicy),
+    reads_last_action=isinstance(policy, ReadsLastAction),
+  )
 
 
 def fed_state(policy: Any, state: Any, last_action: np.ndarray | None) -> Any:

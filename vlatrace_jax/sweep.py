@@ -12,6 +12,7 @@ from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax.interventions import labels as interventions_labels
 from vlatrace_jax.probes import folders
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runs import job as job_lib
@@ -37,7 +38,7 @@ def run(
   policy: policy_lib.Policy | policy_lib.PerSuiteCheckpoint,
   suites: env.Suite | Sequence[env.Suite],
   *,
-  conditions: Sequence[str],
+  conditions: Sequence[interventions_labels.Spec],
   output_dir: files.PathLike,
   windows: Sequence[str | int] = ("all",),
   heads: Sequence[str | int] = ("all",),
@@ -225,7 +226,12 @@ def _announce(
   _log.info(
     "%d episodes: %d distinct conditions (%d labels) x %s%d tasks x %d trials."
     " %s%d are stored, %d to run%s.",
-    *(total, knockouts, len(plan.conditions), "up to " * bool(plan.edits)),
+    *(
+      total,
+      knockouts,
+      len(plan.conditions),
+      "up to " * (total < knockouts * tasks * trials),
+    ),
     *(tasks, trials),
     f"Of the {job.episodes} in shard {shard}, " * (shard.total > 1),
     *(job.episodes - len(job.missing), len(job.missing)),

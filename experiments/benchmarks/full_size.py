@@ -13,11 +13,12 @@ import jax
 import numpy as np
 
 from vlatrace_jax import errors
-from vlatrace_jax import knockout
 from vlatrace_jax import models
+from vlatrace_jax import observations
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import process
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
@@ -80,12 +81,16 @@ def load_and_act(folder: pathlib.Path, options: dict[str, Any]) -> Cost:
   weights = policy.weights
   load_seconds = time.perf_counter() - started
   shape = (len(policy.description.cameras), 256, 256, 3)
+  frame = observations.Frame.from_stacked(
+    instruction=max(catalog.all_instructions(), key=len),
+    cameras=policy.description.cameras,
+    images=np.random.RandomState(0).randint(0, 256, shape, np.uint8),
+    state=np.zeros(8),
+  )
   query = acting.Query(
-    max(catalog.all_instructions(), key=len),
-    np.random.RandomState(0).randint(0, 256, shape, np.uint8),
-    np.zeros(8),
-    knockout.named("gen_no_image", policy.description.stack, layers=[0]),
-    acting.noise_seed(0, "", 0, 0, 0),
+    frame=frame,
+    condition=conditions.parse("gen_no_image@0", policy.description.stack),
+    noise_seed=acting.noise_seed(0, "", 0, 0, 0),
   )
   actor = acting.Actor(policy, 1)
   actor.act([query])
@@ -94,9 +99,6 @@ def load_and_act(folder: pathlib.Path, options: dict[str, Any]) -> Cost:
   call_seconds = time.perf_counter() - started
   if not np.isfinite(actions).all():
     raise FloatingPointError("The benchmark's actions are not finite.")
-  inputs = actor.inputs(query)
-  batch = jax.tree.map(
-    lambda x: x[None], (inputs, query.knockout, query.noise_seed)
-  )
+  batch = jax.tree.map(lambda leaf: leaf[None], actor.row(query))
   arithmetic = flops.count(actor.program, weights, *batch)
   return Cost(process.peak_bytes(), arithmetic, load_seconds, call_seconds)

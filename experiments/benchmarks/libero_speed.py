@@ -43,7 +43,7 @@ def with_cameras(
     episodes = _one_for_each_slot(suite, world.slots, policy)
 
     def play(steps: int = steps) -> int:
-      rounds = rollout.play(
+      rounds = rollout.run(
         actor, suite, world, episodes, seed=0, max_steps=steps
       )
       return sum(ending.steps for endings, _ in rounds for ending in endings)

@@ -145,7 +145,7 @@ def invent_run(folder: pathlib.Path, trials: int) -> int:
   alike |= {"start": "0" * 12, "reached": ["goal"], "touched": {"bowl": 40}}
   with store.writing(folder) as writer:
     manifest = writer.manifest
-    manifest.conditions = {it.label: it.digest({}) for it in swept}
+    manifest.conditions = {it.label: it.digest for it in swept}
     about: dict[str, Any] = {
       "task_count": 10,
       "published_rate": None,

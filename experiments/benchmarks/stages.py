@@ -12,8 +12,9 @@ import jax
 
 from vlatrace_jax import devices
 from vlatrace_jax import env
-from vlatrace_jax import knockout
+from vlatrace_jax import observations
 from vlatrace_jax.experiments.benchmarks import flops
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
 
@@ -59,7 +60,7 @@ def profile(
 
   def play(count: int = len(episodes)) -> tuple[float, int]:
     started, replan = time.perf_counter(), actor.description.replan_steps
-    rounds = rollout.play(
+    rounds = rollout.run(
       actor, suite, world, episodes[:count], seed=0, max_steps=max_steps
     )
     calls = sum(-(-it.steps // replan) for ended, _ in rounds for it in ended)
@@ -76,24 +77,30 @@ def profile(
   )
   text = f"Stages: {text}. Overlapped, they take {overlapped / serial:.0%}."
   seen = world.observe([0], actor.description.cameras)
+  frame = observations.Frame.from_stacked(
+    instruction=suite.tasks[episodes[0].task].instruction,
+    cameras=actor.description.cameras,
+    images=seen.images[0],
+    state=seen.state[0],
+  )
   query = acting.Query(
-    *(suite.tasks[episodes[0].task].instruction, seen.images[0], seen.state[0]),
-    knockout.none(actor.description.stack),
-    acting.noise_seed(0, "", 0, 0, 0),
+    frame=frame,
+    condition=conditions.parse("baseline", actor.description.stack),
+    noise_seed=acting.noise_seed(0, "", 0, 0, 0),
   )
   return text + of_peak(calls * arithmetic(actor, query) / overlapped)
 
 
 def arithmetic(actor: acting.Actor, query: acting.Query) -> int:
   """Returns the FLOPs of one episode's call."""
-  policy, removed = actor.policy, query.knockout
+  policy, removed = actor.policy, query.condition.knockout
 
   def call(weights: Any, inputs: Any) -> jax.Array:
     context, _ = policy.encode(weights, inputs, removed)
     noise = acting.noise(query.noise_seed, actor.description.noise_shape)
     return policy.decode(weights, context, noise, removed)[0]
 
-  return flops.count(call, policy.weights, actor.inputs(query))
+  return flops.count(call, policy.weights, actor.inputs(query.shown))
 
 
 def of_peak(flops_per_second: float) -> str:
@@ -135,7 +142,7 @@ def _one_stage_at_a_time(
     *((world, name, timed, stage) for name, stage in _OF_WORLDS.items()),
     (world, "observe_later", finished, "rendering"),
     (actor, "start", finished, "policy"),
-    (actor, "start_directly", finished, "policy"),
+    (actor, "start_on_device", finished, "policy"),
   ]
   with contextlib.ExitStack() as patches:
     for owner, name, wrap, stage in methods:

@@ -173,12 +173,12 @@ def decode_guided(
       network.logits_at(context, hooks, place, ids)
       for network, context in branches
     )
-    return policy.guide(instructed, free, strength)
+    return policy.mix(instructed, free, strength)
 
   instructed, free = (
     network.logits(context.readout) for network, context in branches
   )
-  ids = _greedy(policy.guide(instructed, free, strength), mixed)
+  ids = _greedy(policy.mix(instructed, free, strength), mixed)
   return _chunk(weights[0].config, contexts[0], ids)
 
 

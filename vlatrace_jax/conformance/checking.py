@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 import contextlib
-import dataclasses
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from vlatrace_jax.conformance import gate
 from vlatrace_jax.conformance import knockout_parts
 from vlatrace_jax.conformance import knockouts
 from vlatrace_jax.conformance import test_inputs
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.plugins import policies
 from vlatrace_jax.plugins import problems
@@ -167,9 +167,9 @@ def _panel(
   return panel
 
 
-def _conditions(stack: knockout.Stack) -> list[conditions.Condition]:
+def _conditions(stack: knockout.Stack) -> list[gate.Use]:
   """Returns conditions that between them use every edge, layer and head."""
-  labels = ["baseline", "vision_only", "guidance=1"]
+  labels = ["baseline"]
   for name in knockout.NAMES[1:]:
     with contextlib.suppress(errors.UserError):  # It has no such attention.
       knockout.named(name, stack)
@@ -185,13 +185,15 @@ def _conditions(stack: knockout.Stack) -> list[conditions.Condition]:
       label = ":".join(role.name.lower() for role in edge)
       knockout.named(label, stack)
       labels.append(label)
-  found = [conditions.parse(label, stack) for label in labels]
-  guided = conditions.Guidance(1.0, False)
+  # The named knockouts are also tried without language, and in a second pass.
+  demanding = frozenset({base.Need.EMPTY_INSTRUCTION, base.Need.SECOND_PASS})
   return [
-    dataclasses.replace(it, guidance=guided)
-    if it.label in knockout.NAMES
-    else it
-    for it in found
+    gate.Use(
+      label=label,
+      knockout=conditions.parse(label, stack).knockout,
+      needs=demanding if label in knockout.NAMES else frozenset(),
+    )
+    for label in labels
   ]
 
 
@@ -221,7 +223,7 @@ def _unsteady(panel: test_inputs.TestInputs) -> Iterator[Problem]:
 
 
 def _under_knockouts(
-  panel: test_inputs.TestInputs, asked: Sequence[conditions.Condition]
+  panel: test_inputs.TestInputs, asked: Sequence[gate.Use]
 ) -> Iterator[Problem]:
   stack, witness = panel.policy.description.stack, panel.real[0]
   labelled = {

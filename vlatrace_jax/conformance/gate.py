@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 import functools
 import itertools
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import knockout_parts
 from vlatrace_jax.conformance import knockouts
 from vlatrace_jax.conformance import test_inputs
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.plugins import policies
 from vlatrace_jax.plugins import problems
@@ -25,6 +27,14 @@ Sample = calling.Sample
 TO_ENV = "Return the simulator's actions as floats, [steps, values]."
 
 _log = logging.getLogger(__name__)
+
+
+class Use(NamedTuple):
+  """What the checks must know of a condition."""
+
+  label: str
+  knockout: knockout_lib.Knockout
+  needs: frozenset[base.Need]
 
 
 def require(
@@ -56,8 +66,10 @@ def require(
     policy = policies.UserPolicy(policy, "", {})
   use = (attention, tuple(screen), tuple(instructions))
   keys = {
-    (it.knockout.digest(), bool(it.guidance), it.language, use): it
-    for it in conditions
+    (condition.knockout.digest(), condition.needs, use): Use(
+      condition.label, condition.knockout, condition.needs
+    )
+    for condition in conditions
   }
   new = [it for key, it in keys.items() if key not in policy.verified]
   if not new:
@@ -75,7 +87,7 @@ def require(
 
 def checks(
   panel: test_inputs.TestInputs,
-  conditions: Sequence[conditions_lib.Condition],
+  conditions: Sequence[Use],
   *,
   attention: bool,
   screen: Sequence[str],
@@ -92,13 +104,17 @@ def checks(
 
   if labelled := {label: it for label, it in every.items() if it}:
     yield functools.partial(knockouts.ignored, panel, labelled)
-  wordless = any(it.guidance or not it.language for it in conditions)
+  wordless = any(base.Need.EMPTY_INSTRUCTION in it.needs for it in conditions)
   yield functools.partial(_on_the_host, panel, wordless)
   if attention:
     yield functools.partial(_in_recording, panel)
     yield compare(every, "watched")
-  if isinstance(policy, policy_lib.TokenPolicy):
-    guided = {it.label: every[it.label] for it in conditions if it.guidance}
+  if policy_lib.capabilities(policy).is_autoregressive:
+    guided = {
+      it.label: every[it.label]
+      for it in conditions
+      if base.Need.SECOND_PASS in it.needs
+    }
     yield compare(guided, "guided")
   if screen and described.actions_after_prefix:
     late = {k: it for k, it in labelled.items() if _is_late(it, described)}
@@ -130,7 +146,7 @@ def _on_the_host(
       "policy.to_env", f"It returns {problems.spelled(actions)}.", TO_ENV
     )
     return
-  if wordless:  # Guidance and vision_only give it an empty instruction.
+  if wordless:
     calling.prepare(policy, sample._replace(instruction=""))
   if sample.images.shape[1:3] != (policy.description.direct_image_size,) * 2:
     return

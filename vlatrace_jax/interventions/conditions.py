@@ -1,321 +1,339 @@
-"""The labels of `--conditions`, and their sweeps over layers and heads.
+"""`Condition`: the interventions that an episode is run under, together."""
 
-A label is terms joined by `+`. A term is a knockout's name with an optional
-place: `@14w3` (three layers around 14), `@14w1h5` (head 5 of layer 14), `@all`
-or `@allh0h5`. A place also holds for the unplaced terms before it.
-
-A term may also be a visual mask such as `target_black`, `edit=ID`,
-`guidance=1.5`, `guidance_va=1.5`, `vision_only` or `language_only`. Those act
-in no layer.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import logging
-import operator
 import re
-from typing import NamedTuple
+from typing import Any
 
+import jax
+import numpy as np
+
+from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
-from vlatrace_jax.interventions import masking
+from vlatrace_jax import observations
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import sites
+from vlatrace_jax import task as task_lib
+from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import kinds
+from vlatrace_jax.interventions import labels
 
-_PLACE = re.compile(
-  r"(?=.)(?:all|(?P<center>\d+)(?:w(?P<width>\d+))?)?(?P<heads>(?:h\d+)*)",
-  re.ASCII,
-)
-
-_CONTROLS = ("vision_only", "language_only")
-_ALL_NAMES = (
-  *(*knockout_lib.NAMES, "QUERY:KEY", *masking.NAMES, *_CONTROLS),
-  *("edit=ID", "guidance=WEIGHT", "guidance_va=WEIGHT"),
-)
-_WITH_VALUES = {
-  "edit": (r"[\w.-]+", "an edit's id"),
-  "guidance": (r"-?\d{1,3}(\.\d*)?|-?\.\d+", "a weight such as 1.5"),
+# A kind that overrides one of these methods must say that it has the need, or
+# the method would never be called.
+_NEED_OF_METHOD = {
+  "on_task": base.Need.EDITABLE_TASK,
+  "applies_to": base.Need.EDITABLE_TASK,
+  "second_pass": base.Need.SECOND_PASS,
 }
 
 
-class Guidance(NamedTuple):
-  """Counterfactual Action Guidance (Fang et al., 2026).
-
-  Attributes:
-    weight: 1 is the plain policy, and 0 the branch without language.
-    second: Whether that branch is a checkpoint of its own.
-  """
-
-  weight: float
-  second: bool
-
-
-class _Place(NamedTuple):
-  center: int | None = None
-  width: int = 1
-  heads: tuple[int, ...] = ()
-
-
-class CurvePoint(NamedTuple):
-  """Where a condition lies in a plot of success against layer.
-
-  Attributes:
-    series: The label without its last window.
-    center: That window's middle layer.
-    width: Its width.
-  """
-
-  series: str
-  center: int
-  width: int
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Condition:
   """What differs between the episodes of a study.
 
   Attributes:
-    label: Its name in results, valid in `--conditions`.
-    knockout: The attention that it removes.
-    mask: One of `masking.NAMES`, if it hides a region.
-    edit: The id of its edit, if it has one.
-    guidance: Its guidance, if it has any.
-    language: Whether the policy is given the instruction.
+    label: Its name in results.
+    interventions: What it does, in order. They are bound to one run.
+    hooks: What they do inside the policy.
   """
 
   label: str
-  knockout: knockout_lib.Knockout
-  mask: str | None = None
-  edit: str | None = None
-  guidance: Guidance | None = None
-  language: bool = True
+  interventions: tuple[base.Intervention, ...] = dataclasses.field(repr=False)
+  hooks: sites.Hooks = dataclasses.field(repr=False)
 
-  def digest(self, edits: Mapping[str, str], guide: str = "") -> str:
-    """Returns a name that conditions with the same effect share.
-
-    Args:
-      edits: A digest of each edit, by its id.
-      guide: A digest of the second checkpoint.
-    """
-    guidance = self.guidance and (
-      self.guidance.weight,
-      guide if self.guidance.second else "",
-    )
-    edit = self.edit and edits[self.edit]
-    parts = (self.mask, edit, guidance, not self.language)
-    if not any(parts):
+  @functools.cached_property
+  def digest(self) -> str:
+    """A name that conditions with the same effect share, and no others do."""
+    by_position = dict(kinds.DIGESTED_BY_POSITION)
+    others = []
+    # By exact type, since a subclass may do more than its parent.
+    for intervention in self.interventions:
+      if type(intervention) in by_position:
+        by_position[type(intervention)] = intervention.identity()
+      elif type(intervention) not in kinds.DIGESTED_AS_EDGES:
+        others.append(intervention)
+    if self.is_only_knockout:
       return self.knockout.digest()
-    text = f"{self.knockout.digest()} {parts!r}"
+    text = f"{self.knockout.digest()} {tuple(by_position.values())!r}"
+    if others:
+      # A new kind may not commute with the rest, so their order counts too.
+      in_order = [
+        intervention
+        for intervention in self.interventions
+        if type(intervention) not in kinds.DIGESTED_AS_EDGES
+      ]
+      text += " " + " ".join(map(_identity_text, in_order))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
+  @property
+  def knockout(self) -> knockout_lib.Knockout:
+    """All the attention that it removes."""
+    return self.hooks.knockout
 
-def parse(label: str, stack: knockout_lib.Stack) -> Condition:
-  """Builds the condition that a label names."""
-  others = probes(label)
-  parts = [knockout_lib.none(stack)]
-  if "language_only" in others:
-    parts.append(knockout_lib.blind(stack))
-  for name, place in _terms(label):
-    if _kind(name):
-      continue
-    center, width, heads = place or _Place()
-    try:
-      layers = None
-      if center is not None:
-        layers = knockout_lib.window(center, width, stack.of(name).depth)
-      parts.append(
-        knockout_lib.named(name, stack, layers=layers, heads=heads or None)
-      )
-    except errors.UserError as error:
-      raise errors.UserError(f"In the condition {label!r}: {error}") from None
-  guidance = None
-  if "guidance" in others:
-    name, _, weight = others["guidance"].partition("=")
-    guidance = Guidance(float(weight) + 0.0, name == "guidance_va")
-  return Condition(
-    "".join(label.split()),
-    functools.reduce(operator.or_, parts),
-    mask=others.get("mask"),
-    edit=others.get("edit", "").partition("=")[2] or None,
-    guidance=guidance,
-    language="vision_only" not in others,
-  )
+  @functools.cached_property
+  def is_only_knockout(self) -> bool:
+    """Whether `knockout` is all that it does."""
+    types = set(map(type, self.interventions))
+    return types <= set(kinds.DIGESTED_AS_EDGES)
 
-
-def probes(label: str) -> dict[str, str]:
-  """Returns a label's terms that are no knockouts, by their kind."""
-  found: dict[str, str] = {}
-  for name, _ in _terms(label):
-    if (kind := _kind(name)) and found.setdefault(kind, name) != name:
-      raise errors.UserError(
-        f"The condition {label!r} has both {found[kind]} and {name}. Give each "
-        "a condition of its own."
-      )
-  if found.keys() >= {"guidance", "vision_only"}:
-    raise errors.UserError(
-      f"In the condition {label!r}, guidance has no instruction to follow. "
-      "Leave out vision_only."
+  @functools.cached_property
+  def needs(self) -> frozenset[base.Need]:
+    """All that its interventions require."""
+    return frozenset(
+      need for intervention in self.interventions for need in intervention.needs
     )
-  return found
+
+  @property
+  def needs_instance_masks(self) -> bool:
+    """Whether its frames must come with a filled `base.Scene`."""
+    return base.Need.INSTANCE_MASKS in self.needs
+
+  @property
+  def changes_frames(self) -> bool:
+    """Whether it may change an observation's images or state."""
+    return bool(self._frame_changers)
+
+  def applies_to(self, suite: str, task: int) -> bool:
+    """Returns whether a task is run under it at all."""
+    return all(
+      intervention.applies_to(suite, task)
+      for intervention in self.interventions
+    )
+
+  def task_spec(
+    self, suite: env.Suite, task: int, trial: int
+  ) -> task_lib.TaskSpec | None:
+    """Returns an episode's task as it leaves it, or None if it edits none."""
+    if base.Need.EDITABLE_TASK not in self.needs:
+      return None
+    spec = env.probed(suite).brief(task)
+    for intervention in self.interventions:
+      spec = intervention.on_task(spec, base.Start(suite.name, task, trial))
+    return spec
+
+  def show(
+    self, frame: observations.Frame, scene: base.Scene
+  ) -> observations.Frame:
+    """Returns what the policy is given in place of an observation.
+
+    Args:
+      frame: The observation. If it has no images, they are on the device, and
+        are left to `device_edit`.
+      scene: What else is known of it.
+    """
+    instruction = frame.instruction
+    for intervention in self.interventions:
+      instruction = intervention.on_instruction(instruction)
+    if instruction != frame.instruction:
+      frame = frame.replace(instruction=instruction)
+    for intervention in self._frame_changers if frame.images else ():
+      frame = intervention.on_frame(frame, scene)
+    return frame
+
+  def device_edit(self, scene: base.Scene) -> base.DeviceEdit | None:
+    """Returns how its frames are changed on the device, if they can be."""
+    if len(self._frame_changers) != 1:
+      return None
+    return self._frame_changers[0].on_device(scene)
+
+  def second_pass(
+    self, shown: observations.Frame, capabilities: policy_lib.Capabilities
+  ) -> base.SecondPass | None:
+    """Returns the pass that goes with a frame from `show`, if it has one."""
+    for intervention in self.interventions:
+      if second := intervention.second_pass(shown, self.hooks, capabilities):
+        return second
+    return None
+
+  @functools.cached_property
+  def _frame_changers(self) -> list[base.Intervention]:
+    return [
+      intervention
+      for intervention in self.interventions
+      if intervention.overrides("on_frame")
+    ]
 
 
-def check(
-  labels: Sequence[str],
-  windows: Sequence[str | int] = ("all",),
-  heads: Sequence[str | int] = ("all",),
-) -> None:
-  """Refuses whatever is wrong for any model, before one is opened."""
-  for flag, values in [
-    ("conditions", labels),
-    ("windows", windows),
-    ("heads", heads),
-  ]:
-    if isinstance(values, str) or not len(values):
-      raise errors.UserError(f"{flag}={values!r} is not a list of values.")
-  for label in labels:
-    probes(label)
-  for width in _numbers("window", windows, "an odd number of layers"):
-    if width is not None:
-      knockout_lib.check_width(width)
-  _numbers("head", heads, "a head's number, counted from 0")
+def parse(
+  spec: labels.Spec,
+  stack: knockout_lib.Stack,
+  resources: base.Resources = base.NO_RESOURCES,
+) -> Condition:
+  """Builds one condition from a label, an intervention or a list of them."""
+  return _build_all([spec], stack, resources)[0]
 
 
 def expand(
-  labels: Sequence[str],
+  specs: Sequence[labels.Spec],
   stack: knockout_lib.Stack,
   windows: Sequence[str | int] = ("all",),
   heads: Sequence[str | int] = ("all",),
+  *,
+  resources: base.Resources = base.NO_RESOURCES,
 ) -> list[Condition]:
   """Lists the conditions of a sweep, those at all layers first.
 
   Args:
-    labels: Conditions. The baseline, and any that ends in a place, stay as
-      they are.
+    specs: Conditions. Only labels with a term that acts in layers and has no
+      place are swept; the others stay as they are.
     stack: The model's transformer.
     windows: `all` for every layer at once, and widths to try at each centre.
     heads: `all` for every head at once, and heads to try one at a time.
+    resources: What else the sweep has.
 
   Returns:
     Each label once.
   """
-  check(labels, windows, heads)
-  widths, chosen_heads = _numbers("window", windows), _numbers("head", heads)
-  swept = [label for label in labels if open_names(label)]
-  if not swept and (widths, chosen_heads) != ([None], [None]):
+  labels.check(specs, windows, heads)
+  widths, head_numbers = labels.read_widths(windows), labels.read_heads(heads)
+  as_given: list[labels.Spec] = []
+  swept: list[labels.Spec] = []
+  for spec in specs:
+    moved = labels.open_interventions(spec)
+    if not moved or (None in widths and None in head_numbers):
+      as_given.append(spec)
+    if moved:
+      # Terms in two transformers share the layers that both have.
+      depth = min(one.transformer(stack).depth for one in moved)
+      swept += [f"{spec}@{to}" for to in _places(depth, widths, head_numbers)]
+  if not swept and (widths, head_numbers) != ([None], [None]):
     logging.getLogger(__name__).warning(
       "--windows and --heads change nothing here: every condition is the "
       "baseline, has no knockout, or names its own layers."
     )
-  whole = None in widths and None in chosen_heads
-  chosen = [label for label in labels if label not in swept or whole]
-  for label in swept:
-    # Terms in two transformers share the layers that both have.
-    depth = min(stack.of(name).depth for name in open_names(label))
-    for width in sorted(widths, key=lambda width: width or 0):
-      spans = [f"{c}w{width}" for c in range(depth)] if width else ["all"]
-      for head, span in itertools.product(chosen_heads, spans):
-        if width or head is not None:
-          chosen.append(f"{label}@{span}{'' if head is None else f'h{head}'}")
-  parsed = [parse(label, stack) for label in chosen]
-  return list({condition.label: condition for condition in parsed}.values())
-
-
-def curve_point(label: str) -> CurvePoint | None:
-  """Returns a label's place on a layer curve, unless it ends in no window."""
-  place = _terms(label)[-1][1]
-  if place is None or place.center is None:
-    return None
-  series = label.rpartition("@")[0]
-  if place.heads:
-    series += "@all" + "".join(f"h{head}" for head in place.heads)
-  return CurvePoint(series, place.center, place.width)
-
-
-def open_names(label: str) -> list[str]:
-  """Returns the terms that a sweep moves."""
-  terms = _terms(label)
-  return [name for name, place in terms if not place and _has_layers(name)]
-
-
-def _has_layers(name: str) -> bool:
-  return name != "baseline" and not _kind(name)
-
-
-def _kind(name: str) -> str | None:
-  """Returns what a term is, unless it is a knockout."""
-  if name in masking.NAMES:
-    return "mask"
-  if name in _CONTROLS:
-    return name
-  word, _, value = name.partition("=")
-  kind = "guidance" if word == "guidance_va" else word
-  if kind not in _WITH_VALUES:
-    return None
-  pattern, meaning = _WITH_VALUES[kind]
-  if not re.fullmatch(pattern, value):
-    raise errors.UserError(f"In {name!r}, {word}= needs {meaning} after it.")
-  return kind
-
-
-def _terms(label: str) -> list[tuple[str, _Place | None]]:
-  terms: list[tuple[str, _Place | None]] = []
-  place, unused = None, ""
-  for term in reversed(label.split("+")):
-    name, at, suffix = (part.strip() for part in term.partition("@"))
-    if not name:
+  by_label: dict[str, Condition] = {}
+  for condition in _build_all(as_given + swept, stack, resources):
+    first = by_label.setdefault(condition.label, condition)
+    if first is not condition and first.digest != condition.digest:
       raise errors.UserError(
-        f"The condition {label!r} lacks a name. Choose from: "
-        f"{', '.join(knockout_lib.NAMES)}, QUERY:KEY."
+        f"Two different conditions are called {first.label!r}. Rename one."
       )
-    if ":" in name:
-      knockout_lib.check_name(name)
-    elif name not in knockout_lib.NAMES and not _kind(name):
-      raise errors.unknown("condition", name, _ALL_NAMES)
-    if at:
-      if unused:
-        break
-      place, unused = _read_place(label, name, suffix), name
-    unused = "" if _has_layers(name) else unused
-    terms.insert(0, (name, place))
-  if unused:
+  return list(by_label.values())
+
+
+def _places(
+  depth: int, widths: Sequence[int | None], heads: Sequence[int | None]
+) -> list[str]:
+  """Returns what follows `@` in a sweep, except all layers with all heads."""
+  places = []
+  for width in sorted(widths, key=lambda width: width or 0):
+    spans = [f"{layer}w{width}" for layer in range(depth)] if width else ["all"]
+    for head, span in itertools.product(heads, spans):
+      if head is not None:
+        places.append(f"{span}h{head}")
+      elif width:
+        places.append(span)
+  return places
+
+
+def _build_all(
+  specs: Sequence[labels.Spec],
+  stack: knockout_lib.Stack,
+  resources: base.Resources,
+) -> list[Condition]:
+  terms_of_each = [labels.read(spec) for spec in specs]
+  used = [term.intervention for terms in terms_of_each for term in terms]
+  for kind in kinds.KINDS:
+    kind.check_resources(used, resources)
+  # Binding may read a file, so a term that acts in no layer is bound only once.
+  bound_by_text: dict[str, base.Intervention] = {}
+
+  def bind(term: labels.Term, spec: labels.Spec) -> base.Intervention:
+    _check_needs(term.intervention)
+    if not term.text:
+      return term.intervention.bind(stack, resources)
+    if term.intervention.has_layers:
+      try:
+        return term.intervention.bind(stack, resources)
+      except errors.UserError as error:
+        raise errors.UserError(f"In the condition {spec!r}: {error}") from None
+    if term.text not in bound_by_text:
+      bound_by_text[term.text] = term.intervention.bind(stack, resources)
+    return bound_by_text[term.text]
+
+  conditions = []
+  for spec, terms in zip(specs, terms_of_each, strict=True):
+    interventions = tuple(bind(term, spec) for term in terms)
+    hooks = sites.none(stack)
+    for intervention in interventions:
+      hooks = intervention.on_forward(hooks)
+    for policy in resources.policies.values():
+      sites.check(hooks.sites, policy.description.sites)
+    label = _label(spec, terms, interventions)
+    conditions.append(Condition(label, interventions, hooks))
+  return conditions
+
+
+def _check_needs(intervention: base.Intervention) -> None:
+  for method, need in _NEED_OF_METHOD.items():
+    if intervention.overrides(method) and need not in intervention.needs:
+      raise errors.UserError(
+        f"{type(intervention).__name__} defines `{method}`, so its `needs` "
+        f"must include Need.{need.name}."
+      )
+
+
+def _label(
+  spec: labels.Spec,
+  terms: Sequence[labels.Term],
+  bound: Sequence[base.Intervention],
+) -> str:
+  """Returns a condition's name: labels as typed, and a name for each object."""
+  bound_by_id = {
+    id(term.intervention): intervention
+    for term, intervention in zip(terms, bound, strict=True)
+  }
+  members = labels.members(spec)
+  names = []
+  for index, member in enumerate(members):
+    if isinstance(member, str):
+      name = "".join(member.split())
+      later = [
+        other for other in members[index + 1 :] if isinstance(other, str)
+      ]
+      if labels.open_interventions(name) and "@" in "".join(later):
+        name += "@all"  # Or the later place would read as this term's too.
+      names.append(name)
+    elif id(member) in bound_by_id:
+      names.append(_object_name(bound_by_id[id(member)]))
+  return "+".join(names)
+
+
+def _object_name(intervention: base.Intervention) -> str:
+  name = intervention.label
+  if name is None:
+    digest = hashlib.sha256(_identity_text(intervention).encode()).hexdigest()
+    return f"{intervention.kind}_{digest[:8]}"
+  if not re.fullmatch(r"[\w.=-]+", name):
     raise errors.UserError(
-      f"In the condition {label!r}, {unused} acts in no layer. Put the place "
-      "after a knockout."
+      f"{name!r} cannot name an intervention. Use only letters, digits and the "
+      "signs _ . = -"
     )
-  return terms
-
-
-def _read_place(label: str, name: str, suffix: str) -> _Place:
-  match = _PLACE.fullmatch(suffix)
-  if name == "baseline":
+  # A report goes by labels, and would take this one for the built-in condition.
+  if labels.kinds_in(name) not in ({labels.UNKNOWN}, {intervention.kind}):
     raise errors.UserError(
-      f"In the condition {label!r}, the baseline blocks nothing, so it takes "
-      "no layers or heads."
+      f"{name!r} is the label of another condition. Choose another name."
     )
-  if match is None:
-    raise errors.UserError(
-      f"In the condition {label!r}, '@{suffix}' is not a place. Write @14w3 "
-      "for three layers around 14, @14w1h5 for head 5 of layer 14, or @all."
-    )
-  width = int(match["width"] or 1)
-  try:
-    knockout_lib.check_width(width)
-  except errors.UserError as error:
-    raise errors.UserError(f"In the condition {label!r}: {error}") from None
-  return _Place(
-    None if match["center"] is None else int(match["center"]),
-    width,
-    tuple(int(head) for head in match["heads"].split("h")[1:]),
-  )
+  return name
 
 
-def _numbers(
-  kind: str, values: Sequence[str | int], meaning: str = ""
-) -> list[int | None]:
-  """Reads a list of whole numbers and `all`, which becomes None."""
-  texts = [str(value).strip() for value in values]
-  for text in texts:
-    if not re.fullmatch(r"all|\d+", text, re.ASCII):
-      raise errors.UserError(f"Unknown {kind} {text!r}. Use all or {meaning}.")
-  return list(dict.fromkeys(None if t == "all" else int(t) for t in texts))
+def _identity_text(intervention: base.Intervention) -> str:
+  def describe_array(value: Any) -> list[Any]:
+    if not isinstance(value, np.ndarray | np.generic | jax.Array):
+      raise errors.UserError(
+        f"The identity of {type(intervention).__name__} holds a "
+        f"{type(value).__name__}. Return texts, numbers, arrays, and lists or "
+        "dicts of them."
+      )
+    array = np.asarray(value)
+    content = hashlib.sha256(array.tobytes()).hexdigest()
+    return [array.dtype.name, array.shape, content]
+
+  identity = [intervention.kind, intervention.identity()]
+  return json.dumps(identity, sort_keys=True, default=describe_array)

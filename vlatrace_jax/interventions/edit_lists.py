@@ -7,6 +7,7 @@ import re
 
 from vlatrace_jax import errors
 from vlatrace_jax import task as task_lib
+from vlatrace_jax.system import files
 from vlatrace_jax.system import lists
 
 BUILT_IN = pathlib.Path(__file__).with_name("edits.csv")
@@ -55,7 +56,7 @@ class Edit:
     base_instruction: What that task must say, if the row says.
     instruction: The new text, if there is one.
     replace: What the new goal has in place of what, in the user's words.
-    goal: The new goal, if it is spelled out.
+    goal: The new goal, if it is written out.
     change: What is done to the layout, in the user's words.
     place: Where the row is, for messages.
   """
@@ -87,13 +88,18 @@ def read(file: pathlib.Path) -> list[Edit]:
   return edits
 
 
+def read_or_built_in(file: files.PathLike | None) -> list[Edit]:
+  """Reads the list that a user names, or else the built-in one."""
+  return read(BUILT_IN if file is None else files.user_path("--edits", file))
+
+
 def _edit(row: lists.Row) -> Edit:
   name = row.text("id")
   task = row.number_or_name("task") or row.text("base_instruction").lower()
   if not name or not task:
     raise row.error(f"the {'task' if name else 'id'} is missing. Fill it in.")
   kind, colour = _type(row), _colour(row)
-  given = {it for it in _COLUMNS if it in row.cells} | {colour and "colour"}
+  given = set(row.cells) | ({"colour"} if colour else set())
   for column in _NEEDS.get(kind, ()):
     if column not in given:
       raise row.error(f"an edit of the type {kind} needs the {column}.")
@@ -131,7 +137,9 @@ def _edit(row: lists.Row) -> Edit:
 
 def _suite(row: lists.Row) -> str:
   dataset = _nested(row, "metadata", "dataset").lower().replace("-", "_")
-  return row.text("suite").lower() or dataset * dataset.startswith("libero_")
+  return row.text("suite").lower() or (
+    dataset if dataset.startswith("libero_") else ""
+  )
 
 
 def _type(row: lists.Row) -> str:
@@ -151,7 +159,9 @@ def _type(row: lists.Row) -> str:
 
 
 def _colour(row: lists.Row) -> str:
-  nested = (_nested(row, "target_attributes", it) for it in ("color", "colour"))
+  nested = (
+    _nested(row, "target_attributes", key) for key in ("color", "colour")
+  )
   return row.text("colour") or next(filter(None, nested), "")
 
 

@@ -1,27 +1,46 @@
-"""Turns the rows of an edit list into briefs for the tasks that they name."""
+"""Edits of a task's instruction or layout, as `edit=ID`."""
 
 import collections
 from collections.abc import Mapping, Sequence
 import dataclasses
 import hashlib
+import logging
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import task as task_lib
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import edit_lists
 
+# The names of an edited task's two goals.
 OLD, NEW = "old", "new"
 
 Edit = edit_lists.Edit
+
+# The fields that stored digests were made from, in their order.
+_DIGESTED_FIELDS = {
+  Edit: (
+    "suite",
+    "task",
+    "base_instruction",
+    "instruction",
+    "replace",
+    "goal",
+    "change",
+  ),
+  task_lib.Change: ("kind", "thing", "other", "offset", "colour"),
+}
+_NOT_DIGESTED = ("id", "place")
 
 
 class Edited(NamedTuple):
   """One task under one edit.
 
   Attributes:
-    brief: What is played.
+    brief: The task as it is run.
     remark: Why it has no new goal, if it has none.
   """
 
@@ -33,25 +52,127 @@ class Edited(NamedTuple):
 Catalog = Mapping[str, Mapping[tuple[str, int], Edited]]
 
 
+@dataclasses.dataclass(frozen=True)
+class TaskEdit(base.Intervention):
+  """Applies the rows of a list that share an id. Only their tasks are run.
+
+  Attributes:
+    id: That id.
+    tasks: What becomes of each, by suite and task, once it is bound.
+    rows_digest: A digest of what the rows say, likewise.
+  """
+
+  kind = "edit"
+  syntax = ("edit=ID",)
+  once_per_condition = True
+
+  id: str
+  tasks: Mapping[tuple[str, int], Edited] = dataclasses.field(
+    default_factory=dict, compare=False, repr=False
+  )
+  rows_digest: str = dataclasses.field(default="", repr=False)
+
+  @classmethod
+  def parse(cls, term: str) -> Self | None:
+    """See `Intervention`."""
+    word, _, name = term.partition("=")
+    if word != "edit":
+      return None
+    if not re.fullmatch(r"[\w.-]+", name):
+      raise errors.UserError(f"In {term!r}, edit= needs an edit's id after it.")
+    return cls(name)
+
+  @property
+  def needs(self) -> frozenset[base.Need]:
+    """See `Intervention`."""
+    return frozenset({base.Need.EDITABLE_TASK})
+
+  @classmethod
+  def check_resources(
+    cls, used: Sequence[base.Intervention], resources: base.Resources
+  ) -> None:
+    """Refuses a malformed list even if no condition uses it."""
+    if resources.edits is not None:
+      edit_lists.read_or_built_in(resources.edits)
+
+  def bind(self, stack: knockout_lib.Stack, resources: base.Resources) -> Self:
+    """Reads its rows, and refuses them unless they fit a task that is run."""
+    listed = edit_lists.read_or_built_in(resources.edits)
+    rows = [row for row in listed if row.id == self.id]
+    if not rows:
+      ids = dict.fromkeys(row.id for row in listed)
+      raise errors.unknown("edit", self.id, ids)
+    suites = [suite for suite, _ in resources.tasks]
+    tasks = resolve(rows, suites).get(self.id, {})
+    if not any(
+      (suite.name, task) in tasks
+      for suite, numbers in resources.tasks
+      for task in numbers
+    ):
+      raise rows[0].error(
+        f"edit={self.id} is for {rows[0].suite} task {rows[0].task}, which "
+        "this sweep does not run. Change --suite or --tasks, or leave the edit "
+        "out."
+      )
+    for (suite_name, task), edited in tasks.items():
+      if edited.remark:
+        logging.getLogger(__name__).warning(
+          "edit=%s has no new goal on %s task %d: %s.",
+          self.id,
+          suite_name,
+          task,
+          edited.remark,
+        )
+    rows_digest = digest(rows, self.id)
+    return dataclasses.replace(self, tasks=tasks, rows_digest=rows_digest)
+
+  def identity(self) -> str:
+    """See `Intervention`."""
+    return self.rows_digest
+
+  def applies_to(self, suite: str, task: int) -> bool:
+    """See `Intervention`."""
+    return (suite, task) in self.tasks
+
+  def check_beside(self, others: Sequence[base.Intervention]) -> None:
+    """Refuses to come after another change of the task, which it would undo."""
+    first = next(other for other in others if other.overrides("on_task"))
+    if first is not self:
+      raise errors.UserError(
+        f"edit={self.id} would undo {first.kind}. Put the edit first."
+      )
+
+  def on_task(
+    self, task: task_lib.TaskSpec, start: base.Start
+  ) -> task_lib.TaskSpec:
+    """See `Intervention`."""
+    return self.tasks[start.suite, start.task].brief
+
+
+def as_stored(
+  interventions: Sequence[base.Intervention],
+) -> dict[str, dict[str, Any]]:
+  """Returns what a manifest keeps of a condition's edit, by suite and task."""
+  stored: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+  for edit in interventions:
+    if not isinstance(edit, TaskEdit):
+      continue
+    for (suite, task), (spec, remark) in edit.tasks.items():
+      stored[suite][str(task)] = {
+        "instruction": spec.instruction,
+        "goals": {goal.name: goal.predicates for goal in spec.goals},
+        "changes": [dataclasses.asdict(change) for change in spec.changes],
+        "remark": remark,
+      }
+  return dict(stored)
+
+
 def resolve(edits: Sequence[Edit], suites: Sequence[env.Suite]) -> Catalog:
   """Applies each row to its task. Rows of other suites are left out."""
   rows = collections.defaultdict(list)
   for edit in edits:
-    chosen = [suite for suite in suites if edit.suite in ("", suite.name)]
-    found = [(it, task) for it in chosen for task in _tasks(edit, it)]
-    if chosen and not found:
-      raise edit.error(
-        f"{' or '.join(it.name for it in chosen)} has no task {edit.task!r}"
-        + (
-          f" that says {edit.base_instruction!r}" * bool(edit.base_instruction)
-        )
-        + ". Give its number from 0, its name or its instruction."
-      )
-    if len(found) > 1:
-      places = ", ".join(f"{suite.name} task {task}" for suite, task in found)
-      raise edit.error(f"it fits {places}. Give the suite and the number.")
-    for suite, task in found:
-      rows[edit.id, suite, task].append(edit)
+    if place := _find_task(edit, suites):
+      rows[edit.id, *place].append(edit)
   catalog: dict = collections.defaultdict(dict)
   for (name, suite, task), group in rows.items():
     catalog[name][suite.name, task] = _apply(group, env.probed(suite), task)
@@ -60,63 +181,114 @@ def resolve(edits: Sequence[Edit], suites: Sequence[env.Suite]) -> Catalog:
 
 def digest(edits: Sequence[Edit], name: str) -> str:
   """Returns a digest of what the rows with an id say."""
-  said = [dataclasses.astuple(it)[1:-1] for it in edits if it.id == name]
-  return hashlib.sha256(repr(said).encode()).hexdigest()
+  rows = [_digested(edit) for edit in edits if edit.id == name]
+  return hashlib.sha256(repr(rows).encode()).hexdigest()
 
 
-def _tasks(edit: Edit, suite: env.Suite) -> list[int]:
+def _digested(value: Any) -> Any:
+  """Turns rows into tuples. A new field counts only where it is not default."""
+  known = next(
+    (
+      names
+      for kind, names in _DIGESTED_FIELDS.items()
+      if isinstance(value, kind)
+    ),
+    None,
+  )
+  if known is None:
+    return value
+  newer = [
+    (field.name, getattr(value, field.name))
+    for field in dataclasses.fields(value)
+    if field.name not in (*known, *_NOT_DIGESTED)
+    and getattr(value, field.name) != field.default
+  ]
+  return (*(_digested(getattr(value, name)) for name in known), *newer)
+
+
+def _find_task(
+  edit: Edit, suites: Sequence[env.Suite]
+) -> tuple[env.Suite, int] | None:
+  """Returns the one task that a row names, or None if it is another suite's."""
+  candidates = [suite for suite in suites if edit.suite in ("", suite.name)]
+  if not candidates:
+    return None
+  found = [
+    (suite, task) for suite in candidates for task in _matching(edit, suite)
+  ]
+  if not found:
+    names = " or ".join(suite.name for suite in candidates)
+    says = (
+      f" that says {edit.base_instruction!r}" if edit.base_instruction else ""
+    )
+    raise edit.error(
+      f"{names} has no task {edit.task!r}{says}. Give its number from 0, its "
+      "name or its instruction."
+    )
+  if len(found) > 1:
+    places = ", ".join(f"{suite.name} task {task}" for suite, task in found)
+    raise edit.error(f"it fits {places}. Give the suite and the number.")
+  return found[0]
+
+
+def _matching(edit: Edit, suite: env.Suite) -> list[int]:
   wanted = re.sub(r"^(t|task[ _]?)(?=\d+$)", "", edit.task)  # The paper's t3.
-  base = edit.base_instruction.lower().rstrip(".")
+  must_say = edit.base_instruction.lower().rstrip(".")
   return [
     number
     for number, task in enumerate(suite.tasks)
     if wanted.rstrip(".") in (str(number), task.name.lower(), task.instruction)
-    and base in ("", task.instruction.lower())
+    and must_say in ("", task.instruction.lower())
   ]
 
 
 def _apply(rows: Sequence[Edit], suite: env.ProbedSuite, task: int) -> Edited:
-  usual, scenery = suite.brief(task), suite.scenery(task)
+  usual, objects = suite.brief(task), suite.scenery(task)
   text, remark = usual.instruction, ""
-  spelled: tuple[task_lib.Predicate, ...] = ()
+  given_goal: tuple[task_lib.Predicate, ...] = ()
   renamed: dict[str, str] = {}
   changes: list[task_lib.Change] = []
   for row in rows:
     try:
       text = _reworded(row, text)
       if row.replace:
-        old = _present(row.replace[0], scenery)
-        if old not in _owned(task_lib.names_in(usual.asked), scenery):
+        old = _present(row.replace[0], objects)
+        if old not in _owned(task_lib.names_in(usual.asked), objects):
           raise errors.UserError(f"{old} is not part of the task's goal.")
-        if new := scenery.find(row.replace[1]):
+        if new := objects.find(row.replace[1]):
           renamed[old] = new
         else:
-          remark = _absent(row.replace[1], scenery)
+          remark = _absent(row.replace[1], objects)
       if row.change:
-        changes.append(_named(row.change, scenery))
-      spelled = row.goal or spelled
-      goal = spelled or tuple(
-        (verb, *(_renamed(it, renamed, scenery) for it in names))
+        changes.append(_named(row.change, objects))
+      given_goal = row.goal or given_goal
+      goal = given_goal or tuple(
+        (verb, *(_renamed(name, renamed, objects) for name in names))
         for verb, *names in usual.asked
       )
       checked = () if remark else (task_lib.Goal(NEW, goal),)
       suite.check(
-        task, task_lib.TaskSpec(text, checked, (), False, tuple(changes))
+        task,
+        task_lib.TaskSpec(
+          text, goals=checked, targets=(), changes=tuple(changes)
+        ),
       )
     except errors.UserError as error:
       raise row.error(error) from None
   if not changes and text == usual.instruction:
     raise rows[0].error("it leaves the instruction and the layout as they are.")
-  told = renamed or spelled
-  if text != usual.instruction and not told:
+  has_new_goal = renamed or given_goal
+  if text != usual.instruction and not has_new_goal:
     remark = remark or "the list gives no goal, nor an object's replacement"
   goals = [task_lib.Goal(OLD, usual.asked)]
   targets = usual.targets
   if not remark:
     goals = [dataclasses.replace(goals[0], label=task_lib.BIASED)]
     goals.append(task_lib.Goal(NEW, goal))
-    targets = task_lib.names_in(goal) if told else targets
-  brief = task_lib.TaskSpec(text, tuple(goals), targets, False, tuple(changes))
+    targets = task_lib.names_in(goal) if has_new_goal else targets
+  brief = task_lib.TaskSpec(
+    text, goals=tuple(goals), targets=targets, changes=tuple(changes)
+  )
   return Edited(brief, remark)
 
 
@@ -132,36 +304,36 @@ def _reworded(row: Edit, text: str) -> str:
   return pattern.sub(lambda _: new, text)
 
 
-def _owned(names: Sequence[str], scenery: task_lib.SceneObjects) -> list[str]:
-  return [*names, *scenery.instances(names)]
+def _owned(names: Sequence[str], objects: task_lib.SceneObjects) -> list[str]:
+  return [*names, *objects.instances(names)]
 
 
 def _renamed(
-  name: str, renamed: Mapping[str, str], scenery: task_lib.SceneObjects
+  name: str, renamed: Mapping[str, str], objects: task_lib.SceneObjects
 ) -> str:
-  owner = scenery.owners.get(name) or ""
+  owner = objects.owners.get(name) or ""
   if name not in renamed and owner in renamed:  # The same region of another.
     return renamed[owner] + name.removeprefix(owner)
   return renamed.get(name, name)
 
 
 def _named(
-  change: task_lib.Change, scenery: task_lib.SceneObjects
+  change: task_lib.Change, objects: task_lib.SceneObjects
 ) -> task_lib.Change:
-  thing = _present(change.thing, scenery)
-  other = change.other and _present(change.other, scenery)
+  thing = _present(change.thing, objects)
+  other = change.other and _present(change.other, objects)
   if thing == other:
     raise errors.UserError(f"it swaps {thing} with itself.")
   return dataclasses.replace(change, thing=thing, other=other)
 
 
-def _present(text: str, scenery: task_lib.SceneObjects) -> str:
-  if name := scenery.find(text):
+def _present(text: str, objects: task_lib.SceneObjects) -> str:
+  if name := objects.find(text):
     return name
-  raise errors.UserError(f"{_absent(text, scenery)}.")
+  raise errors.UserError(f"{_absent(text, objects)}.")
 
 
-def _absent(text: str, scenery: task_lib.SceneObjects) -> str:
+def _absent(text: str, objects: task_lib.SceneObjects) -> str:
   return (
-    f"{text!r} is absent from the scene, which has {', '.join(scenery.things)}"
+    f"{text!r} is absent from the scene, which has {', '.join(objects.things)}"
   )

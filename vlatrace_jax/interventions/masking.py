@@ -1,68 +1,109 @@
-"""Hides a region of a picture, by the rules of the authors' toolkit."""
+"""Visual masks such as `target_black`, by the rules of the authors' toolkit."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+import dataclasses
+import functools
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from vlatrace_jax import devices
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax import observations
+from vlatrace_jax.interventions import base
 
 REGIONS = ("target", "gripper", "robot", "arm", "background")
 FILLS = ("background", "black", "mosaic")
 NAMES = tuple(f"{region}_{fill}" for region in REGIONS for fill in FILLS)
-OF_THE_PAPER = tuple(it for it in NAMES if it != "background_background")
+OF_THE_PAPER = tuple(name for name in NAMES if name != "background_background")
 
-_RING, _BLOCK = 8, 8  # Pixels.
-_PARTS = {
-  "gripper": ("gripper",),
-  "arm": ("arm", "mount"),
-  "robot": ("arm", "mount", "gripper"),
-  "background": ("background",),
-}
+_RING_PIXELS = 8
+_BLOCK_PIXELS = 8
 
 
-class VisualMask(NamedTuple):
-  """A visual mask as arrays, so that a batch can mix them.
+@dataclasses.dataclass(frozen=True)
+class VisualMask(base.Intervention):
+  """Hides a region of every camera's image.
 
   Attributes:
-    hidden: Whether each of a world's instances is hidden.
-    fill: An index into `FILLS`.
+    region: One of `REGIONS`.
+    fill: One of `FILLS`.
   """
 
-  hidden: Any
-  fill: Any
+  kind = "mask"
+  syntax = NAMES
+  once_per_condition = True
+
+  region: str
+  fill: str
+
+  @classmethod
+  def parse(cls, term: str) -> Self | None:
+    """See `Intervention`."""
+    if term not in NAMES:
+      return None
+    region, fill = term.split("_")
+    return cls(region, fill)
+
+  @property
+  def needs(self) -> frozenset[base.Need]:
+    """See `Intervention`."""
+    return frozenset({base.Need.INSTANCE_MASKS})
+
+  def identity(self) -> str:
+    """See `Intervention`."""
+    return f"{self.region}_{self.fill}"
+
+  def on_frame(
+    self, frame: observations.Frame, scene: base.Scene
+  ) -> observations.Frame:
+    """See `Intervention`."""
+    cameras = list(frame.images)
+    hide, arguments = self.on_device(scene)
+    with devices.on_host():
+      images = np.asarray(hide(frame.stacked(cameras), scene.masks, arguments))
+    return frame.replace(images=dict(zip(cameras, images, strict=True)))
+
+  def on_device(self, scene: base.Scene) -> base.DeviceEdit:
+    """Returns the mask as arrays, so that one program serves all masks."""
+    hidden = _hidden_instances(self.region, scene.instances, scene.targets)
+    if not hidden.any():
+      raise errors.UserError(
+        f"{self.identity()} would hide nothing. Among 'instances', name the "
+        "robot's parts arm, mount and gripper, and the rest background."
+      )
+    return base.DeviceEdit(_hide, (hidden, np.int32(FILLS.index(self.fill))))
 
 
-def members(
-  region: str, instances: Sequence[str], targets: Collection[str] = ()
+@functools.lru_cache(maxsize=1024)
+def _hidden_instances(
+  region: str, instances: tuple[str, ...], targets: tuple[str, ...]
 ) -> np.ndarray:
-  """Returns whether each instance belongs to one of `REGIONS`."""
-  return np.isin(instances, list(_PARTS.get(region, targets)))
+  names = targets if region == "target" else env.INSTANCES_OF_REGION[region]
+  return np.isin(instances, list(names))
 
 
-def cover(
-  name: str | None, instances: Sequence[str], targets: Collection[str] = ()
-) -> VisualMask:
-  """Returns the mask that one of `NAMES` stands for. None hides nothing."""
-  if name is None:
-    return VisualMask(np.zeros(len(instances), bool), np.int32(0))
-  region, fill = name.split("_")
-  return VisualMask(
-    members(region, instances, targets), np.int32(FILLS.index(fill))
-  )
+@jax.jit
+def _hide(images: Any, instance_masks: Any, arguments: Any) -> jax.Array:
+  """Fills the hidden instances in `[cameras, height, width, 3]`."""
+  hidden_instances, fill_index = arguments
+  masks = jnp.asarray(hidden_instances)[instance_masks]
+  fills: list[Callable] = [_fill_background, _fill_black, _fill_mosaic]
+  return jax.lax.switch(fill_index, list(map(jax.vmap, fills)), images, masks)
 
 
-def black(image: jax.Array, mask: jax.Array) -> jax.Array:
+def _fill_black(image: jax.Array, mask: jax.Array) -> jax.Array:
   """Blacks out a mask, `[height, width]`, in RGB bytes."""
   return jnp.where(mask[..., None], jnp.zeros_like(image), image)
 
 
-def background(image: jax.Array, mask: jax.Array) -> jax.Array:
+def _fill_background(image: jax.Array, mask: jax.Array) -> jax.Array:
   """Fills a mask with the mean colour of a ring around it, or else with 0."""
-  grown = mask
-  for window in [(2 * _RING + 1, 1), (1, 2 * _RING + 1)]:
+  grown, span = mask, 2 * _RING_PIXELS + 1
+  for window in [(span, 1), (1, span)]:
     grown = jax.lax.reduce_window(
       grown, False, jax.lax.bitwise_or, window, (1, 1), "SAME"
     )
@@ -72,39 +113,19 @@ def background(image: jax.Array, mask: jax.Array) -> jax.Array:
   return jnp.where(mask[..., None], colour, image)
 
 
-def mosaic(image: jax.Array, mask: jax.Array) -> jax.Array:
+def _fill_mosaic(image: jax.Array, mask: jax.Array) -> jax.Array:
   """Gives each masked pixel the mean colour of its whole block."""
   height, width = mask.shape
+  side = _BLOCK_PIXELS
 
-  def block_sums(x: jax.Array) -> jax.Array:
-    x = jnp.pad(x, [(0, -height % _BLOCK), (0, -width % _BLOCK), (0, 0)])
-    return x.reshape(len(x) // _BLOCK, _BLOCK, -1, _BLOCK, 3).sum((1, 3))
+  def block_sums(values: jax.Array) -> jax.Array:
+    padded = jnp.pad(values, [(0, -height % side), (0, -width % side), (0, 0)])
+    return padded.reshape(len(padded) // side, side, -1, side, 3).sum((1, 3))
 
   pixels = image.astype(jnp.int32)
   means = _mean(block_sums(pixels), block_sums(jnp.ones_like(pixels)))
-  blocks = means.repeat(_BLOCK, 0).repeat(_BLOCK, 1)[:height, :width]
+  blocks = means.repeat(side, 0).repeat(side, 1)[:height, :width]
   return jnp.where(mask[..., None], blocks, image)
-
-
-def apply(images: Any, instances: Any, chosen: VisualMask) -> np.ndarray:
-  """Masks one slot's cameras, given what `env.Observation` holds of it."""
-  with devices.on_host():
-    return np.asarray(_apply(images, instances, chosen))
-
-
-@jax.jit
-def _apply(images: Any, instances: Any, chosen: VisualMask) -> jax.Array:
-  masks = jnp.asarray(chosen.hidden)[instances]
-  fills = [jax.vmap(it) for it in (background, black, mosaic)]
-  return jax.lax.switch(chosen.fill, fills, images, masks)
-
-
-@jax.jit
-def apply_to_all(images: Any, instances: Any, chosen: VisualMask) -> jax.Array:
-  """Does the same for a batch of slots, on the device."""
-  if jax.default_backend() == "cpu":  # A loop computes only the fill in use.
-    return jax.lax.map(lambda row: _apply(*row), (images, instances, chosen))
-  return jax.vmap(_apply)(images, instances, chosen)
 
 
 def _mean(total: jax.Array, count: jax.Array) -> jax.Array:

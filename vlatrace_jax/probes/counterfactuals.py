@@ -7,7 +7,7 @@ from typing import Any
 import pandas
 
 from vlatrace_jax import task as task_lib
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import masks
 from vlatrace_jax.report import bars
 from vlatrace_jax.report import comparisons
@@ -24,7 +24,7 @@ MEASURES = [
 ALL, MEAN = "all", "mean of four suites"
 
 _HEADLINE = [f"libero_cf_{it}" for it in ("spatial", "object", "long", "ood")]
-_KINDS = ("guidance", "vision_only", "language_only")
+KINDS = ("guidance", "vision_only", "language_only")
 
 _Goals = Mapping[str, Mapping[str, str]]
 
@@ -34,7 +34,7 @@ def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
   rows: list[dict[str, Any]] = []
   predicates = []
   for (label, suite), entries in run.cells.items():
-    if "edit" in conditions.probes(label):  # It has goals of its own.
+    if "edit" in labels_lib.kinds_in(label):  # It has goals of its own.
       continue
     cell, pooled = {"condition": label, "suite": suite}, []
     for task, played in run_lib.group_by_task(run_lib.judged(entries)).items():
@@ -88,7 +88,7 @@ def sections(
       f"completes the new task in {bars.text(row, MEASURES[2])}."
       for row in usual[-1:]
     ]
-  labels = [it for it in run.labels(*_KINDS) if not conditions.curve_point(it)]
+  labels = [it for it in run.labels(*KINDS) if not labels_lib.curve_point(it)]
   if labels:
     caption = "Success at what the instruction asks."
     blocks += [

@@ -3,7 +3,8 @@
 import collections
 import functools
 
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
+from vlatrace_jax.probes import counterfactuals
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import curves
 from vlatrace_jax.report import page
@@ -12,15 +13,17 @@ from vlatrace_jax.report import wording
 
 STAGE = "Stage 2: causal pathways"
 
+_KINDS_WITH_A_SECTION = {"mask", "edit", *counterfactuals.KINDS}
+
 
 def sections(run: run_lib.Run) -> list[page.Section]:
   """Returns those that the run has conditions for."""
   labels = list(dict.fromkeys(label for label, _ in run.cells))
-  windowed = [it for it in labels if conditions.curve_point(it)]
+  windowed = [it for it in labels if labels_lib.curve_point(it)]
   whole = [
     it
     for it in labels
-    if not (conditions.probes(it) or conditions.curve_point(it))
+    if not (labels_lib.kinds_in(it) or labels_lib.curve_point(it))
   ]
   found = []
   if set(whole) - {run_lib.BASELINE} or whole == labels != []:
@@ -36,7 +39,34 @@ def sections(run: run_lib.Run) -> list[page.Section]:
     found.append(page.Section(title, blocks, findings, panels, STAGE))
   if windowed:
     found.append(_windows(run, windowed))
+  others = [
+    label
+    for label in labels
+    if labels_lib.kinds_in(label) - _KINDS_WITH_A_SECTION
+    and label not in windowed
+  ]
+  if others:
+    found.append(_other_kinds(run, others))
   return found
+
+
+def _other_kinds(run: run_lib.Run, labels: list[str]) -> page.Section:
+  """Shows the conditions whose kind has no section of its own."""
+  caption = "Success, its 95% interval and the counts."
+  shown = [label for label, _ in run.cells if label == run_lib.BASELINE][
+    :1
+  ] + labels
+  rows = [row for (label, _), row in run.drops.items() if label in labels]
+  return page.Section(
+    title="Other interventions",
+    blocks=[
+      comparisons.rates(run, shown, "interventions", caption, folded=False),
+      *comparisons.drops(run, labels, "intervention_drops", folded=False),
+    ],
+    findings=wording.overall(rows, "Other interventions"),
+    panels=comparisons.panels(run, labels),
+    stage=STAGE,
+  )
 
 
 def _windows(run: run_lib.Run, labels: list[str]) -> page.Section:
@@ -83,7 +113,7 @@ def _where(run: run_lib.Run) -> list[str]:
   """Names the narrowest windows that matter, for the strongest series."""
   by_curve: dict = collections.defaultdict(dict)
   for (label, suite), row in run.drops.items():
-    if point := conditions.curve_point(label):
+    if point := labels_lib.curve_point(label):
       by_curve[point.width, point.series, suite][point.center] = row
   rows = [row for curve in by_curve.values() for row in curve.values()]
   telling = {

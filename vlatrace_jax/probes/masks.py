@@ -6,7 +6,7 @@ import math
 from matplotlib import figure as figure_lib
 import numpy as np
 
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
@@ -21,7 +21,7 @@ _COLUMNS = 5
 
 def sections(run: run_lib.Run) -> list[page.Section]:
   """Returns the section, if the run has masks."""
-  labels = [it for it in run.labels("mask") if not conditions.curve_point(it)]
+  labels = [it for it in run.labels("mask") if not labels_lib.curve_point(it)]
   if not labels:
     return []
   caption = "Success with a region hidden in every camera (Table 4)."

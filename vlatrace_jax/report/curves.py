@@ -10,7 +10,7 @@ from matplotlib import figure as figure_lib
 import numpy as np
 import pandas
 
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.report import page
 from vlatrace_jax.report import style
 
@@ -73,7 +73,7 @@ def _series(rows: Mapping[str, Any]) -> dict[str, dict[int, dict[int, str]]]:
   """Returns the windowed labels, by series, width and centre."""
   series: dict = collections.defaultdict(lambda: collections.defaultdict(dict))
   for label in rows:
-    if point := conditions.curve_point(label):
+    if point := labels_lib.curve_point(label):
       series[point.series][point.width][point.center] = label
   return series
 

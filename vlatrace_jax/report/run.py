@@ -9,7 +9,7 @@ from typing import Any
 import pandas
 
 from vlatrace_jax import stats
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.runs import tables
 from vlatrace_jax.storage import store
 
@@ -44,7 +44,7 @@ class Run:
     return [
       label
       for label in dict.fromkeys(label for label, _ in self.cells)
-      if conditions.probes(label).keys() & kinds
+      if labels_lib.kinds_in(label).intersection(kinds)
     ]
 
   def suites(self, labels: Collection[str]) -> list[str]:

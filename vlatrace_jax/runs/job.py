@@ -122,7 +122,7 @@ class Job:
       cleaning.callback(actor.release)
       for keeper in self._keepers:
         cleaning.callback(keeper.discard)
-      rounds = rollout.play_scenes(actor, scenes, seed=seed)
+      rounds = rollout.run_scenes(actor, scenes, seed=seed)
       cleaning.enter_context(contextlib.closing(rounds))
       for endings, under_way in rounds:
         if not self._setup.get("renderer"):
@@ -132,7 +132,7 @@ class Job:
 
   def _scenes(
     self, actor: acting.Actor, part: plan_lib.Part
-  ) -> Iterator[rollout.Scene]:
+  ) -> Iterator[rollout.SceneEpisodes]:
     # Worlds are built for all requested tasks, to be the same on a resume.
     for tasks in part.suite.group_by_scene(part.tasks):
       if keys := [
@@ -140,7 +140,7 @@ class Job:
         for key in self.replays + self.missing
         if key.suite == part.suite.name and key.task in tasks
       ]:
-        yield rollout.Scene(
+        yield rollout.SceneEpisodes(
           part.suite,
           functools.partial(self._opened, actor, part, tasks),
           functools.partial(self._episodes, actor, part.suite, keys),

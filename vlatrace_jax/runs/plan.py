@@ -9,6 +9,7 @@ from typing import Any
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy
+from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.runtime import rollout
@@ -70,8 +71,6 @@ class Plan:
     policies: The one that plays each suite.
     pattern: Their checkpoints' name, if each suite has its own.
     own_settings: What else alters an episode, by the flag that sets it.
-    digests: The digest of each label's condition.
-    edits: The tasks that its edits apply to.
     attention: What is recorded, as `recording.Attention.resolve` has it.
   """
 
@@ -80,8 +79,6 @@ class Plan:
   policies: Mapping[str, policy.Policy]
   pattern: str | None
   own_settings: Mapping[str, Any]
-  digests: Mapping[str, str]
-  edits: editing.Catalog
   attention: Mapping[str, Any]
 
   def __post_init__(self) -> None:
@@ -137,11 +134,16 @@ class Plan:
     return manifest_lib.policy_settings(described, one_of_several=several)
 
   @functools.cached_property
+  def digests(self) -> dict[str, str]:
+    """The digest of each label's condition."""
+    return {condition.label: condition.digest for condition in self.conditions}
+
+  @functools.cached_property
   def distinct(self) -> dict[str, conditions_lib.Condition]:
     """The first condition with each effect, by its digest."""
     first: dict[str, conditions_lib.Condition] = {}
     for condition in self.conditions:
-      first.setdefault(self.digests[condition.label], condition)
+      first.setdefault(condition.digest, condition)
     return first
 
   def keys(self) -> Iterator[store.Key]:
@@ -150,27 +152,34 @@ class Plan:
       name = part.suite.name
       for digest, condition in self.distinct.items():
         for task in part.tasks:
-          if not condition.edit or (name, task) in self.edits[condition.edit]:
+          if condition.applies_to(name, task):
             for trial in range(part.trials):
               yield store.Key(digest, name, task, trial)
 
   def episode(self, key: store.Key) -> rollout.Episode:
     """Returns what is played for a key."""
     condition = self.distinct[key.condition_digest]
-    edited = self.edits[condition.edit][key[1:3]] if condition.edit else None
-    brief = edited.brief if edited else None
-    return rollout.Episode(condition, key.task, key.trial, brief=brief)
+    return rollout.Episode(condition, key.task, key.trial)
+
+  def edited_tasks(
+    self, part: Part, tasks: Sequence[int]
+  ) -> list[tuple[int, task_lib.TaskSpec]]:
+    """Returns each way in which the conditions change some tasks."""
+    edited = []
+    for condition in self.distinct.values():
+      for task in tasks:
+        if condition.applies_to(part.suite.name, task):
+          for trial in range(part.trials):
+            spec = condition.task_spec(part.suite, task, trial)
+            if spec is not None and (task, spec) not in edited:
+              edited.append((task, spec))
+    return edited
 
   def open(
     self, part: Part, tasks: Sequence[int], slots: int | None
   ) -> env.Env:
     """Builds the world of some tasks, for all their edits too."""
-    edited = [
-      (task, it.brief)
-      for each in self.edits.values()
-      for (suite, task), it in each.items()
-      if suite == part.suite.name and task in tasks
-    ]
+    edited = self.edited_tasks(part, tasks)
     given: dict[str, Any] = {"edited": edited} if edited else {}
     physics = self.own_settings["physics"]
     if slots is None and hasattr(part.suite, "slots_for"):
@@ -187,8 +196,9 @@ class Plan:
     suites = {part.suite.name: part.suite for part in self.parts}
     for key in self.keys():
       episode = self.episode(key) if key.trial == 0 else None
-      if episode and (self.attention or episode.condition.mask):
-        env.targets(suites[key.suite], key.task, episode.brief)
+      if episode and (self.attention or episode.condition.needs_instance_masks):
+        suite = suites[key.suite]
+        env.targets(suite, key.task, episode.edited_task(suite))
 
   def check_fits(self, record: store.Record) -> None:
     """Refuses whatever would alter an episode that a folder holds."""
@@ -210,9 +220,10 @@ class Plan:
     """Adds the plan to the manifest of a folder that it fits."""
     self._intent.enter(record, self.checkpoint_digest, **run)
     for digest, condition in self.distinct.items():
-      for (name, task), it in self.edits.get(condition.edit or "", {}).items():
+      if stored := editing.as_stored(condition.interventions):
         edits = record.manifest.edits.setdefault(digest, {})
-        edits.setdefault(name, {})[str(task)] = _edit_as_stored(it)
+        for name, tasks in stored.items():
+          edits.setdefault(name, {}).update(tasks)
 
   @functools.cached_property
   def _intent(self) -> manifest_lib.ManifestUpdate:
@@ -271,12 +282,3 @@ def _task_as_stored(suite: env.Suite, task: int) -> dict[str, Any]:
         "subject": owners.get(subject, subject),
       }
   return stored
-
-
-def _edit_as_stored(edited: editing.Edited) -> dict[str, Any]:
-  return {
-    "instruction": edited.brief.instruction,
-    "goals": {it.name: it.predicates for it in edited.brief.goals},
-    "changes": [dataclasses.asdict(it) for it in edited.brief.changes],
-    "remark": edited.remark,
-  }

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 import dataclasses
 import functools
-import logging
 from typing import Any
 
 from vlatrace_jax import env
@@ -11,9 +10,9 @@ from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions as conditions_lib
-from vlatrace_jax.interventions import edit_lists
-from vlatrace_jax.interventions import editing
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.plugins import policies as own_policies
 from vlatrace_jax.plugins import suites as own_suites
 from vlatrace_jax.runs import plan as plan_lib
@@ -27,7 +26,7 @@ from vlatrace_jax.system import files
 class Request:
   """The arguments of `sweep.run` that decide which episodes there are."""
 
-  conditions: Sequence[str]
+  conditions: Sequence[labels_lib.Spec]
   windows: Sequence[str | int] = ("all",)
   heads: Sequence[str | int] = ("all",)
   tasks: Sequence[int] | None = None
@@ -63,9 +62,7 @@ def prepare(
   policies = {name: policy_lib.for_suite(policy, name) for name in names}
   described = policies[names[0]].description
   attention = request.attention.resolve(described) if request.attention else {}
-  watch = acting.AttentionAverage(
-    *(tuple(attention.get(it, ())) for it in ("heads", "denoising_steps"))
-  )
+  watch = acting.AttentionAverage.from_settings(attention)
   actors = acting.one_for_each(
     policies, policy_batch_size, watch, request.guide
   )
@@ -75,15 +72,23 @@ def prepare(
     plan_lib.Part.of(it, request.tasks, request.trials, request.max_steps)
     for it in suites
   ]
+  resources = base.Resources(
+    policies=policies,
+    tasks=[(part.suite, part.tasks) for part in parts],
+    edits=request.edits,
+    second_policy=request.guide,
+  )
   conditions = conditions_lib.expand(
-    request.conditions, described.stack, request.windows, request.heads
+    request.conditions,
+    described.stack,
+    request.windows,
+    request.heads,
+    resources=resources,
   )
   choosers = list(filter(own_suites.has_engines, suites)) or suites
   engines = {suite.choose_physics(request.physics) for suite in choosers}
   # Only MuJoCo's own engine runs every world.
   physics = engines.pop() if len(engines) == 1 else "mujoco"
-  catalog, meanings = _edits(request.edits, conditions, parts)
-  guide = _guide_digest(request.guide, conditions, policies)
   settings = {"seed": int(request.seed), "physics": physics}
   if request.renderer not in (None, manifest_lib.USUAL_RENDERER):
     settings["renderer"] = request.renderer
@@ -95,16 +100,20 @@ def prepare(
     if isinstance(policy, policy_lib.PerSuiteCheckpoint)
     else None,
     settings,
-    {it.label: it.digest(meanings, guide) for it in conditions},
-    catalog,
     attention,
   )
   plan.check_playable()
   verify(plan, plan.policies, conditions, attention=bool(attention))
   if request.guide is not None:
-    guides = {it: policy_lib.for_suite(request.guide, it) for it in names}
-    guided = [it for it in conditions if it.guidance and it.guidance.second]
-    verify(plan, guides, guided)
+    seconds = {
+      name: policy_lib.for_suite(request.guide, name) for name in names
+    }
+    with_second = [
+      condition
+      for condition in conditions
+      if base.Need.SECOND_POLICY in condition.needs
+    ]
+    verify(plan, seconds, with_second)
   return plan, actors
 
 
@@ -127,8 +136,9 @@ def verify(
       continue
     parts = [it for it in plan.parts if policies[it.suite.name] is policy]
     texts = [it.suite.tasks[t].instruction for it in parts for t in it.tasks]
-    for edited in plan.edits.values():
-      texts += [it.brief.instruction for it in edited.values()]
+    for part in parts:
+      edited = plan.edited_tasks(part, part.tasks)
+      texts += [spec.instruction for _, spec in edited]
     samples = functools.partial(
       calling.observed,
       *(parts[0].suite, parts[0].tasks),
@@ -152,13 +162,6 @@ def with_renderer(suite: env.Suite, name: str | None) -> env.Suite:
   return suite.with_renderer(name)
 
 
-def read_edits(file: files.PathLike | None) -> list[edit_lists.Edit]:
-  """Reads a user's list, or the built-in one."""
-  if file is None:
-    return edit_lists.read(edit_lists.BUILT_IN)
-  return edit_lists.read(files.user_path("--edits", file))
-
-
 def _fit(
   suite: env.Suite, described: policy_lib.Description, seed: int
 ) -> env.Suite:
@@ -173,64 +176,3 @@ def _fit(
       "take. Choose a LIBERO suite."
     )
   return suite.with_absolute_actions()
-
-
-def _edits(
-  file: files.PathLike | None,
-  conditions: Sequence[conditions_lib.Condition],
-  parts: Sequence[plan_lib.Part],
-) -> tuple[editing.Catalog, dict[str, str]]:
-  """Returns the edits that conditions name, and a digest of each."""
-  names = dict.fromkeys(it.edit for it in conditions if it.edit)
-  listed = read_edits(file) if names or file is not None else []
-  rows = [edit for edit in listed if edit.id in names]
-  catalog = editing.resolve(rows, [part.suite for part in parts])
-  played = {(part.suite.name, task) for part in parts for task in part.tasks}
-  for name in names:
-    if name not in {edit.id for edit in rows}:
-      raise errors.unknown("edit", name, {edit.id: 0 for edit in listed})
-    if not played & catalog.get(name, {}).keys():
-      first = next(edit for edit in rows if edit.id == name)
-      raise first.error(
-        f"edit={name} is for {first.suite} task {first.task}, which this sweep "
-        "does not play. Change --suite or --tasks, or leave the edit out."
-      )
-    for (suite, task), edited in catalog[name].items():
-      if edited.remark:
-        logging.getLogger(__name__).warning(
-          "edit=%s has no new goal on %s task %d: %s.",
-          *(name, suite, task, edited.remark),
-        )
-  return catalog, {name: editing.digest(rows, name) for name in names}
-
-
-def _guide_digest(
-  guide: policy_lib.Policy | None,
-  conditions: Sequence[conditions_lib.Condition],
-  policies: Mapping[str, policy_lib.Policy],
-) -> str:
-  wanted = any(it.guidance and it.guidance.second for it in conditions)
-  if wanted != (guide is not None):
-    raise errors.UserError(
-      "--guide_checkpoint and a condition with guidance_va=WEIGHT need each "
-      "other. Give both, or neither."
-    )
-  if guide is None:
-    return ""
-  if isinstance(guide, policy_lib.PerSuiteCheckpoint):
-    raise errors.UserError("--guide_checkpoint must be a single checkpoint.")
-  for suite, policy in policies.items():
-    second = policy_lib.for_suite(guide, suite)
-    ours, its = (
-      {"family": it.family, **it.settings, **it.suite_settings}
-      for it in (policy.description, second.description)
-    )
-    changes = errors.changed_flags(ours, its)
-    if policy.description.stack != second.description.stack:
-      changes = changes or "its layers differ"
-    if changes:
-      raise errors.UserError(
-        "Guidance mixes normalized actions, so --guide_checkpoint must have "
-        f"the sizes, recipe and statistics of --checkpoint. In it, {changes}."
-      )
-  return second.digest

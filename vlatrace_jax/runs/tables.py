@@ -9,7 +9,7 @@ import pathlib
 import pandas
 
 from vlatrace_jax import stats
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import lists
 
@@ -172,7 +172,7 @@ def _notes(
     starts = {
       tuple((entry.task, entry.trial) for entry in entries)
       for (label, of), entries in cells.items()
-      if of == name and not conditions.probes(label).get("edit")
+      if of == name and "edit" not in labels_lib.kinds_in(label)
     }
     if len(starts) > 1:
       notes.append(

@@ -1,6 +1,13 @@
-"""Calls a policy for many episodes, each with its own knockout and noise."""
+"""The one forward call: a batch of frames, each under its own condition.
 
+Rollouts, the server and open-loop runs all hand `Query`s to an `Actor`, which
+applies their conditions.
+"""
+
+import collections
 from collections.abc import Callable, Mapping, Sequence
+import copy
+import dataclasses
 import functools
 from typing import Any, NamedTuple, cast
 import zlib
@@ -11,13 +18,18 @@ import numpy as np
 
 from vlatrace_jax import devices
 from vlatrace_jax import errors
-from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import sites
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import batching
 
 # Takes a query's inputs, and its action queries' attention, `[layers, keys]`.
 Listener = Callable[[policy_lib.Inputs, np.ndarray], None]
+
+_ATTENTION = "attention"  # The key of that tap in a record.
+_EMPTY_SCENE = base.Scene()
 
 
 class AttentionAverage(NamedTuple):
@@ -31,29 +43,73 @@ class AttentionAverage(NamedTuple):
   heads: tuple[int, ...] = ()
   steps: tuple[int, ...] = ()
 
+  @classmethod
+  def from_settings(cls, settings: Mapping[str, Any]) -> "AttentionAverage":
+    """Reads what `recording.Attention.resolve` returns, which may be empty."""
+    return cls(
+      heads=tuple(settings.get("heads", ())),
+      steps=tuple(settings.get("denoising_steps", ())),
+    )
 
-class Query(NamedTuple):
-  """One episode's request for actions.
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Query:
+  """One request for actions.
 
   Attributes:
-    instruction: The task's text, or None to act without language.
-    images: One slot of `env.Observation.images`, or None on the device.
-    state: One slot of `env.Observation.state`, likewise.
-    knockout: The attention to remove.
-    noise_seed: What `noise_seed` returns, which decides the noise.
-    guidance: Its guidance, if it has any.
+    frame: The observation, before the condition acts on it. It has no images if
+      they are on the device; see `Actor.start_on_device`.
+    condition: What is done to it and to the policy.
+    noise_seed: What `noise_seed` returns.
+    scene: Its instance masks, if the condition needs them.
+    noise: The policy's noise, in place of what the seed would give.
+    capture: The sites whose activations are returned.
     listener: Receives its attention, if that is wanted.
     replica: Which of `Actor.devices` runs it, if that matters.
   """
 
-  instruction: str | None
-  images: Any
-  state: Any
-  knockout: knockout_lib.Knockout
+  frame: observations.Frame
+  condition: conditions.Condition
   noise_seed: np.ndarray
-  guidance: conditions.Guidance | None = None
+  scene: base.Scene = _EMPTY_SCENE
+  noise: np.ndarray | None = None
+  capture: tuple[str, ...] = ()
   listener: Listener | None = None
   replica: int | None = None
+
+  @functools.cached_property
+  def shown(self) -> observations.Frame:
+    """The frame as the condition leaves it, which is what the policy sees."""
+    return self.condition.show(self.frame, self.seeded_scene)
+
+  @property
+  def seeded_scene(self) -> base.Scene:
+    """The scene, with the seed that interventions draw from."""
+    return self.scene._replace(seed=self.noise_seed)
+
+  def replace(self, **changes: Any) -> "Query":
+    """Returns a copy with some fields changed."""
+    return dataclasses.replace(self, **changes)
+
+  def with_shown(self, shown: observations.Frame) -> "Query":
+    """Returns a copy for observers, in which another frame is `shown`."""
+    other = copy.copy(self)
+    vars(other)["shown"] = shown
+    return other
+
+
+class Output(NamedTuple):
+  """The answer to one query.
+
+  Attributes:
+    actions: The whole chunk in the environment's units, `[horizon, values]`.
+    activations: What was captured, by site.
+    inputs: What the policy was given.
+  """
+
+  actions: np.ndarray
+  activations: dict[str, np.ndarray]
+  inputs: policy_lib.Inputs
 
 
 def noise_seed(
@@ -64,13 +120,38 @@ def noise_seed(
   return np.array([seed, suite_number, task, trial, replan], np.uint32)
 
 
-def noise(noise_seed: Any, shape: tuple[int, ...]) -> jax.Array:
-  """Draws a call's noise, whatever JAX's random settings are."""
+def noise(seed: Any, shape: tuple[int, ...]) -> jax.Array:
+  """Draws the noise of a `noise_seed`, whatever JAX's random settings are."""
   with jax.threefry_partitionable(True):
     key = jax.random.key(0, impl="threefry2x32")
-    for part in noise_seed:
+    for part in seed:
       key = jax.random.fold_in(key, part)
     return jax.random.normal(key, shape, np.float32)
+
+
+class Row(NamedTuple):
+  """One query's arguments of `Actor.program`. It has a seed or else noise."""
+
+  inputs: policy_lib.Inputs
+  hooks: sites.Hooks
+  seed: np.ndarray | None
+  noise: np.ndarray | None
+
+
+class _Launched(NamedTuple):
+  """The calls that answer some queries, which may still be running.
+
+  Attributes:
+    rows: Each query's first pass, by the query's index.
+    calls: They return those passes' chunks and records.
+    second_calls: The same for second passes whose actions are mixed in.
+    weights: The share of the first pass in each chunk, `[queries, 1, 1]`.
+  """
+
+  rows: dict[int, Row]
+  calls: list[batching.Call]
+  second_calls: list[batching.Call]
+  weights: np.ndarray
 
 
 class Actor:
@@ -80,8 +161,11 @@ class Actor:
   nor its neighbours, and one program serves every knockout.
 
   Attributes:
-    program: Maps weights and a batch of inputs, knockouts and moments to
-      normalized chunks.
+    policy: The model.
+    description: Its description.
+    capabilities: Which of the optional methods it has.
+    program: Maps weights and a batch of `Row`s to normalized chunks and their
+      records. It compiles once for each structure of hooks.
   """
 
   def __init__(
@@ -89,16 +173,16 @@ class Actor:
     policy: policy_lib.Policy,
     batch_size: int | None = None,
     *,
-    watch: AttentionAverage | None = None,
-    guide: policy_lib.Policy | None = None,
+    attention_average: AttentionAverage | None = None,
+    second_policy: policy_lib.Policy | None = None,
   ):
     """Prepares the programs, which compile when they are first used.
 
     Args:
       policy: The model.
       batch_size: Rows in one call, on each replica.
-      watch: What is averaged for a query's `listener`.
-      guide: The branch without language, if it is a checkpoint of its own.
+      attention_average: What is averaged for a query's `listener`.
+      second_policy: The checkpoint that some conditions' second passes use.
     """
     if not policy.description.acts:
       name = policy.description.origins.get("checkpoint", "This checkpoint")
@@ -106,17 +190,19 @@ class Actor:
         f"{name} is a vision-language model that has not learned to act. Name "
         "a later stage as --checkpoint."
       )
+    self.policy, self.description = policy, policy.description
+    self.capabilities = policy_lib.capabilities(policy)
+    self._average = attention_average or AttentionAverage()
     self._runner = batching.Runner(policy, batch_size)
-    self.description = policy.description
-    self.policy, self.watch = policy, watch or AttentionAverage()
-    self._guide = Actor(guide, batch_size) if guide else None
-    self._from_words = jax.jit(self._attend_from_words)
-    self.program = self._runner.compile(self._act_once)
-    self._watching = self._runner.compile(self._watch_once)
-    self._guiding = self._runner.compile(self._guide_once)
+    self._second_actor = None
+    if second_policy is not None:
+      self._second_actor = Actor(second_policy, batch_size)
+    self.program = self._runner.compile(self._forward)
+    self._joint_program = functools.cache(self._compile_joint)
+    self._word_attention = jax.jit(self._attend_from_words)
     self._direct = cast(policy_lib.DirectPolicy, policy)
     self._tokenize = functools.cache(lambda text: self._direct.tokenize(text))
-    self._to_env = jax.jit(self._to_env_where)
+    self._to_env_on_device = jax.jit(self._to_env_where)
 
   @property
   def batch_size(self) -> int:
@@ -136,28 +222,29 @@ class Actor:
   def release(self) -> None:
     """Frees the replicas' weights, until they are needed again."""
     self._runner.release()
-    if self._guide:
-      self._guide.release()
+    if self._second_actor:
+      self._second_actor.release()
 
   def act(self, queries: Sequence[Query]) -> list[np.ndarray]:
-    """Returns each query's chunk of simulator actions."""
+    """Returns each query's chunk of actions, in the environment's units."""
     return self.start(queries)() if queries else []
+
+  def run(self, queries: Sequence[Query]) -> list[Output]:
+    """Does what `act` does, and returns what the queries capture as well."""
+    return self._start_on_host(queries)() if queries else []
+
+  def normalized_actions(self, queries: Sequence[Query]) -> np.ndarray:
+    """Returns chunks as `decode` gives them, `[queries, horizon, values]`."""
+    launched = self._launch(dict(enumerate(queries)), images=None)
+    return self._chunks(launched, _gather_on_host)
 
   def start(self, queries: Sequence[Query]) -> Callable[[], list[np.ndarray]]:
     """Begins what `act` does, and returns a function that finishes it."""
-    gather, tell_listeners = self._start(dict(enumerate(queries)), None)
+    finish = self._start_on_host(queries)
+    return lambda: [output.actions for output in finish()]
 
-    def finish() -> list[np.ndarray]:
-      tell_listeners()
-      return [
-        self.policy.to_env(chunk, query.state)
-        for chunk, query in zip(gather(), queries, strict=True)
-      ]
-
-    return finish
-
-  def takes_directly(self, image_size: int, slots: int) -> bool:
-    """Returns whether a `DeviceEnv`'s pictures can go to `start_directly`."""
+  def takes_device_images(self, image_size: int, slots: int) -> bool:
+    """Returns whether a `DeviceEnv`'s images can go to `start_on_device`."""
     replicas = len(self.devices)
     return (
       image_size == self.description.direct_image_size
@@ -165,189 +252,313 @@ class Actor:
       and slots % replicas == 0
     )
 
-  def start_directly(
-    self, images: jax.Array, queries: Mapping[int, Query]
+  def start_on_device(
+    self,
+    queries: Mapping[int, Query],
+    images: jax.Array,
+    instance_masks: jax.Array | None = None,
   ) -> Callable[[], jax.Array]:
     """Like `start` for a `DirectPolicy`, but fetches only what listeners need.
 
     Args:
+      queries: Some slots' requests. A frame without images stands for its
+        slot's. It must have them if its condition changes frames and has no
+        `device_edit`.
       images: What `env.DeviceEnv.look` returned.
-      queries: Some of its slots' requests.
+      instance_masks: Those of the images, if any condition needs them.
 
     Returns:
       A function that returns a chunk for every slot, which is zero where there
       was no query.
     """
+    images = _edit_images(
+      queries, *devices.split_rows((images, instance_masks))
+    )
+    launched = self._launch(queries, images)
     asked = np.isin(np.arange(len(images)), list(queries))
-    gather, tell_listeners = self._start(queries, devices.split_rows(images))
+
+    def to_env() -> jax.Array:
+      chunks = self._chunks(launched, self._runner.gather_on_device)
+      return self._to_env_on_device(chunks, asked)
+
     # A device works in order: later, this would queue behind the next group.
-    wait = devices.launch(lambda: self._to_env(gather(), asked))
+    wait = devices.launch(to_env)
 
     def finish() -> jax.Array:
-      tell_listeners()
+      _deliver_records(queries, launched)
       return wait()
 
     return finish
 
-  def inputs(self, query: Query) -> policy_lib.Inputs:
-    """Prepares a query. Pictures that are on the device stay there."""
-    text, policy = query.instruction or "", self.policy
-    if query.images is None:
-      inputs = policy_lib.Inputs(None, *self._tokenize(text))
+  def inputs(self, frame: observations.Frame) -> policy_lib.Inputs:
+    """Prepares a frame as it is. Images that are on the device stay there."""
+    text = frame.instruction or ""
+    if frame.images:
+      images = frame.stacked(self.description.cameras)
+      inputs = self.policy.prepare(text, images, frame.state)
     else:
-      inputs = policy.prepare(text, query.images, query.state)
-    if query.instruction is None and isinstance(
-      policy, policy_lib.PromptDropper
-    ):
-      return policy.without_language(inputs)
+      inputs = policy_lib.Inputs(None, *self._tokenize(text))
+    if frame.instruction is None and self.capabilities.drops_prompt:
+      dropper = cast(policy_lib.PromptDropper, self.policy)
+      return dropper.without_language(inputs)
     return inputs
+
+  def row(self, query: Query) -> Row:
+    """Returns the arguments of a query's first pass."""
+    hooks = query.condition.hooks
+    if query.capture:
+      hooks = hooks.replace(capture=query.capture)
+    if query.listener:
+      taps = sites.Taps(attention=True, heads=self._average.heads)
+      hooks = hooks.replace(taps=taps)
+    seed = query.noise_seed if query.noise is None else None
+    return Row(self.inputs(query.shown), hooks, seed, query.noise)
 
   def attend_from_words(self, query: Query) -> jax.Array:
     """Returns the prompt's attention, `[layers, slots, keys]`."""
-    inputs = self.inputs(query)
-    return self._from_words(self.policy.weights, inputs, query.knockout)
+    return self._word_attention(
+      self.policy.weights, self.inputs(query.shown), query.condition.hooks
+    )
 
-  def _attend_from_words(
+  def _start_on_host(
+    self, queries: Sequence[Query]
+  ) -> Callable[[], list[Output]]:
+    by_index = dict(enumerate(queries))
+    launched = self._launch(by_index, images=None)
+
+    def finish() -> list[Output]:
+      activations = _deliver_records(by_index, launched)
+      chunks = self._chunks(launched, _gather_on_host)
+      return [
+        Output(
+          # An intervention may mislead the policy about the state, but actions
+          # are converted with the real one.
+          actions=self.policy.to_env(chunks[index], query.frame.state),
+          activations=activations.get(index, {}),
+          inputs=launched.rows[index].inputs,
+        )
+        for index, query in by_index.items()
+      ]
+
+    return finish
+
+  def _launch(self, queries: Mapping[int, Query], images: Any) -> _Launched:
+    """Sorts the queries' passes by program, and starts each program."""
+    for query in queries.values() if images is None else ():
+      if not query.frame.images:
+        raise errors.UserError(
+          "A frame has no images. Give those of the cameras "
+          f"{', '.join(self.description.cameras)}."
+        )
+    rows = {index: self.row(query) for index, query in queries.items()}
+    count = len(queries) if images is None else len(images)
+    weights = np.ones((count, 1, 1), np.float32)
+    plain_rows = dict(rows)
+    second_rows: dict[Actor, dict] = collections.defaultdict(dict)
+    joint_rows: dict[tuple[Actor, Any], dict] = collections.defaultdict(dict)
+    for index, query in queries.items():
+      second = query.condition.second_pass(query.shown, self.capabilities)
+      if second is None:
+        continue
+      actor = self._actor_of(second)
+      inputs = actor.inputs(second.frame)
+      if second.joint is None:
+        weights[index] = second.weight
+        second_rows[actor][index] = rows[index]._replace(
+          inputs=inputs, hooks=second.hooks
+        )
+      else:
+        joint_rows[actor, second.joint][index] = (
+          *plain_rows.pop(index),
+          inputs,
+          second.hooks,
+          np.float32(second.weight),
+        )
+
+    replicas = {index: query.replica for index, query in queries.items()}
+    calls = self._runner.start(
+      self.program, self.weights, plain_rows, replicas, images
+    )
+    for (actor, joint), some_rows in joint_rows.items():
+      program, both_weights = (
+        self._joint_program(joint),
+        (self.weights, actor.weights),
+      )
+      calls += self._runner.start(
+        program, both_weights, some_rows, replicas, images
+      )
+    second_calls = []
+    for actor, some_rows in second_rows.items():
+      second_calls += actor._runner.start(
+        actor.program, actor.weights, some_rows, replicas, images
+      )
+    return _Launched(rows, calls, second_calls, weights)
+
+  def _actor_of(self, second: base.SecondPass) -> "Actor":
+    if not second.uses_second_policy:
+      return self
+    if self._second_actor is None:
+      raise errors.UserError(
+        "This condition needs a second checkpoint, and none was given."
+      )
+    return self._second_actor
+
+  def _chunks(self, launched: _Launched, gather: Callable[..., Any]) -> Any:
+    """Returns every query's normalized chunk, with any second pass mixed in."""
+    count = len(launched.weights)
+    first = gather([call.part(0) for call in launched.calls], count)
+    if not launched.second_calls:
+      return first
+    second = gather([call.part(0) for call in launched.second_calls], count)
+    return policy_lib.mix(first, second, launched.weights)
+
+  def _compile_joint(self, joint: base.JointForward) -> Any:
+    def forward(
+      weights: tuple[Any, Any],
+      inputs: policy_lib.Inputs,
+      hooks: sites.Hooks,
+      seed: jax.Array | None,
+      given_noise: jax.Array | None,
+      second_inputs: policy_lib.Inputs,
+      second_hooks: sites.Hooks,
+      weight: jax.Array,
+    ) -> tuple[jax.Array, policy_lib.Record]:
+      chunk, record = joint(
+        self.policy,
+        base.Pass(weights[0], inputs, hooks),
+        base.Pass(weights[1], second_inputs, second_hooks),
+        self._noise(seed, given_noise),
+        weight,
+      )
+      return chunk, self._requested(record, hooks)
+
+    return self._runner.compile(forward)
+
+  # The methods below are traced, and all but the last are for one row.
+
+  def _forward(
     self,
     weights: Any,
     inputs: policy_lib.Inputs,
-    knockout: knockout_lib.Knockout,
+    hooks: sites.Hooks,
+    seed: jax.Array | None,
+    given_noise: jax.Array | None,
+  ) -> tuple[jax.Array, policy_lib.Record]:
+    context, encoded = policy_lib.encode(self.policy, weights, inputs, hooks)
+    chunk, decoded = policy_lib.decode(
+      self.policy, weights, context, self._noise(seed, given_noise), hooks
+    )
+    return chunk, self._requested({**encoded, **decoded}, hooks)
+
+  def _noise(self, seed: Any, given: jax.Array | None) -> jax.Array:
+    return noise(seed, self.description.noise_shape) if given is None else given
+
+  def _requested(
+    self, record: policy_lib.Record, hooks: sites.Hooks
+  ) -> policy_lib.Record:
+    """Keeps the captures, and the attention as listeners take it."""
+    kept = {site: record[site] for site in hooks.capture}
+    if hooks.taps.attention:
+      attention = record[_ATTENTION].mean(axis=-2)  # Over the action queries.
+      if self.description.denoising_steps:
+        steps = np.array(self._average.steps or range(len(attention)))
+        attention = attention[steps].mean(axis=0)
+      kept[_ATTENTION] = attention
+    return kept
+
+  def _attend_from_words(
+    self, weights: Any, inputs: policy_lib.Inputs, hooks: sites.Hooks
   ) -> jax.Array:
-    # Heads are those of the action queries' transformer.
-    heads = () if self.description.stack.encoder else self.watch.heads
-    taps = policy_lib.Taps(word_attention=True, heads=heads)
-    record = self.policy.encode(weights, inputs, knockout, taps=taps)[1]
+    # The chosen heads are those of the action queries' transformer.
+    heads = () if self.description.stack.encoder else self._average.heads
+    hooks = hooks.replace(taps=sites.Taps(word_attention=True, heads=heads))
+    _, record = policy_lib.encode(self.policy, weights, inputs, hooks)
     return record["word_attention"]
-
-  def _start(
-    self, queries: Mapping[int, Query], images: Any
-  ) -> tuple[Callable[[], Any], Callable[[], None]]:
-    """Dispatches every call. Returns what gathers chunks, and attention."""
-    is_autoregressive = isinstance(self.policy, policy_lib.TokenPolicy)
-    replicas = {slot: query.replica for slot, query in queries.items()}
-    plain, watched = {}, {}
-    for slot, query in queries.items():
-      if query.listener:
-        watched[slot] = self._row(query)
-      elif not (is_autoregressive and query.guidance):
-        plain[slot] = self._row(query)
-
-    def start(
-      actor: Actor, program: Any, rows: Any, weights: Any = None
-    ) -> Any:
-      weights = actor._runner.weights if weights is None else weights
-      return actor._runner.start(program, weights, rows, replicas, images)
-
-    calls = start(self, self.program, plain)
-    heard = start(self, self._watching, watched)
-    calls += [call.part(0) for call in heard]
-    count = len(queries) if images is None else len(images)
-    unguided, strengths = [], np.ones((count, 1, 1), np.float32)
-    for second, other in enumerate([self, self._guide]):
-      free = {}
-      for slot, query in queries.items():
-        if query.guidance and query.guidance.second == second:
-          strengths[slot] = query.guidance.weight
-          free[slot] = cast(Actor, other)._row(query._replace(instruction=None))
-      if other is None or not free:
-        continue
-      if is_autoregressive:
-        rows = {
-          slot: (self.inputs(queries[slot]), *row[:2], strengths[slot, 0, 0])
-          for slot, row in free.items()
-        }
-        both = (self._runner.weights, other._runner.weights)
-        calls += start(self, self._guiding, rows, both)
-      else:
-        unguided += start(other, other.program, free)
-
-    def tell_listeners() -> None:
-      attention = batching.fetch([call.part(1) for call in heard])
-      for slot, weights in attention.items():
-        cast(Listener, queries[slot].listener)(watched[slot][0], weights)
-
-    def gather() -> Any:
-      chunks = self._gather(calls, count, images is None)
-      if not unguided:
-        return chunks
-      others = self._gather(unguided, count, images is None)
-      return policy_lib.guide(chunks, others, strengths)
-
-    return gather, tell_listeners
-
-  def _row(self, query: Query) -> tuple[Any, ...]:
-    return self.inputs(query), query.knockout, query.noise_seed
-
-  def _gather(
-    self, calls: Sequence[batching.Call], count: int, on_host: bool
-  ) -> Any:
-    """Returns `count` chunks. A later call's wins; without any, it is zero."""
-    if not on_host:
-      return self._runner.gather_on_device(calls, count)
-    found = batching.fetch(calls)
-    nothing = np.zeros_like(next(iter(found.values())))
-    return np.stack([found.get(row, nothing) for row in range(count)])
 
   def _to_env_where(self, chunks: jax.Array, asked: jax.Array) -> jax.Array:
     actions = self._direct.to_env_on_device(chunks)
     return jnp.where(asked[:, None, None], actions, 0)
 
-  def _act_once(
-    self,
-    weights: Any,
-    inputs: policy_lib.Inputs,
-    knockout: knockout_lib.Knockout,
-    noise_seed: jax.Array,
-  ) -> jax.Array:
-    context, _ = self.policy.encode(weights, inputs, knockout)
-    drawn = noise(noise_seed, self.description.noise_shape)
-    return self.policy.decode(weights, context, drawn, knockout)[0]
-
-  def _watch_once(
-    self,
-    weights: Any,
-    inputs: policy_lib.Inputs,
-    knockout: knockout_lib.Knockout,
-    noise_seed: jax.Array,
-  ) -> tuple[jax.Array, jax.Array]:
-    taps = policy_lib.Taps(attention=True, heads=self.watch.heads)
-    context, _ = self.policy.encode(weights, inputs, knockout, taps=taps)
-    drawn = noise(noise_seed, self.description.noise_shape)
-    chunk, record = self.policy.decode(
-      weights, context, drawn, knockout, taps=taps
-    )
-    attention = record["attention"].mean(axis=-2)
-    if self.description.denoising_steps:
-      steps = np.array(self.watch.steps or range(len(attention)))
-      attention = attention[steps].mean(axis=0)
-    return chunk, attention
-
-  def _guide_once(
-    self,
-    weights: tuple[Any, Any],
-    instructed: policy_lib.Inputs,
-    free: policy_lib.Inputs,
-    knockout: knockout_lib.Knockout,
-    strength: jax.Array,
-  ) -> jax.Array:
-    contexts = (
-      self.policy.encode(weights[0], instructed, knockout)[0],
-      self.policy.encode(weights[1], free, knockout)[0],
-    )
-    policy = cast(policy_lib.TokenPolicy, self.policy)
-    return policy.decode_guided(weights, contexts, knockout, strength)
-
 
 def one_for_each(
   policies: Mapping[str, policy_lib.Policy],
   batch_size: int | None,
-  watch: AttentionAverage | None = None,
-  guide: policy_lib.Policy | None = None,
+  attention_average: AttentionAverage | None = None,
+  second_policy: policy_lib.Policy | None = None,
 ) -> dict[str, Actor]:
   """Returns an actor for each suite. Those of one policy share its programs."""
   actors: dict[int, Actor] = {}
   for suite, policy in policies.items():
     if id(policy) not in actors:
-      second = guide and policy_lib.for_suite(guide, suite)
-      actors[id(policy)] = Actor(policy, batch_size, watch=watch, guide=second)
+      actors[id(policy)] = Actor(
+        policy,
+        batch_size,
+        attention_average=attention_average,
+        second_policy=policy_lib.for_suite(second_policy, suite),
+      )
   return {suite: actors[id(policy)] for suite, policy in policies.items()}
+
+
+def _gather_on_host(calls: Sequence[batching.Call], count: int) -> np.ndarray:
+  """Puts results at their rows of `count` zeros."""
+  by_row = batching.fetch(calls)
+  zeros = np.zeros_like(next(iter(by_row.values())))
+  return np.stack([by_row.get(row, zeros) for row in range(count)])
+
+
+def _deliver_records(
+  queries: Mapping[int, Query], launched: _Launched
+) -> dict[int, dict[str, np.ndarray]]:
+  """Calls the listeners, and returns each query's captures if it has any."""
+  records: dict[int, Any] = {}
+  for call in launched.calls:
+    # The rows of a call share the structure of their hooks.
+    first = queries[int(call.rows.max())]
+    if first.listener or first.capture:
+      batch = jax.device_get(call.wait()[1])
+      for place, index in enumerate(call.rows.tolist()):
+        if index in queries:
+          records[index] = {name: batch[name][place] for name in batch}
+  for index, record in records.items():
+    if listener := queries[index].listener:
+      listener(launched.rows[index].inputs, record.pop(_ATTENTION))
+  return records
+
+
+def _edit_images(
+  queries: Mapping[int, Query], images: jax.Array, instance_masks: Any
+) -> jax.Array:
+  """Makes the conditions' changes to those frames that are on the device."""
+  arguments_by_slot: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
+  for slot, query in queries.items():
+    if query.condition.changes_frames and not query.frame.images:
+      edit = query.condition.device_edit(query.seeded_scene)
+      assert edit is not None, "This frame must be fetched from the device."
+      arguments_by_slot[edit.function][slot] = edit.arguments
+  for function, by_slot in arguments_by_slot.items():
+    slots = range(len(images))
+    filler = next(iter(by_slot.values()))
+    arguments = jax.tree.map(
+      lambda *leaves: np.stack(leaves),
+      *(by_slot.get(slot, filler) for slot in slots),
+    )
+    selected = np.isin(slots, list(by_slot))
+    images = _edit_rows(function, images, instance_masks, arguments, selected)
+  return images
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _edit_rows(function: Callable[..., jax.Array], *batch: Any) -> jax.Array:
+  def edit_one(
+    images: jax.Array, masks: Any, arguments: Any, selected: jax.Array
+  ) -> jax.Array:
+    return jax.lax.cond(
+      selected, lambda: function(images, masks, arguments), lambda: images
+    )
+
+  def edit_block(*block: Any) -> jax.Array:
+    if jax.default_backend() == "cpu":  # A loop skips the other rows' work.
+      return jax.lax.map(lambda row: edit_one(*row), block)
+    return jax.vmap(edit_one)(*block)
+
+  return devices.over_rows(edit_block)(*batch)

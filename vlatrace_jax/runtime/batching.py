@@ -91,8 +91,8 @@ class Runner:
       weights: Its first argument.
       rows: Its others, for each row.
       replicas: Where some of the rows must run.
-      images: Images that are on the device, by row, for their `Inputs`. A row
-        then runs on the replica that holds its block of them.
+      images: Images that are on the device, by row, for `Inputs` without any.
+        A row then runs on the replica that holds its block of them.
 
     Returns:
       The calls.
@@ -106,7 +106,7 @@ class Runner:
         taken = self._take(images, places % (len(images) // count))
         batch = [
           argument._replace(images=taken)
-          if isinstance(argument, policy_lib.Inputs)
+          if isinstance(argument, policy_lib.Inputs) and argument.images is None
           else argument
           for argument in batch
         ]

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import localization
 from vlatrace_jax import patches
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
-from vlatrace_jax.interventions import masking
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import subsample
 
@@ -49,31 +49,31 @@ class Attention:
   patch_rule: str = "area"
   views: int = 1
 
-  def resolve(self, described: policy_lib.Description) -> dict[str, Any]:
-    """Checks the request against a model, and spells out every choice."""
-    if described.patches is None:
+  def resolve(self, description: policy_lib.Description) -> dict[str, Any]:
+    """Checks the request against a model, and lists every choice in full."""
+    if description.patches is None:
       raise errors.UserError(
         "This policy does not say where its image tokens lie, so its attention "
         "cannot be localized. See `policy.RecordsAttention`."
       )
-    if self.camera not in described.cameras:
-      raise errors.unknown("--camera", self.camera, described.cameras)
+    if self.camera not in description.cameras:
+      raise errors.unknown("--camera", self.camera, description.cameras)
     if self.patch_rule not in patches.RULES:
       raise errors.unknown("--patch_rule", self.patch_rule, patches.RULES)
-    if len(self.denoising_steps) and not described.denoising_steps:
+    if len(self.denoising_steps) and not description.denoising_steps:
       raise errors.UserError(
-        f"{described.family} does not denoise. Leave out --denoising_steps."
+        f"{description.family} does not denoise. Leave out --denoising_steps."
       )
     sizes = {
-      "layers": described.stack.depth,
-      "heads": described.stack.heads,
-      "denoising_steps": described.denoising_steps,
+      "layers": description.stack.depth,
+      "heads": description.stack.heads,
+      "denoising_steps": description.denoising_steps,
     }
     return {
       name: sorted(
         {
-          errors.check_count(f"In {name}, value", it, least=0, most=size - 1)
-          for it in getattr(self, name)
+          errors.check_count(f"In {name}, value", value, least=0, most=size - 1)
+          for value in getattr(self, name)
         }
         or range(size)
       )
@@ -82,7 +82,7 @@ class Attention:
       "camera": self.camera,
       "patch_rule": self.patch_rule,
       "views": errors.check_count("views", self.views, least=0),
-      "cameras": list(described.cameras),
+      "cameras": list(description.cameras),
     }
 
 
@@ -95,7 +95,7 @@ class _Replan(NamedTuple):
 
 
 class Recorder:
-  """Listens to one episode."""
+  """Records the attention of one episode."""
 
   def __init__(
     self,
@@ -111,20 +111,21 @@ class Recorder:
     self._cameras = actor.description.cameras
     self._replans: list[_Replan] = []
     self._queries: dict[int, acting.Query] = {}
-    self.aim(instances, subgoals)
+    self.set_objects(instances, subgoals)
 
-  def aim(
+  def set_objects(
     self, instances: Sequence[str], subgoals: Sequence[Sequence[str]]
   ) -> None:
     """Names the objects from now on, as when a chain's next subtask begins."""
     gripper, arm, robot = (
-      masking.members(it, instances) for it in ("gripper", "arm", "robot")
+      np.isin(instances, env.INSTANCES_OF_REGION[region])
+      for region in ("gripper", "arm", "robot")
     )
-    first, second = (np.isin(instances, it) for it in subgoals)
+    first, second = (np.isin(instances, subgoal) for subgoal in subgoals)
     self._members = np.array(
       [
-        [gripper, arm, it, robot | it, first, second]
-        for it in (first, second, first | second)
+        [gripper, arm, objects, robot | objects, first, second]
+        for objects in (first, second, first | second)
       ],
       np.float32,
     )
@@ -160,44 +161,47 @@ class Recorder:
 
   def sums(self, steps: int) -> dict[str, np.ndarray]:
     """Returns `sums` and `by_role`, given how many steps were executed."""
-    at, maps, regions, by_role, _ = self._stacked(self._replans)
-    early = at < steps / 2
+    at_steps, maps, regions, by_role, _ = self._stacked(self._replans)
+    early = at_steps < steps / 2
     counted = np.stack([early, ~early, early | ~early], axis=1)
     mean = maps[:, self._layers].mean(axis=1, keepdims=True)
     padded = [
-      np.pad(it, [(0, -len(at) % _BLOCK)] + [(0, 0)] * (it.ndim - 1))
-      for it in (np.concatenate([maps, mean], axis=1), regions, counted)
+      np.pad(
+        array, [(0, -len(at_steps) % _BLOCK)] + [(0, 0)] * (array.ndim - 1)
+      )
+      for array in (np.concatenate([maps, mean], axis=1), regions, counted)
     ]
     blocks = [
-      _sums(*(it[first : first + _BLOCK] for it in padded))
-      for first in range(0, len(at), _BLOCK)
+      _sums(*(array[first : first + _BLOCK] for array in padded))
+      for first in range(0, len(at_steps), _BLOCK)
     ]
     return {
       "sums": np.sum(jax.device_get(blocks), axis=0),
       "by_role": by_role.sum(axis=0),
-      "replans": np.array(len(at)),
+      "replans": np.array(len(at_steps)),
     }
 
   def view(self) -> dict[str, np.ndarray]:
     """Returns what the overlays need, for the frames that were observed."""
     queries = list(self._queries.values())
-    at, maps, regions, _, on_words = self._stacked(
-      [it for it in self._replans if it.step in self._queries]
+    at_steps, maps, regions, _, on_words = self._stacked(
+      [replan for replan in self._replans if replan.step in self._queries]
     )
     policy = cast(policy_lib.RecordsAttention, self._actor.policy)
-    inputs = self._actor.inputs(queries[0])
+    inputs = self._actor.inputs(queries[0].shown)
     is_word = np.isin(inputs.text_roles, list(tokens.TEXT))
     by_word = np.asarray(self._actor.attend_from_words(queries[0]))
     # X-VLA's prompt is read in a stack with other layers.
     if self._actor.description.stack.encoder is None:
       by_word = by_word[self._layers]
     keys = policy.encoder_roles(inputs)[: by_word.shape[-1]]
-    shape = queries[0].images.shape[1:3]
+    images = np.stack([query.shown.stacked(self._cameras) for query in queries])
+    shape = images.shape[2:4]
     return {
-      "steps": at,
-      "images": np.stack([query.images for query in queries]),
+      "steps": at_steps,
+      "images": images,
       "edges": np.array(
-        [self._geometry.edges(shape, c) for c in self._cameras]
+        [self._geometry.edges(shape, camera) for camera in self._cameras]
       ),
       "heatmaps": maps[:, self._layers].mean(axis=1),
       "regions": regions[:, -1],
@@ -217,17 +221,17 @@ class Recorder:
 
 
 def heatmaps(
-  described: policy_lib.Description, weights: np.ndarray, roles: np.ndarray
+  description: policy_lib.Description, weights: np.ndarray, roles: np.ndarray
 ) -> np.ndarray:
   """Maps `[rows, keys]` to `[rows, cameras, patches]`."""
-  geometry, seen = described.patches, np.isin(roles, _CAMERA_ROLES)
+  geometry, seen = description.patches, np.isin(roles, _CAMERA_ROLES)
   assert geometry is not None
   each = geometry.leading + geometry.grid**2
-  pictures = weights[:, seen].reshape(len(weights), seen.sum() // each, each)
+  by_camera = weights[:, seen].reshape(len(weights), seen.sum() // each, each)
   return np.stack(
     [
-      geometry.heatmap(pictures[:, index], described.cameras[index])
-      for index in range(pictures.shape[1])
+      geometry.heatmap(by_camera[:, index], description.cameras[index])
+      for index in range(by_camera.shape[1])
     ],
     axis=1,
   )

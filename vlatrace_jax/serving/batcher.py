@@ -35,6 +35,9 @@ class Batcher:
 
   def act(self, query: acting.Query) -> np.ndarray:
     """Waits for a query's chunk. Any thread may call it."""
+    _ = (
+      query.shown
+    )  # Change the frame on the client's thread, not the policy's.
     answer: futures.Future[np.ndarray] = futures.Future()
     self._waiting.put((query, answer))
     return answer.result()

@@ -8,7 +8,9 @@ from PIL import Image
 from PIL import ImageOps
 
 from vlatrace_jax import errors
+from vlatrace_jax import observations as observations_lib
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax.interventions import base
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import batcher as batcher_lib
@@ -95,39 +97,49 @@ class Episode:
 
   def _plan(self, seen: wire.Fields) -> np.ndarray:
     claim, ledger = self._claim, self._ledger
-    images = observations.pictures(seen.inner("images"), self._keys)
-    scene = None
+    images = observations.images(seen.inner("images"), self._keys)
+    segmentation = None
     if claim.needs_masks or (claim.may_need_masks and not self.steps):
-      scene = observations.scene(seen, self._keys, images)
-    instruction = claim.start.instruction or seen.text("task_description")
-    moment = acting.noise_seed(
-      *(ledger.seed, claim.key.suite, claim.key.task),
-      *(claim.start.draw, self._replans),
-    )
+      segmentation = observations.segmentation(seen, self._keys, images)
     measured = self._adapter.state(seen, self._last)
-    state = policy_lib.fed_state(self._adapter.policy, measured, self._last)
-    query = observations.query(
-      claim.condition, instruction, images, state, moment, scene
+    frame = observations_lib.Frame(
+      instruction=claim.start.instruction or seen.text("task_description"),
+      images=dict(zip(self._described.cameras, images, strict=True)),
+      state=policy_lib.fed_state(self._adapter.policy, measured, self._last),
+      step=self.steps,
     )
     heard: list[tuple[policy_lib.Inputs, np.ndarray]] = []
+
+    def listen(inputs: policy_lib.Inputs, attention: np.ndarray) -> None:
+      heard.append((inputs, attention))
+
+    query = acting.Query(
+      frame=frame,
+      condition=claim.condition,
+      noise_seed=acting.noise_seed(
+        seed=ledger.seed,
+        suite=claim.key.suite,
+        task=claim.key.task,
+        trial=claim.start.draw,
+        replan=self._replans,
+      ),
+      scene=segmentation.scene if segmentation else base.Scene(),
+      listener=listen if ledger.attention else None,
+    )
+    chunk = self._batcher.act(query)
     if ledger.attention:
-      chunk = self._batcher.act(
-        query._replace(listener=lambda *it: heard.append(it))
-      )
-      assert scene is not None
-      self._record(scene, query, *heard[-1])
-    else:
-      chunk = self._batcher.act(query)
-    if scene and not self.steps:
-      ledger.name_targets(claim, scene.targets)
+      assert segmentation is not None
+      self._record(segmentation, query, *heard[-1])
+    if segmentation and not self.steps:
+      ledger.name_targets(claim, segmentation.targets)
     for observe in claim.observers:
-      observe(self.steps, query._replace(images=_squared(query.images)))
+      observe(self.steps, query.with_shown(_squared(query.shown)))
     self._replans += 1
     return chunk
 
   def _record(
     self,
-    scene: observations.Scene,
+    scene: observations.Segmentation,
     query: acting.Query,
     inputs: policy_lib.Inputs,
     weights: np.ndarray,
@@ -137,15 +149,18 @@ class Episode:
       self._recorder = recording.Recorder(
         self._batcher.actor, layers, scene.instances, scene.subgoals
       )
-    self._recorder.aim(scene.instances, scene.subgoals)
+    self._recorder.set_objects(scene.instances, scene.subgoals)
     self._recorder.listen(self.steps, scene.masks, inputs, weights)
     # A view has one prompt, so of a chain it shows the first subtask.
     if self._claim.viewed and not self._subtask_began:
       self._recorder.observe(self.steps, query)
 
 
-def _squared(images: np.ndarray) -> np.ndarray:
-  """Fits pictures into the squares that a report's strips are made of."""
-  side = min(_STILL_SIDE, max(images.shape[1:3]))
-  padded = [ImageOps.pad(Image.fromarray(it), (side, side)) for it in images]
-  return np.stack([np.asarray(it) for it in padded])
+def _squared(frame: observations_lib.Frame) -> observations_lib.Frame:
+  """Fits images into the squares that a report's strips are made of."""
+  squares = {}
+  for camera, image in frame.images.items():
+    side = min(_STILL_SIDE, max(image.shape[:2]))
+    padded = ImageOps.pad(Image.fromarray(image), (side, side))
+    squares[camera] = np.asarray(padded)
+  return frame.replace(images=squares)

@@ -109,7 +109,7 @@ class Ledger:
 
   def needs_masks(self, condition: conditions_lib.Condition) -> bool:
     """Returns whether a condition's episodes need instance masks."""
-    return bool(condition.mask or self.attention)
+    return condition.needs_instance_masks or bool(self.attention)
 
   def claim(self, start: adapter_lib.Start, label: str | None) -> Claim:
     """Gives a start the condition that is named, or else its next."""

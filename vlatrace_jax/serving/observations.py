@@ -1,4 +1,4 @@
-"""A client's pictures and instance masks, and what the policy is shown.
+"""Reads a client's images and instance masks.
 
 Clients turn their pictures as policies are trained on them, and their masks
 alike. Nothing here flips either.
@@ -11,15 +11,13 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import task as task_lib
-from vlatrace_jax.interventions import conditions
-from vlatrace_jax.interventions import masking
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.interventions import base
 from vlatrace_jax.serving import wire
 
 _MOST_INSTANCES = 256
 
 
-class Scene(NamedTuple):
+class Segmentation(NamedTuple):
   """What a client says of its pictures' pixels.
 
   Attributes:
@@ -34,8 +32,15 @@ class Scene(NamedTuple):
   targets: tuple[str, ...]
   subgoals: Sequence[Sequence[str]]
 
+  @property
+  def scene(self) -> base.Scene:
+    """What interventions take of it."""
+    return base.Scene(
+      instances=self.instances, targets=self.targets, masks=self.masks
+    )
 
-def pictures(source: wire.Fields, keys: Sequence[str]) -> np.ndarray:
+
+def images(source: wire.Fields, keys: Sequence[str]) -> np.ndarray:
   """Returns RGB bytes, `[cameras, height, width, 3]`."""
   found = [_picture(key, source.array(key)) for key in keys]
   if len({it.shape for it in found}) > 1:
@@ -46,7 +51,9 @@ def pictures(source: wire.Fields, keys: Sequence[str]) -> np.ndarray:
   return np.stack(found)
 
 
-def scene(seen: wire.Fields, keys: Sequence[str], images: np.ndarray) -> Scene:
+def segmentation(
+  seen: wire.Fields, keys: Sequence[str], images: np.ndarray
+) -> Segmentation:
   """Reads the masks that go with some pictures."""
   if "masks" not in seen:
     raise errors.UserError(
@@ -83,30 +90,8 @@ def scene(seen: wire.Fields, keys: Sequence[str], images: np.ndarray) -> Scene:
   subgoals = [targets, targets]
   if "goal" in seen:
     subgoals = scenery.phases(seen.rows("goal"))
-  return Scene(np.stack(masks).astype(np.uint8), instances, targets, subgoals)
-
-
-def query(
-  condition: conditions.Condition,
-  instruction: str,
-  images: np.ndarray,
-  state: np.ndarray,
-  moment: np.ndarray,
-  seen: Scene | None,
-) -> acting.Query:
-  """Returns the request for actions, with a condition applied."""
-  if condition.mask:
-    assert seen is not None
-    cover = masking.cover(condition.mask, seen.instances, seen.targets)
-    if not cover.hidden.any():
-      raise errors.UserError(
-        f"{condition.mask} would hide nothing. Among 'instances', name the "
-        "robot's parts arm, mount and gripper, and the rest background."
-      )
-    images = np.asarray(masking.apply(images, seen.masks, cover))
-  return acting.Query(
-    instruction if condition.language else None,
-    *(images, state, condition.knockout, moment, condition.guidance),
+  return Segmentation(
+    np.stack(masks).astype(np.uint8), instances, targets, subgoals
   )
 
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax import observations as observations_lib
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
@@ -52,22 +54,31 @@ class Session:
   def answer(self, frame: bytes | str) -> bytes:
     """Returns the whole chunk."""
     seen = wire.unpack(frame)
-    images = observations.pictures(seen, self._keys)
+    images = observations.images(seen, self._keys)
     episode = (0, 0)
     if "task" in seen and "trial" in seen:
       episode = (seen.count("task"), seen.count("trial"))
     replans = self._replans if episode == self._episode else 0
-    query = observations.query(
-      *(self._condition, seen.text("prompt"), images),
-      seen.vector("observation/state"),
-      acting.noise_seed(self._seed, self._suite, *episode, replans),
-      observations.scene(seen, self._keys, images)
-      if self._condition.mask
-      else None,
-    )
+    scene = base.Scene()
+    if self._condition.needs_instance_masks:
+      scene = observations.segmentation(seen, self._keys, images).scene
     heard: list[tuple[policy_lib.Inputs, np.ndarray]] = []
-    if self._attention:
-      query = query._replace(listener=lambda *it: heard.append(it))
+
+    def listen(inputs: policy_lib.Inputs, attention: np.ndarray) -> None:
+      heard.append((inputs, attention))
+
+    query = acting.Query(
+      frame=observations_lib.Frame.from_stacked(
+        instruction=seen.text("prompt"),
+        cameras=self._described.cameras,
+        images=images,
+        state=seen.vector("observation/state"),
+      ),
+      condition=self._condition,
+      noise_seed=acting.noise_seed(self._seed, self._suite, *episode, replans),
+      scene=scene,
+      listener=listen if self._attention else None,
+    )
     started = time.monotonic()
     reply: dict[str, Any] = {"actions": self._batcher.act(query)}
     reply["server_timing"] = {"infer_ms": 1000 * (time.monotonic() - started)}

@@ -14,9 +14,12 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import observations
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import folders
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import acting
@@ -36,6 +39,7 @@ __all__ = ["Options", "Server", "openpi", "vla_eval"]
 
 # Tables are rewritten whole, so they wait this many times as long as they took.
 _PATIENCE = 20
+_NOT_IN_A_SERVER = (base.Need.EDITABLE_TASK, base.Need.SECOND_POLICY)
 
 _log = logging.getLogger(__name__)
 
@@ -122,7 +126,7 @@ class Server:
 @contextlib.contextmanager
 def openpi(
   adapter: adapter_lib.Adapter,
-  condition: str = "baseline",
+  condition: labels_lib.Spec = "baseline",
   options: Options = _USUAL,
 ) -> Iterator[Server]:
   """Serves one condition over openpi's protocol, while the block runs.
@@ -152,7 +156,7 @@ def vla_eval(
   adapter: adapter_lib.Adapter,
   options: Options = _USUAL,
   *,
-  conditions: Sequence[str],
+  conditions: Sequence[labels_lib.Spec],
   output_dir: files.PathLike,
   windows: Sequence[str | int] = ("all",),
   heads: Sequence[str | int] = ("all",),
@@ -187,7 +191,7 @@ def vla_eval(
   with store.writing(folder) as writer, _server(actor, options) as server:
     manifests.enter(
       *(writer, adapter),
-      digests={it.label: it.digest({}) for it in chosen},
+      digests={it.label: it.digest for it in chosen},
       tasks=tasks,
       trials=int(trials),
       seed=options.seed,
@@ -228,27 +232,24 @@ def vla_eval(
 
 
 def check(
-  labels: Sequence[str],
+  labels: Sequence[labels_lib.Spec],
   windows: Sequence[str | int] = ("all",),
   heads: Sequence[str | int] = ("all",),
 ) -> None:
   """Refuses conditions that cannot be served, before a model is opened."""
-  conditions_lib.check(labels, windows, heads)
-  for label in labels:
-    probes = conditions_lib.probes(label)
-    if "edit" in probes or "_va=" in probes.get("guidance", ""):
-      raise errors.UserError(
-        f"{label} cannot be served: edits need a world of ours, and "
-        "guidance_va a second checkpoint. Leave it out."
-      )
+  labels_lib.check(labels, windows, heads)
+  labels_lib.refuse_needs(labels, _NOT_IN_A_SERVER, "served")
 
 
 def _conditions(
-  adapter: adapter_lib.Adapter, labels: Sequence[str], *places: Any
+  adapter: adapter_lib.Adapter, labels: Sequence[labels_lib.Spec], *places: Any
 ) -> list[conditions_lib.Condition]:
   check(labels, *places)
   return conditions_lib.expand(
-    labels, adapter.policy.description.stack, *places
+    labels,
+    adapter.policy.description.stack,
+    *places,
+    resources=base.Resources(policies={adapter.name: adapter.policy}),
   )
 
 
@@ -258,10 +259,11 @@ def _actor(
   errors.check_count("seed", options.seed, least=0, most=2**32 - 1)
   described = adapter.policy.description
   attention = options.attention.resolve(described) if options.attention else {}
-  watch = acting.AttentionAverage(
-    *(tuple(attention.get(it, ())) for it in ("heads", "denoising_steps"))
+  actor = acting.Actor(
+    adapter.policy,
+    options.policy_batch_size,
+    attention_average=acting.AttentionAverage.from_settings(attention),
   )
-  actor = acting.Actor(adapter.policy, options.policy_batch_size, watch=watch)
   return actor, attention
 
 
@@ -290,10 +292,15 @@ def _warm_up(
     for it in calling.made_up(actor.description)
   ]
   gate.require(adapter.policy, conditions, lambda: samples, attention=attention)
+  # There are no instance masks yet, so only the condition's hooks are tried.
+  hooks_only = dataclasses.replace(conditions[0], interventions=())
+  instruction, images, state = samples[0]
   query = acting.Query(
-    *samples[0],
-    conditions[0].knockout,
-    acting.noise_seed(0, "", 0, 0, 0),
+    frame=observations.Frame.from_stacked(
+      instruction, actor.description.cameras, images, state
+    ),
+    condition=hooks_only,
+    noise_seed=acting.noise_seed(0, "", 0, 0, 0),
     listener=(lambda *_: None) if attention else None,
   )
   try:

@@ -120,7 +120,8 @@ class Stills:
     seen = self._seen[key] = {}
 
     def observe(step: int, query: acting.Query) -> None:
-      subsample.keep(seen, step, np.concatenate(query.images), _MOST_STILLS)
+      still = np.concatenate(list(query.shown.images.values()))
+      subsample.keep(seen, step, still, _MOST_STILLS)
 
     return dataclasses.replace(episode, observers=(*episode.observers, observe))
 
@@ -176,7 +177,7 @@ class Recordings:
   ) -> rollout.Episode:
     """See `ArtifactWriter`."""
     suite = env.probed(stage.suite)
-    asked = (episode.brief or suite.brief(key.task)).asked
+    asked = (episode.edited_task(suite) or suite.brief(key.task)).asked
     recorder = self._running[key] = recording.Recorder(
       *(stage.actor, self._settings["layers"], stage.world.instances),
       suite.scenery(key.task).phases(asked),

@@ -1,6 +1,6 @@
 """How far knockouts move one observation's actions, exactly and by gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
+from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
 
@@ -42,6 +43,37 @@ class Screener:
     self._slopes = jax.jit(self._find_slopes, static_argnames="shared")
     self._noise = jax.jit(acting.noise, static_argnames="shape")
 
+  def measure(
+    self,
+    actor: acting.Actor,
+    baseline: acting.Query,
+    chosen: Sequence[conditions.Condition],
+    method: str,
+  ) -> Iterator[tuple[conditions.Condition, float]]:
+    """Yields each condition's change. Only a knockout has one by gradient."""
+    knockouts = [
+      condition for condition in chosen if condition.is_only_knockout
+    ]
+    others = [
+      condition for condition in chosen if not condition.is_only_knockout
+    ]
+    if knockouts:
+      measure = self.changes if method == "exact" else self.slopes
+      values = measure(
+        actor.inputs(baseline.frame),
+        baseline.noise_seed,
+        [condition.knockout for condition in knockouts],
+      )
+      yield from zip(knockouts, values, strict=True)
+    if others and method == "exact":
+      queries = [baseline.replace(condition=condition) for condition in others]
+      chunks = actor.normalized_actions([baseline, *queries])
+      described = self._described
+      executed = chunks[:, : described.replan_steps, : described.action_values]
+      yield from zip(others, _distances_from_first(executed), strict=True)
+    else:
+      yield from ((condition, np.nan) for condition in others)
+
   def shares_prefix(self, knockout: Knockout) -> bool:
     """Returns whether a knockout leaves `encode` as it is."""
     others = np.delete(knockout.blocked, tokens.Role.ACTION, axis=2)
@@ -71,8 +103,7 @@ class Screener:
         self._runner.start(program, (weights, given), numbered)
       )
       actions = np.stack([by_row[row] for row in numbered])
-      squares = np.square(actions[1:] - actions[0], dtype=float)
-      found[chosen] = np.sqrt(squares.mean(axis=(1, 2)))
+      found[chosen] = _distances_from_first(actions)
     return found
 
   def slopes(
@@ -130,3 +161,9 @@ class Screener:
       return (actions * signs).sum() / actions.size**0.5
 
     return jax.grad(projected)(jax.tree.map(jnp.float32, self._nothing))
+
+
+def _distances_from_first(actions: np.ndarray) -> np.ndarray:
+  """Returns the root mean square of each later chunk's difference."""
+  squares = np.square(actions[1:] - actions[0], dtype=float)
+  return np.sqrt(squares.mean(axis=(1, 2)))

@@ -14,9 +14,12 @@ import pandas
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import stats
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes.screening import folder as folder_lib
 from vlatrace_jax.probes.screening import measuring
 from vlatrace_jax.probes.screening import sections
@@ -33,6 +36,11 @@ from vlatrace_jax.system import lists
 METHODS = ("exact", "gradient")
 
 _SECONDS_BETWEEN_SAVES = 30
+_NOT_IN_A_SCREEN = (
+  base.Need.INSTANCE_MASKS,
+  base.Need.EDITABLE_TASK,
+  base.Need.SECOND_POLICY,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +50,7 @@ def run(
   suite: env.Suite,
   *,
   output_dir: files.PathLike,
-  conditions: Sequence[str] = ("gen_no_image", "gen_no_text"),
+  conditions: Sequence[labels_lib.Spec] = ("gen_no_image", "gen_no_text"),
   windows: Sequence[str | int] = (1, 3),
   heads: Sequence[str | int] | None = None,
   methods: Sequence[str] = METHODS,
@@ -61,7 +69,7 @@ def run(
     policy: From `models.load`.
     suite: From `envs.load`.
     output_dir: The screen's folder.
-    conditions: Knockouts.
+    conditions: Any that need only a frame. Only knockouts have a gradient.
     windows: Widths to try at each centre.
     heads: As for a sweep. By default all at once, and each head of each layer.
     methods: `exact`, `gradient` or both. The first one ranks.
@@ -89,7 +97,13 @@ def run(
     policy_batch_size,
   )
   (part,), (actor,) = plan.parts, actors.values()
-  screened = _expand(conditions, actor.description, windows, heads)
+  screened = _expand(conditions, actor.policy, windows, heads)
+  for condition in screened:
+    if methods[0] == "gradient" and not condition.is_only_knockout:
+      raise errors.UserError(
+        f"{condition.label} is no knockout, so it has no gradient to rank by. "
+        "Put exact first in --methods."
+      )
   planning.verify(plan, plan.policies, screened, screen=methods)
   with files.locked("--output_dir", path):
     folder = folder_lib.open_screen(path)
@@ -121,14 +135,16 @@ def run(
 
 
 def check(
-  conditions: Sequence[str], methods: Sequence[str], frames: int
+  conditions: Sequence[labels_lib.Spec], methods: Sequence[str], frames: int
 ) -> list[str]:
   """Refuses what is wrong for any model, and returns each method once."""
   errors.check_count("frames", frames)
-  conditions_lib.check(conditions)
-  for label in conditions:
-    if label == "baseline" or conditions_lib.probes(label):
-      raise errors.UserError(f"Only knockouts are screened; leave out {label}.")
+  labels_lib.check(conditions)
+  labels_lib.refuse_needs(conditions, _NOT_IN_A_SCREEN, "screened")
+  if "baseline" in conditions:
+    raise errors.UserError(
+      "Every condition is compared with the baseline, so leave out baseline."
+    )
   for method in methods or [""]:
     if method not in METHODS:
       raise errors.unknown("method", method, METHODS)
@@ -152,18 +168,21 @@ def top(path: files.PathLike, count: int) -> list[str]:
 
 
 def _expand(
-  labels: Sequence[str],
-  described: policy_lib.Description,
+  specs: Sequence[labels_lib.Spec],
+  policy: policy_lib.Policy,
   windows: Sequence[str | int],
   heads: Sequence[str | int] | None,
 ) -> list[conditions_lib.Condition]:
-  stack = described.stack
-  found = conditions_lib.expand(labels, stack, windows, heads or ["all"])
-  for label in labels if heads is None else ():
-    if names := conditions_lib.open_names(label):
-      count = min(stack.of(name).heads for name in names)
-      found += conditions_lib.expand([label], stack, [1], range(count))
-  distinct = {it.knockout.digest(): it for it in reversed(found)}
+  stack = policy.description.stack
+  expand = functools.partial(
+    conditions_lib.expand, resources=base.Resources(policies={"": policy})
+  )
+  found = expand(specs, stack, windows, heads or ["all"])
+  for spec in specs if heads is None else ():
+    if moved := labels_lib.open_interventions(spec):
+      count = min(one.transformer(stack).heads for one in moved)
+      found += expand([spec], stack, [1], range(count))
+  distinct = {condition.digest: condition for condition in reversed(found)}
   return list(distinct.values())[::-1]
 
 
@@ -184,13 +203,14 @@ def _observe(
     ]
     with contextlib.closing(plan.open(part, tasks, slots)) as world:
       limits = {"seed": plan.settings["seed"], "max_steps": part.max_steps}
-      for _ in rollout.play(actor, part.suite, world, episodes, **limits):
+      for _ in rollout.run(actor, part.suite, world, episodes, **limits):
         pass
+  cameras = actor.description.cameras
   queries = [query for seen in kept.values() for query in seen.values()]
   return {
-    "instruction": np.array([query.instruction for query in queries]),
-    "images": np.array([query.images for query in queries]),
-    "state": np.array([query.state for query in queries]),
+    "instruction": np.array([query.frame.instruction for query in queries]),
+    "images": np.array([query.frame.stacked(cameras) for query in queries]),
+    "state": np.array([query.frame.state for query in queries]),
     "moment": np.array([query.noise_seed for query in queries]),
   }
 
@@ -206,25 +226,28 @@ def _measure(
   count, file = len(seen["moment"]), path / folder_lib.CHANGES
   changes, saved = folder_lib.read_arrays(file), time.monotonic()
   screener = measuring.Screener(actor.policy, actor.batch_size)
-  knockouts = {it.knockout.digest(): it.knockout for it in screened}
-  _log.info("Screening %d knockouts on %d observations.", len(knockouts), count)
+  _log.info("Screening %d conditions on %d observations.", len(screened), count)
+  baseline = conditions_lib.parse("baseline", actor.description.stack)
   for row in range(count):
-    inputs = actor.policy.prepare(
-      str(seen["instruction"][row]), seen["images"][row], seen["state"][row]
+    frame = observations.Frame.from_stacked(
+      str(seen["instruction"][row]),
+      actor.description.cameras,
+      seen["images"][row],
+      seen["state"][row],
     )
+    query = acting.Query(frame, baseline, seen["moment"][row])
     for method in methods:
-      missing = [
-        it
-        for it in knockouts
-        if changes.setdefault(f"{method}_{it}", np.full(count, -1.0))[row] < 0
-      ]
-      if missing:
-        measure = screener.changes if method == "exact" else screener.slopes
-        values = measure(
-          inputs, seen["moment"][row], [knockouts[it] for it in missing]
+      stored = {
+        condition: changes.setdefault(
+          f"{method}_{condition.digest}", np.full(count, -1.0)
         )
-        for digest, value in zip(missing, values, strict=True):
-          changes[f"{method}_{digest}"][row] = value
+        for condition in screened
+      }
+      missing = [
+        condition for condition in screened if stored[condition][row] < 0
+      ]
+      for condition, value in screener.measure(actor, query, missing, method):
+        stored[condition][row] = value
     if row == count - 1 or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
       files.write_arrays(file, changes)
       saved = time.monotonic()
@@ -239,7 +262,7 @@ def _rank(
   seen: Mapping[str, np.ndarray],
 ) -> pandas.DataFrame:
   table = pandas.DataFrame({"condition": [it.label for it in screened]})
-  digests = [it.knockout.digest() for it in screened]
+  digests = [condition.digest for condition in screened]
   episodes = np.unique(seen["moment"][:, :-1], axis=0, return_inverse=True)[1]
   members = np.eye(episodes.max() + 1)[episodes.ravel()].T
   for method in methods:

@@ -8,14 +8,14 @@ import pathlib
 from matplotlib import figure as figure_lib
 import pandas
 
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes.screening import folder
 from vlatrace_jax.report import page
 from vlatrace_jax.report import style
 from vlatrace_jax.system import host
 
 NOTE = (
-  "These results are open-loop: how far a knockout moves the actions on the "
+  "These results are open-loop: how far a condition moves the actions on the "
   "baseline's observations. They are no success rates. A policy may recover "
   "from a large change, and fail from a small one."
 )
@@ -39,13 +39,13 @@ def stored(path: pathlib.Path) -> tuple[list[page.Section], list[str]]:
     ),
     page.Table("ranking", "The whole ranking", every, folded=True),
   ]
-  if ranking["condition"].map(conditions.curve_point).notna().any():
+  if ranking["condition"].map(labels_lib.curve_point).notna().any():
     caption = "The open-loop change against the window's middle layer."
     draw = functools.partial(_curves, ranking)
     blocks.insert(0, page.Figure("screen", caption, draw))
   finding = (
     f"Open-loop, {every[1][1]} moves the actions most of {len(ranking)} "
-    f"knockouts, by {every[1][2]}."
+    f"conditions, by {every[1][2]}."
   )
   made = {f"{name} from": it for name, it in manifest["origins"].items()}
   made |= manifest["settings"] | {
@@ -64,6 +64,8 @@ def rows(ranking: pandas.DataFrame) -> list[list[str]]:
   names = list(ranking.columns[2::3])
 
   def cell(value: float, low: float, high: float) -> str:
+    if math.isnan(value):  # Only a knockout has a gradient.
+      return ""
     return f"{value:.4f}" + f" [{low:.4f}, {high:.4f}]" * (not math.isnan(low))
 
   return [["rank", "condition", *(it.replace("_", " ") for it in names)]] + [
@@ -76,7 +78,7 @@ def rows(ranking: pandas.DataFrame) -> list[list[str]]:
 def _curves(ranking: pandas.DataFrame) -> figure_lib.Figure:
   by_name: dict = collections.defaultdict(lambda: collections.defaultdict(dict))
   for label, value in ranking.iloc[:, 1:3].itertuples(index=False):
-    if point := conditions.curve_point(label):
+    if point := labels_lib.curve_point(label):
       name, _, heads = point.series.partition("@allh")
       by_name[name][point.width, heads][point.center] = value
   columns = min(_COLUMNS, len(by_name))

@@ -20,17 +20,16 @@ Listener = Callable[[int, np.ndarray, policy.Inputs, np.ndarray], None]
 
 @dataclasses.dataclass(frozen=True)
 class Episode:
-  """An episode to play.
+  """An episode to run.
 
   Attributes:
-    condition: What is done to the policy.
+    condition: What is done to its task, its frames and the policy.
     task: The task's number in its suite.
     trial: Which of its starts.
     viewer: If given, receives the policy's cameras at the start and after
       every step, `[cameras, height, width, 3]`.
-    brief: The task as an edit has left it, if one has.
-    observers: At each replan they receive the step, and the policy's query with
-      its pictures and state.
+    observers: At each replan they receive the step, and the policy's query,
+      whose `shown` frame is on the host.
     listener: At each replan it receives the step, the instance masks, and what
       an `acting.Listener` does.
   """
@@ -39,18 +38,21 @@ class Episode:
   task: int
   trial: int
   viewer: Viewer | None = None
-  brief: task_lib.TaskSpec | None = None
   observers: tuple[Observer, ...] = ()
   listener: Listener | None = None
 
+  def edited_task(self, suite: env.Suite) -> task_lib.TaskSpec | None:
+    """Returns its task as the condition leaves it, or None if unchanged."""
+    return self.condition.task_spec(suite, self.task, self.trial)
 
-class Scene(NamedTuple):
-  """Episodes that share a world.
+
+class SceneEpisodes(NamedTuple):
+  """Episodes that share a scene, and so an environment.
 
   Attributes:
     suite: Their tasks.
-    open: Gives the world, when its turn comes.
-    episodes: Takes that world. Each is drawn when a slot is free for it.
+    open: Gives the environment, when its turn comes.
+    episodes: Takes that environment. Each is drawn when a slot is free.
     max_steps: After how many actions an episode fails.
   """
 
@@ -71,7 +73,7 @@ class EpisodeResult(NamedTuple):
     steps: How many actions were executed.
     hand: The hand's last sound position, `[3]`.
     error: What went wrong, if anything did.
-    verdict: What it touched and reached, if its world says.
+    verdict: What it touched and reached, if its environment says.
   """
 
   episode: Episode
@@ -88,9 +90,9 @@ class Round(NamedTuple):
   """What one replan of some of the episodes brought.
 
   Attributes:
-    endings: The episodes that ended.
+    finished: The episodes that ended.
     under_way: The other episodes' steps, in units of the step limit.
   """
 
-  endings: list[EpisodeResult]
+  finished: list[EpisodeResult]
   under_way: float

@@ -1,6 +1,6 @@
 """Keeps the renderer, the policy and the physics busy at the same time.
 
-Episodes go round in groups: while one group's pictures are drawn, the policy
+Episodes go round in groups: while one group's images are rendered, the policy
 works on a second, and a third is stepped. One thread does it all, since
 rendering and JAX's programs run on once they are started. When a scene has no
 more episodes to begin, the next one opens and fills the policy's batches.
@@ -17,36 +17,40 @@ from vlatrace_jax.runtime.rollout import episodes
 from vlatrace_jax.runtime.rollout import slots as slots_lib
 
 _GROUPS = 3
-_MOST_OPEN_WORLDS = 2  # Each has its own rendering processes.
+_MOST_OPEN_ENVIRONMENTS = 2  # Each has its own rendering processes.
 
 _Group = list[slots_lib.Slot]
-_Drawing = dict[slots_lib.Slots, Callable[[], slots_lib.Seen]]
+_Rendering = dict[slots_lib.Slots, Callable[[], slots_lib.Rendered]]
 
 
-def play(
+def run(
   actor: acting.Actor,
   suite: env.Suite,
-  world: env.Env,
+  environment: env.Env,
   waiting: Iterable[episodes.Episode],
   *,
   seed: int,
   max_steps: int,
 ) -> Generator[episodes.Round, None, None]:
-  """Does what `play_scenes` does in one world, which is open and stays so."""
-  scene = episodes.Scene(
-    suite, lambda: contextlib.nullcontext(world), lambda _: waiting, max_steps
+  """Does what `run_scenes` does in one environment, which is left open."""
+  scene = episodes.SceneEpisodes(
+    suite=suite,
+    open=lambda: contextlib.nullcontext(environment),
+    episodes=lambda _: waiting,
+    max_steps=max_steps,
   )
-  return play_scenes(actor, [scene], seed=seed)
+  return run_scenes(actor, [scene], seed=seed)
 
 
-def play_scenes(
-  actor: acting.Actor, scenes: Iterable[episodes.Scene], *, seed: int
+def run_scenes(
+  actor: acting.Actor, scenes: Iterable[episodes.SceneEpisodes], *, seed: int
 ) -> Generator[episodes.Round, None, None]:
-  """Plays every episode of some scenes.
+  """Rolls out every episode of some scenes.
 
   Args:
     actor: The policy.
-    scenes: What to play. As many episodes run at once as one world has slots.
+    scenes: What to run. As many episodes run at once as an environment has
+      slots.
     seed: Decides the policy's noise, with the suite, task, trial and replan.
 
   Yields:
@@ -63,17 +67,21 @@ def play_scenes(
 
 
 class _Pipeline:
-  """Every episode under way is ready, being drawn, or with the policy."""
+  """Every episode under way is ready, being rendered, or with the policy."""
 
   def __init__(
-    self, actor: acting.Actor, scenes: Iterator[episodes.Scene], seed: int
+    self,
+    actor: acting.Actor,
+    scenes: Iterator[episodes.SceneEpisodes],
+    seed: int,
   ):
     self._actor, self._scenes, self._seed = actor, scenes, seed
     self._open: dict[slots_lib.Slots, contextlib.ExitStack] = {}
     self._ready: _Group = []
-    self._drawing: collections.deque[tuple[_Group, _Drawing]]
-    self._asking: collections.deque[tuple[_Group, Callable[[], Any]]]
-    self._drawing, self._asking = collections.deque(), collections.deque()
+    self._rendering: collections.deque[tuple[_Group, _Rendering]]
+    self._inferring: collections.deque[tuple[_Group, Callable[[], Any]]]
+    self._rendering, self._inferring = collections.deque(), collections.deque()
+    # By replica: the episodes under way, and all that it has begun.
     self._loads: collections.Counter[int] = collections.Counter()
     self._begun: collections.Counter[int] = collections.Counter()
 
@@ -84,8 +92,8 @@ class _Pipeline:
   @property
   def under_way(self) -> float:
     return sum(
-      sum(slot.steps for slot in it.live.values()) / it.max_steps
-      for it in self._open
+      sum(slot.steps for slot in slots.live.values()) / slots.max_steps
+      for slots in self._open
     )
 
   def close(self) -> None:
@@ -99,7 +107,7 @@ class _Pipeline:
     while slots := self._with_room():
       replica = min(
         filter(slots.has_room, range(len(self._actor.devices))),
-        key=lambda it: (self._loads[it], self._begun[it]),
+        key=lambda replica: (self._loads[replica], self._begun[replica]),
       )
       begun = slots.begin(replica)
       if isinstance(begun, slots_lib.Slot):
@@ -113,44 +121,47 @@ class _Pipeline:
   def advance(self) -> _Group:
     """Moves a group through each stage, and returns the slots that stepped."""
     if group := self._next_group():
-      worlds = dict.fromkeys(slot.owner for slot in group)
-      looks = {w: w.look([it for it in group if it.owner is w]) for w in worlds}
-      self._drawing.append((group, looks))
+      rendering = {
+        owner: owner.render([slot for slot in group if slot.owner is owner])
+        for owner in dict.fromkeys(slot.owner for slot in group)
+      }
+      self._rendering.append((group, rendering))
     # A stage keeps its newest group for as long as there is other work.
-    if len(self._drawing) > bool(group):
-      self._ask(*self._drawing.popleft())
-    if len(self._asking) > bool(self._drawing):
-      return self._execute(*self._asking.popleft())
+    if len(self._rendering) > bool(group):
+      self._infer(*self._rendering.popleft())
+    if len(self._inferring) > bool(self._rendering):
+      return self._execute(*self._inferring.popleft())
     return []
 
   def settle(self, stepped: _Group) -> list[episodes.EpisodeResult]:
     """Ends the episodes that are over, and sends the others round again."""
-    endings = []
+    finished = []
     for slot in stepped:
-      if ending := slot.owner.end(slot):
-        endings.append(ending)
+      if result := slot.owner.end(slot):
+        finished.append(result)
         self._loads[slot.replica] -= 1
       else:
         self._ready.append(slot)
-    return endings
+    return finished
 
   def _with_room(self) -> slots_lib.Slots | None:
-    """Returns where the next episode begins, opening and closing worlds."""
-    for slots in [it for it in self._open if it.exhausted and not it.live]:
-      self._open.pop(slots).close()
+    """Returns where the next episode begins, and opens it if need be."""
+    for slots in list(self._open):
+      if slots.exhausted and not slots.live:
+        self._open.pop(slots).close()
     if newest := next(reversed(self._open), None):
-      if self.live >= newest.world.slots:
+      if self.live >= newest.environment.slots:
         return None
       if not newest.exhausted:
         return newest
-      can_overlap = hasattr(newest.world, "steps_in_parts")
-      if len(self._open) >= (_MOST_OPEN_WORLDS if can_overlap else 1):
+      can_overlap = newest.capabilities.can_overlap
+      if len(self._open) >= (_MOST_OPEN_ENVIRONMENTS if can_overlap else 1):
         return None
     if (scene := next(self._scenes, None)) is None:
       return None
     with contextlib.ExitStack() as opening:
-      world = opening.enter_context(scene.open())
-      slots = slots_lib.Slots(self._actor, scene, world, self._seed)
+      environment = opening.enter_context(scene.open())
+      slots = slots_lib.Slots(self._actor, scene, environment, self._seed)
       self._open[slots] = opening.pop_all()
     return slots
 
@@ -158,17 +169,20 @@ class _Pipeline:
     if not self._ready:
       return []
     first, batch = self._ready[0].owner, self._actor.batch_size
-    # Pictures on the device come as one array for each world.
+    # Images on the device come as one array for each environment.
     fitting = [
       slot
       for slot in self._ready
-      if slot.owner is first or not (first.direct or slot.owner.direct)
+      if slot.owner is first or not (first.on_device or slot.owner.on_device)
     ]
-    call = batch * len(self._actor.devices)
-    quota = batch * max(1, first.world.slots // _GROUPS // call)
-    if first.direct and not first.in_parts:
+    # Each replica takes whole batches, about a third of the slots in all.
+    rows_per_call = batch * len(self._actor.devices)
+    quota = batch * max(1, first.environment.slots // _GROUPS // rows_per_call)
+    if first.on_device and not first.capabilities.steps_in_parts:
       quota = len(fitting)
-    elif first.in_parts and (self._drawing or self._asking):
+    elif first.capabilities.steps_in_parts and (
+      self._rendering or self._inferring
+    ):
       # More are on their way round, so a part of a batch can wait for them.
       waiting = collections.Counter(slot.replica for slot in fitting)
       quota = min(quota, max(waiting.values()) // batch * batch)
@@ -182,12 +196,12 @@ class _Pipeline:
     self._ready = [slot for slot in self._ready if slot not in chosen]
     return group
 
-  def _ask(self, group: _Group, looks: _Drawing) -> None:
-    seen = {slots: wait() for slots, wait in looks.items()}
-    self._asking.append((group, _plan(self._actor, group, seen)))
+  def _infer(self, group: _Group, rendering: _Rendering) -> None:
+    rendered = {slots: wait() for slots, wait in rendering.items()}
+    self._inferring.append((group, _start_policy(self._actor, group, rendered)))
 
   def _execute(self, group: _Group, wait: Callable[[], Any]) -> _Group:
-    if group[0].owner.direct:
+    if group[0].owner.on_device:
       group[0].owner.execute(group, wait())
       return group
     for slot, chunk in zip(group, wait(), strict=True):
@@ -195,14 +209,17 @@ class _Pipeline:
     return [slot for slots in self._open for slot in slots.execute_chunks()]
 
 
-def _plan(
+def _start_policy(
   actor: acting.Actor,
   group: _Group,
-  seen: dict[slots_lib.Slots, slots_lib.Seen],
+  rendered: dict[slots_lib.Slots, slots_lib.Rendered],
 ) -> Callable[[], Any]:
   """Starts the policy on a group, and returns what waits for its chunks."""
-  queries = [slot.owner.query(slot, seen[slot.owner]) for slot in group]
-  if not group[0].owner.direct:
+  queries = [slot.owner.query(slot, rendered[slot.owner]) for slot in group]
+  if not group[0].owner.on_device:
     return actor.start(queries)
-  by_slot = {it.index: query for it, query in zip(group, queries, strict=True)}
-  return actor.start_directly(seen[group[0].owner].images, by_slot)
+  by_slot = {
+    slot.index: query for slot, query in zip(group, queries, strict=True)
+  }
+  images, masks, _ = rendered[group[0].owner]
+  return actor.start_on_device(by_slot, images, masks)

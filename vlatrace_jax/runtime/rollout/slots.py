@@ -1,55 +1,66 @@
-"""The episodes under way in one world: beginning, observing and stepping.
-
-Beyond `env.Env`, a world may have two members that let stages overlap:
-
-- `steps_in_parts` says whether a slot that takes no step costs next to nothing.
-  A world that has it, true or false, may be open beside another.
-- `observe_later` takes the arguments of `observe`, and returns a function that
-  waits for its result. Other slots step meanwhile.
-"""
+"""The episodes under way in one environment: begun, observed and stepped."""
 
 from collections.abc import Callable, Sequence
 import dataclasses
 import functools
 from typing import Any, NamedTuple, cast
 
-import jax
 import numpy as np
 
-from vlatrace_jax import devices
 from vlatrace_jax import env
+from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import task as task_lib
-from vlatrace_jax.interventions import masking
+from vlatrace_jax.interventions import base
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime.rollout import episodes
-
-_mask_on_device = jax.jit(devices.over_rows(masking.apply_to_all))
 
 
 @dataclasses.dataclass(eq=False)
 class Slot:
-  """An episode under way. It stays with one replica of the policy."""
+  """An episode under way. It stays with one replica of the policy.
+
+  Attributes:
+    owner: The slots of its environment.
+    index: Its place among them.
+    replica: Which of the actor's devices runs it.
+    episode: Which episode it is.
+    instruction: Its task's text.
+    scene: What its condition must know of the scene, without the masks.
+    steps: How many actions have been executed.
+    succeeded: Whether its goals have ended it.
+    error: What has gone wrong, if anything has.
+    chunk: Its next actions, until they are executed.
+    last_action: The last one executed, which some policies are fed.
+  """
 
   owner: "Slots"
   index: int
   replica: int
   episode: episodes.Episode
-  cover: masking.VisualMask
+  instruction: str
+  scene: base.Scene
   steps: int = 0
-  ended: bool = False
+  succeeded: bool = False
   error: str = ""
-  chunk: Any = None  # Its actions, until they are executed.
+  chunk: Any = None
   last_action: np.ndarray | None = None
 
   @property
   def needs_masks(self) -> bool:
-    """Whether its pictures must come with instance masks."""
-    return bool(self.episode.condition.mask or self.episode.listener)
+    """Whether its images must come with instance masks."""
+    episode = self.episode
+    return episode.condition.needs_instance_masks or bool(episode.listener)
 
 
-class Seen(NamedTuple):
-  """What some slots see, each indexed by slot. Pictures are masked already."""
+class Rendered(NamedTuple):
+  """Some slots' observations, each indexed by slot.
+
+  Attributes:
+    images: Each slot's cameras, on the host or all in one device array.
+    masks: Their instance masks, for the slots that need them.
+    states: The robot's states, unless the images are on the device.
+  """
 
   images: Any
   masks: Any
@@ -57,33 +68,41 @@ class Seen(NamedTuple):
 
 
 class Slots:
-  """One open world.
+  """One open environment.
 
   Attributes:
-    world: The world.
+    environment: The environment.
+    capabilities: Which of the optional members it has.
     max_steps: After how many actions an episode fails.
     live: The episodes under way, by slot.
     exhausted: Whether all its episodes have begun.
-    direct: Whether pictures and actions stay on the device.
-    in_parts: Whether it pays to step some slots without the others.
+    on_device: Whether images and actions stay on the device.
   """
 
   def __init__(
-    self, actor: acting.Actor, scene: episodes.Scene, world: env.Env, seed: int
+    self,
+    actor: acting.Actor,
+    scene: episodes.SceneEpisodes,
+    environment: env.Env,
+    seed: int,
   ):
-    self.world, self.max_steps = world, scene.max_steps
+    self.environment, self.max_steps = environment, scene.max_steps
+    self.capabilities = env.capabilities(environment)
     self.live: dict[int, Slot] = {}
     self.exhausted = False
-    self.direct = isinstance(world, env.DeviceEnv) and actor.takes_directly(
-      world.image_size, world.slots
+    self._device_env = cast(env.DeviceEnv, environment)
+    self.on_device = (
+      self.capabilities.draws_on_device
+      and actor.takes_device_images(
+        self._device_env.image_size, environment.slots
+      )
     )
-    self.in_parts = getattr(world, "steps_in_parts", False)
     self._actor, self._suite, self._seed = actor, scene.suite, seed
     self._cameras = actor.description.cameras
-    self._waiting = iter(scene.episodes(world))
+    self._waiting = iter(scene.episodes(environment))
     # On the device, each replica holds a block of the slots.
-    blocks = len(actor.devices) if self.direct else 1
-    indices = np.arange(world.slots).reshape(blocks, -1)
+    blocks = len(actor.devices) if self.on_device else 1
+    indices = np.arange(environment.slots).reshape(blocks, -1)
     self._free: list[list[int]] = indices[:, ::-1].tolist()
 
   def has_room(self, replica: int) -> bool:
@@ -96,67 +115,81 @@ class Slots:
     if episode is None:
       self.exhausted = True
       return None
-    free, task = self._free_on(replica), episode.task
+    free, task, trial = self._free_on(replica), episode.task, episode.trial
+    edited = episode.edited_task(self._suite)
     try:
-      if episode.brief is None:
-        self.world.reset(free[-1], task, episode.trial)
+      if edited is None:
+        self.environment.reset(free[-1], task, trial)
       else:
-        world = cast(env.ProbedEnv, self.world)
-        world.reset(free[-1], task, episode.trial, episode.brief)
+        editable = cast(env.ProbedEnv, self.environment)
+        editable.reset(free[-1], task, trial, edited)
     except task_lib.UnplayableError as error:
-      place = (self._suite, self._actor.devices[replica])
       return episodes.EpisodeResult(
-        episode, *place, "error", 0, np.zeros(3), str(error)
+        episode=episode,
+        suite=self._suite,
+        device=self._actor.devices[replica],
+        outcome="error",
+        steps=0,
+        hand=np.zeros(3),
+        error=str(error),
       )
-    mask = episode.condition.mask
-    hidden = env.targets(self._suite, task, episode.brief) if mask else ()
-    cover = masking.cover(mask, self.world.instances, hidden)
-    slot = Slot(self, free.pop(), replica, episode, cover)
+    scene = base.Scene()
+    if episode.condition.needs_instance_masks:
+      scene = base.Scene(
+        instances=tuple(self.environment.instances),
+        targets=env.targets(self._suite, task, edited),
+      )
+    slot = Slot(
+      owner=self,
+      index=free.pop(),
+      replica=replica,
+      episode=episode,
+      instruction=(edited or self._suite.tasks[task]).instruction,
+      scene=scene,
+    )
     self.live[slot.index] = slot
-    self._show([slot])
+    self._film([slot])
     return slot
 
-  def look(self, slots: Sequence[Slot]) -> Callable[[], Seen]:
-    """Starts on some slots' pictures, and returns what waits for them."""
-    return self._look_on_device(slots) if self.direct else self._observe(slots)
+  def render(self, slots: Sequence[Slot]) -> Callable[[], Rendered]:
+    """Starts on some slots' images, and returns what waits for them."""
+    if self.on_device:
+      return self._render_on_device(slots)
+    return self._render_on_host(slots)
 
-  def query(self, slot: Slot, seen: Seen) -> acting.Query:
-    """Returns a slot's request, and shows it to those who watch the episode."""
-    episode, index = slot.episode, slot.index
-    text = (episode.brief or self._suite.tasks[episode.task]).instruction
-    replan = slot.steps // self._actor.description.replan_steps
-    listener = episode.listener and functools.partial(
-      episode.listener, slot.steps, seen.masks[index]
-    )
-    state = None if self.direct else seen.states[index]
-    query = acting.Query(
-      text if episode.condition.language else None,
-      None if self.direct else seen.images[index],
-      policy_lib.fed_state(self._actor.policy, state, slot.last_action),
-      episode.condition.knockout,
-      acting.noise_seed(
-        self._seed, self._suite.name, episode.task, episode.trial, replan
-      ),
-      episode.condition.guidance,
-      listener,
-      slot.replica,
-    )
-    shown = query
-    if self.direct and episode.observers:
-      shown = query._replace(
-        images=np.asarray(seen.images[index]),
-        state=self.world.observe([index], ()).state[0],
+  def query(self, slot: Slot, rendered: Rendered) -> acting.Query:
+    """Returns a slot's request, and shows it to the episode's observers."""
+    episode = slot.episode
+    if self.on_device:
+      frame = observations.Frame(slot.instruction, images={}, step=slot.steps)
+      query = self._query(slot, frame, masks=None)
+      condition = episode.condition
+      must_fetch = condition.changes_frames and not condition.device_edit(
+        query.seeded_scene
       )
+      if must_fetch or episode.observers:
+        on_host = self._query_on_host(slot, self._fetch(slot, rendered))
+        query = on_host if must_fetch else query
+    else:
+      query = on_host = self._query_on_host(slot, rendered)
     for observer in episode.observers:
-      observer(slot.steps, shown)
-    return query
+      observer(slot.steps, on_host)
+    if episode.listener is None:
+      return query
+    # A device array keeps its copy on the host, so a batch is fetched once.
+    masks = np.asarray(rendered.masks) if self.on_device else rendered.masks
+    listener = functools.partial(
+      episode.listener, slot.steps, masks[slot.index]
+    )
+    return query.replace(listener=listener)
 
   def execute_chunks(self) -> list[Slot]:
     """Steps the slots that have a chunk, once that pays, and returns them."""
-    planned = [it for it in self.live.values() if it.chunk is not None]
-    if not planned or not (self.in_parts or len(planned) == len(self.live)):
+    planned = [slot for slot in self.live.values() if slot.chunk is not None]
+    all_planned = len(planned) == len(self.live)
+    if not planned or not (self.capabilities.steps_in_parts or all_planned):
       return []
-    actions = np.zeros((self.world.slots, *planned[0].chunk.shape))
+    actions = np.zeros((self.environment.slots, *planned[0].chunk.shape))
     for slot in planned:
       slot.last_action = slot.chunk[: self._actor.description.replan_steps][-1]
       actions[slot.index], slot.chunk = slot.chunk, None
@@ -165,105 +198,149 @@ class Slots:
 
   def execute(self, slots: Sequence[Slot], actions: Any) -> None:
     """Steps some slots to their next replan, given a chunk for every slot."""
-    if self.in_parts:
-      # The device is busy with the next group, and would get to these after it.
+    if self.capabilities.steps_in_parts:
+      # Fetch now: the device is busy with the next group, and any arithmetic
+      # on these actions would queue behind it.
       actions = np.asarray(actions)
     actions = actions[:, : self._actor.description.replan_steps]
     finite = actions.__array_namespace__().isfinite(actions).all(axis=(1, 2))
-    counts = np.zeros(self.world.slots, np.int32)
+    counts = np.zeros(self.environment.slots, np.int32)
     for slot in slots:
       counts[slot.index] = min(actions.shape[1], self.max_steps - slot.steps)
-    watched = any(slot.episode.viewer for slot in slots)
-    stride = 1 if watched else actions.shape[1]
+    # A video needs an image after every step.
+    filmed = any(slot.episode.viewer for slot in slots)
+    stride = 1 if filmed else actions.shape[1]
     for first in range(0, counts.max(), stride):
-      progress = self.world.step(
+      progress = self.environment.step(
         actions[:, first : first + stride],
         finite * np.clip(counts - first, 0, stride),
       )
       moved = [slot for slot in slots if progress.steps[slot.index]]
       for slot in moved:
         slot.steps += int(progress.steps[slot.index])
-        slot.ended = bool(progress.success[slot.index])
+        slot.succeeded = bool(progress.success[slot.index])
         if progress.diverged[slot.index]:
           slot.error = "simulator diverged"
       counts[progress.success | progress.diverged] = 0
-      self._show(moved)
+      self._film(moved)
     for index in np.flatnonzero(~np.asarray(finite)).tolist():
       self.live[index].error = "non-finite action"
 
   def end(self, slot: Slot) -> episodes.EpisodeResult | None:
     """Frees a slot if its episode is over, and says how that ended."""
-    if not (slot.error or slot.ended or slot.steps >= self.max_steps):
+    if not (slot.error or slot.succeeded or slot.steps >= self.max_steps):
       return None
     del self.live[slot.index]
     self._free_on(slot.replica).append(slot.index)
-    judge = getattr(self.world, "verdict", None)
-    verdict = judge(slot.index) if judge else None
-    success = verdict.success if verdict else slot.ended
+    verdict = None
+    if self.capabilities.gives_verdicts:
+      verdict = cast(env.ProbedEnv, self.environment).verdict(slot.index)
+    success = verdict.success if verdict else slot.succeeded
     return episodes.EpisodeResult(
-      *(slot.episode, self._suite, self._actor.devices[slot.replica]),
-      "error" if slot.error else "success" if success else "failure",
-      slot.steps,
-      self.world.observe([slot.index], ()).state[0, :3],
-      slot.error,
-      verdict,
+      episode=slot.episode,
+      suite=self._suite,
+      device=self._actor.devices[slot.replica],
+      outcome="error" if slot.error else "success" if success else "failure",
+      steps=slot.steps,
+      hand=self._state(slot)[:3],
+      error=slot.error,
+      verdict=verdict,
     )
 
   def _free_on(self, replica: int) -> list[int]:
-    return self._free[replica if self.direct else 0]
+    return self._free[replica if self.on_device else 0]
 
-  def _look_on_device(self, slots: Sequence[Slot]) -> Callable[[], Seen]:
-    world = cast(env.DeviceEnv, self.world)
-    indices = [slot.index for slot in slots]
-    if not any(slot.needs_masks for slot in slots):
-      plain = world.look(indices, self._cameras)
-      return lambda: Seen(plain, None, None)
-    images, masks = world.look_with_masks(indices, self._cameras)
-    if any(slot.episode.condition.mask for slot in slots):
-      covers = [masking.cover(None, world.instances)] * world.slots
-      for slot in slots:
-        covers[slot.index] = slot.cover
-      stacked = masking.VisualMask(*map(np.stack, zip(*covers, strict=True)))
-      images = _mask_on_device(*devices.split_rows((images, masks)), stacked)
-    heard = any(slot.episode.listener for slot in slots)
-    return lambda: Seen(images, np.asarray(masks) if heard else None, None)
+  def _state(self, slot: Slot) -> np.ndarray:
+    return self.environment.observe([slot.index], ()).state[0]
 
-  def _observe(self, slots: Sequence[Slot]) -> Callable[[], Seen]:
-    def at_once(*arguments: Any, masks: bool) -> Callable[[], env.Observation]:
-      observation = self.world.observe(*arguments, masks=masks)
-      return lambda: observation
+  def _query(
+    self, slot: Slot, frame: observations.Frame, masks: np.ndarray | None
+  ) -> acting.Query:
+    episode = slot.episode
+    return acting.Query(
+      frame=frame,
+      condition=episode.condition,
+      noise_seed=acting.noise_seed(
+        seed=self._seed,
+        suite=self._suite.name,
+        task=episode.task,
+        trial=episode.trial,
+        replan=slot.steps // self._actor.description.replan_steps,
+      ),
+      scene=slot.scene._replace(masks=masks),
+      replica=slot.replica,
+    )
 
-    start = getattr(self.world, "observe_later", at_once)
-    started = [
-      (some, start([it.index for it in some], self._cameras, masks=masks))
-      for masks in (False, True)
-      if (some := [slot for slot in slots if slot.needs_masks == masks])
-    ]
+  def _query_on_host(self, slot: Slot, rendered: Rendered) -> acting.Query:
+    state = rendered.states[slot.index]
+    if self._actor.capabilities.reads_last_action:
+      state = policy_lib.fed_state(self._actor.policy, state, slot.last_action)
+    images = dict(zip(self._cameras, rendered.images[slot.index], strict=True))
+    frame = observations.Frame(slot.instruction, images, state, step=slot.steps)
+    return self._query(slot, frame, rendered.masks.get(slot.index))
 
-    def wait() -> Seen:
-      seen = Seen({}, {}, {})
-      for some, waiting in started:
-        images, states, masks = waiting()
-        for row, slot in enumerate(some):
-          index = slot.index
-          seen.images[index], seen.states[index] = images[row], states[row]
-          if masks is not None:
-            seen.masks[index] = masks[row]
-          if slot.episode.condition.mask:
-            hidden = masking.apply(images[row], seen.masks[index], slot.cover)
-            seen.images[index] = np.asarray(hidden)
-      return seen
+  def _fetch(self, slot: Slot, rendered: Rendered) -> Rendered:
+    """Brings one slot's observation from the device to the host."""
+    index, masks = slot.index, {}
+    if slot.episode.condition.needs_instance_masks:
+      masks[index] = np.asarray(rendered.masks[index])
+    return Rendered(
+      images={index: np.asarray(rendered.images[index])},
+      masks=masks,
+      states={index: self._state(slot)},
+    )
+
+  def _render_on_device(self, slots: Sequence[Slot]) -> Callable[[], Rendered]:
+    indices, masks = [slot.index for slot in slots], None
+    if any(slot.needs_masks for slot in slots):
+      images, masks = self._device_env.look_with_masks(indices, self._cameras)
+    else:
+      images = self._device_env.look(indices, self._cameras)
+    return lambda: Rendered(images, masks, states=None)
+
+  def _render_on_host(self, slots: Sequence[Slot]) -> Callable[[], Rendered]:
+    started = []
+    for with_masks in (False, True):  # Masks cost a pass of their own.
+      indices = [slot.index for slot in slots if slot.needs_masks == with_masks]
+      if indices:
+        started.append((indices, self._start_observing(indices, with_masks)))
+
+    def wait() -> Rendered:
+      rendered = Rendered(images={}, masks={}, states={})
+      for indices, wait_for_observation in started:
+        observation = wait_for_observation()
+        for row, index in enumerate(indices):
+          rendered.images[index] = observation.images[row]
+          rendered.states[index] = observation.state[row]
+          if observation.masks is not None:
+            rendered.masks[index] = observation.masks[row]
+      return rendered
 
     return wait
 
-  def _show(self, slots: Sequence[Slot]) -> None:
+  def _start_observing(
+    self, indices: Sequence[int], masks: bool
+  ) -> Callable[[], env.Observation]:
+    if self.capabilities.observes_later:
+      environment = cast(env.PipelinedEnv, self.environment)
+      return environment.observe_later(indices, self._cameras, masks=masks)
+    observation = self.environment.observe(indices, self._cameras, masks=masks)
+    return lambda: observation
+
+  def _film(self, slots: Sequence[Slot]) -> None:
+    """Gives viewers the images as the policy would see them now."""
     filmed = [slot for slot in slots if slot.episode.viewer]
-    frames = {}
-    plain = [slot.index for slot in filmed if not slot.episode.condition.mask]
-    if plain and isinstance(self.world, env.DeviceEnv):
-      large = self.world.film(plain, self._cameras)
-      frames = dict(zip(plain, large, strict=True))
-    if others := [slot for slot in filmed if slot.index not in frames]:
-      frames |= self._observe(others)().images
+    images = {}
+    unchanged = [
+      slot.index for slot in filmed if not slot.episode.condition.changes_frames
+    ]
+    if unchanged and self.capabilities.draws_on_device:
+      enlarged = self._device_env.film(unchanged, self._cameras)
+      images = dict(zip(unchanged, enlarged, strict=True))
+    if others := [slot for slot in filmed if slot.index not in images]:
+      rendered = self._render_on_host(others)()
+      for slot in others:
+        shown = self._query_on_host(slot, rendered).shown
+        images[slot.index] = shown.stacked(self._cameras)
     for slot in filmed:
-      cast(episodes.Viewer, slot.episode.viewer)(frames[slot.index])
+      cast(episodes.Viewer, slot.episode.viewer)(images[slot.index])

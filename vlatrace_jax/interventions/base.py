@@ -1,0 +1,267 @@
+"""`Intervention`: what every kind of change to an episode implements.
+
+A kind is a frozen dataclass that overrides `identity`, and the methods for the
+places where it acts. From the task to the actions, those are `on_task`,
+`on_instruction`, `on_frame`, `on_forward` and `second_pass`. Listing it in
+`kinds.KINDS` lets labels name it.
+"""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import enum
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import observations
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import sites
+from vlatrace_jax import task as task_lib
+from vlatrace_jax.system import files
+
+
+class Need(enum.Enum):
+  """What an intervention requires. The values are for error messages."""
+
+  INSTANCE_MASKS = "instance masks from a simulator"
+  EDITABLE_TASK = "one of our own environments, whose tasks can be edited"
+  EMPTY_INSTRUCTION = "a policy that takes an empty instruction"
+  SECOND_PASS = "a second forward pass"
+  SECOND_POLICY = "a second checkpoint"
+
+
+class Place(NamedTuple):
+  """The layers and heads that follow `@` in a label.
+
+  Attributes:
+    center: The middle layer of a window, or None for all layers.
+    width: That window's width.
+    heads: Some heads, or none for all of them.
+  """
+
+  center: int | None = None
+  width: int = 1
+  heads: tuple[int, ...] = ()
+
+  def layers(self, depth: int) -> range:
+    """Returns its layers in a transformer, or refuses a centre outside it."""
+    if self.center is None:
+      return range(depth)
+    return knockout_lib.window(self.center, self.width, depth)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resources:
+  """What a run has, for its interventions to draw on.
+
+  Attributes:
+    policies: The policy of each suite, by the suite's name.
+    tasks: Each simulated suite, with the numbers of the tasks that are run.
+    edits: A user's list of edits, in place of the built-in one.
+    second_policy: Another checkpoint, for second passes.
+  """
+
+  policies: Mapping[str, policy_lib.Policy] = dataclasses.field(
+    default_factory=dict
+  )
+  tasks: Sequence[tuple[env.Suite, Sequence[int]]] = ()
+  edits: files.PathLike | None = None
+  second_policy: policy_lib.Policy | None = None
+
+
+NO_RESOURCES = Resources()
+
+
+class Start(NamedTuple):
+  """Names an episode, whatever its condition."""
+
+  suite: str
+  task: int
+  trial: int
+
+
+class Scene(NamedTuple):
+  """What is known of a frame beside what the policy sees.
+
+  All but the seed is filled in only for `Need.INSTANCE_MASKS`.
+
+  Attributes:
+    seed: Whole numbers that name the frame, alike under every condition. Draw
+      anything random from `np.random.default_rng(scene.seed)`.
+    instances: What each value of a mask stands for.
+    targets: The instances that the task is about.
+    masks: Indices into `instances`, `[cameras, height, width]`, in the order of
+      the frame's images.
+  """
+
+  seed: Any = None
+  instances: tuple[str, ...] = ()
+  targets: tuple[str, ...] = ()
+  masks: np.ndarray | None = None
+
+
+class DeviceEdit(NamedTuple):
+  """What `on_frame` does, for images that stay on the device.
+
+  Attributes:
+    function: A pure JAX function of one frame's stacked images, its instance
+      masks and `arguments`, which returns images of the same shape. Frames with
+      the same function are edited in one call.
+    arguments: A pytree of arrays.
+  """
+
+  function: Callable[[Any, Any, Any], jax.Array]
+  arguments: Any
+
+
+class Pass(NamedTuple):
+  """The arguments of one forward pass, inside `jit`."""
+
+  weights: Any
+  inputs: policy_lib.Inputs
+  hooks: sites.Hooks
+
+
+# Maps the policy, both passes, the noise and `SecondPass.weight` to a chunk of
+# normalized actions, and a record of what the first pass's hooks ask for.
+JointForward = Callable[
+  [policy_lib.Policy, Pass, Pass, jax.Array, jax.Array],
+  tuple[jax.Array, policy_lib.Record],
+]
+
+
+class SecondPass(NamedTuple):
+  """Another forward pass with the same noise, on which the actions depend.
+
+  Attributes:
+    frame: What it is shown. If it has no images, it shares the first pass's,
+      which are on the device.
+    hooks: What it changes and records.
+    weight: Without `joint`, the two passes run as ordinary rows of a batch, and
+      their actions are mixed as `weight * first + (1 - weight) * second`.
+    uses_second_policy: Whether `Resources.second_policy` runs it.
+    joint: Runs both passes in one compiled program, for when one needs more of
+      the other than its actions. Use the same function for every frame.
+  """
+
+  frame: observations.Frame
+  hooks: sites.Hooks
+  weight: float = 1.0
+  uses_second_policy: bool = False
+  joint: JointForward | None = None
+
+
+class Intervention(abc.ABC):
+  """One change to how an episode is run. By default it changes nothing.
+
+  Attributes:
+    kind: The name of its kind, which goes into digests and so must never
+      change. By default the class's name; it is not inherited.
+    syntax: How its terms are written in a label, for error messages.
+    once_per_condition: Whether a condition may have only one of this kind.
+    has_layers: Whether it takes a place such as `@14w3`. See `at`.
+  """
+
+  kind: ClassVar[str]
+  syntax: ClassVar[tuple[str, ...]] = ()
+  once_per_condition: ClassVar[bool] = False
+  has_layers: ClassVar[bool] = False
+
+  def __init_subclass__(cls) -> None:
+    super().__init_subclass__()
+    if "kind" not in vars(cls):
+      cls.kind = cls.__name__
+
+  @abc.abstractmethod
+  def identity(self) -> Any:
+    """Returns all that decides its effect, as JSON's types or arrays.
+
+    It is called after `bind`. Stored episodes are reused whenever the kind and
+    the identity are the same, so leave nothing out.
+    """
+
+  @property
+  def needs(self) -> frozenset[Need]:
+    """What it requires. It must be known before `bind`."""
+    return frozenset()
+
+  @property
+  def label(self) -> str | None:
+    """Its name in results, if it was not made from a label and has one."""
+    return None
+
+  # From a label to a run.
+
+  @classmethod
+  def parse(cls, term: str) -> Self | None:
+    """Reads a term of a label, or returns None if it is of another kind."""
+    return None
+
+  def at(self, place: Place) -> Self:
+    """Returns a copy limited to some layers and heads, if it `has_layers`."""
+    raise errors.UserError(f"{self.kind} acts in no layer.")
+
+  def transformer(self, stack: knockout_lib.Stack) -> knockout_lib.Stack:
+    """Returns the transformer whose layers and heads its place counts."""
+    return stack
+
+  def check_beside(self, others: Sequence["Intervention"]) -> None:
+    """Refuses to share a condition with some others."""
+    del others
+
+  @classmethod
+  def check_resources(
+    cls, used: Sequence["Intervention"], resources: Resources
+  ) -> None:
+    """Refuses this kind's resources, given all the interventions of a run."""
+    del used, resources
+
+  def bind(self, stack: knockout_lib.Stack, resources: Resources) -> Self:
+    """Returns a copy that is ready for one run, or says why it cannot be."""
+    return self
+
+  # Where it acts.
+
+  def applies_to(self, suite: str, task: int) -> bool:
+    """Returns whether a task is run under it at all."""
+    return True
+
+  def on_task(self, task: task_lib.TaskSpec, start: Start) -> task_lib.TaskSpec:
+    """Changes an episode's task. It must list `Need.EDITABLE_TASK`."""
+    return task
+
+  def on_instruction(self, instruction: str | None) -> str | None:
+    """Changes what the policy is told. None means no language at all."""
+    return instruction
+
+  def on_frame(
+    self, frame: observations.Frame, scene: Scene
+  ) -> observations.Frame:
+    """Returns a changed copy of an observation, on the host."""
+    return frame
+
+  def on_device(self, scene: Scene) -> DeviceEdit | None:
+    """Offers a faster `on_frame` for environments that are drawn in JAX."""
+    return None
+
+  def on_forward(self, hooks: sites.Hooks) -> sites.Hooks:
+    """Changes what happens inside the policy. It is called once for a run."""
+    return hooks
+
+  def second_pass(
+    self,
+    frame: observations.Frame,
+    hooks: sites.Hooks,
+    capabilities: policy_lib.Capabilities,
+  ) -> SecondPass | None:
+    """Adds a pass, given the first one's. It must list `Need.SECOND_PASS`."""
+    return None
+
+  def overrides(self, method: str) -> bool:
+    """Returns whether its kind defines one of the methods above."""
+    return getattr(type(self), method) is not getattr(Intervention, method)

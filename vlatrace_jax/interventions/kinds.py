@@ -1,0 +1,31 @@
+"""The kinds of intervention that a label can name."""
+
+from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import controls
+from vlatrace_jax.interventions import editing
+from vlatrace_jax.interventions import guidance
+from vlatrace_jax.interventions import knockouts
+from vlatrace_jax.interventions import masking
+
+KINDS: list[type[base.Intervention]] = [
+  knockouts.AttentionKnockout,
+  masking.VisualMask,
+  controls.VisionOnly,
+  controls.LanguageOnly,
+  editing.TaskEdit,
+  guidance.Guidance,
+]
+
+# The two tables below keep the digests in stored folders valid. A new kind goes
+# into neither: `Condition.digest` adds its name and identity by itself.
+
+# These do nothing but remove attention, so their union's edges say it all.
+DIGESTED_AS_EDGES = (knockouts.AttentionKnockout, controls.LanguageOnly)
+
+# These have a fixed position in the digest, which holds this value without one.
+DIGESTED_BY_POSITION: dict[type[base.Intervention], object] = {
+  masking.VisualMask: None,
+  editing.TaskEdit: None,
+  guidance.Guidance: None,
+  controls.VisionOnly: False,
+}
