@@ -2,122 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
+from vlatrace_jax.models import family
+from vlatrace_jax.models import registry
 
 if TYPE_CHECKING:
   from vlatrace_jax import env
   from vlatrace_jax import policy
 
 _MOST_TASKS = 10_000
-_POLICY_FLAGS = {
-  "checkpoint": (
-    flags.DEFINE_string,
-    "pi05-tiny (the default) or openvla-tiny, perhaps with a stage as in "
-    "pi05-tiny/c1; a released model such as pi05-libero or openvla-libero; a "
-    "folder, a Hugging Face id or a gs:// address. {suite} in it stands for "
-    "each suite. Or module:factory, for a policy of your own.",
-  ),
-  "openpi_config": (
-    flags.DEFINE_string,
-    "The config that it was trained with: pi05_libero. By default a config's "
-    "name in the path.",
-  ),
-  "action_horizon": (
-    flags.DEFINE_integer,
-    "Actions in a chunk. Overrides openpi's config, or OFT's 8.",
-  ),
-  "state_in_prompt": (
-    flags.DEFINE_boolean,
-    "true or false: openpi's discrete_state_input. Overrides the config.",
-  ),
-  "extra_delta_transform": (
-    flags.DEFINE_boolean,
-    "true or false: whether the state is added to predicted poses. Overrides "
-    "the config.",
-  ),
-  "replan_steps": (
-    flags.DEFINE_integer,
-    "Actions executed of each chunk. By default as in the family's own "
-    "evaluation.",
-  ),
-  "tokenizer": (
-    flags.DEFINE_string,
-    "A tokenizer's file. By default the checkpoint's, else the family's.",
-  ),
-  "norm_stats": (
-    flags.DEFINE_string,
-    "Statistics, if the checkpoint has none or several: a file, an openpi "
-    "asset id or a lerobot folder.",
-  ),
-  "readout": (
-    flags.DEFINE_string,
-    "text or action: whether the last prompt token of OpenVLA or OFT, which "
-    "gives the first action value, is an action query too. By default text.",
-  ),
-  "unnorm_key": (
-    flags.DEFINE_string,
-    "Which statistics of OpenVLA or OFT. By default the suite's.",
-  ),
-  "center_crop": (
-    flags.DEFINE_boolean,
-    "true (the default) or false: whether OpenVLA's and OFT's pictures are "
-    "cropped.",
-  ),
-  "camera_count": (flags.DEFINE_integer, "OFT's cameras; by default 2."),
-  "base_checkpoint": (
-    flags.DEFINE_string,
-    "What OFT's unmerged adapter is applied to. By default what it names.",
-  ),
-  "pad_state": (
-    flags.DEFINE_boolean,
-    "true or false: whether an older lerobot padded π0.5's spelled state.",
-  ),
-  "domain_id": (
-    flags.DEFINE_integer,
-    "X-VLA's domain. By default the one in its processor file.",
-  ),
-  "view_count": (
-    flags.DEFINE_integer,
-    "X-VLA's cameras and empty views. By default as lerobot counts them.",
-  ),
-  "dtype": (
-    flags.DEFINE_string,
-    "float32 or bfloat16. By default bfloat16 on accelerators.",
-  ),
+_CHECKPOINT = family.Option(
+  "checkpoint",
+  str,
+  "pi05-tiny (the default) or openvla-tiny, perhaps with a stage as in "
+  "pi05-tiny/c1; a released model such as pi05-libero or openvla-libero; a "
+  "folder, a Hugging Face id or a gs:// address. {suite} in it stands for each "
+  "suite. Or module:factory, for a policy of your own.",
+)
+_DEFINERS: Mapping[type, Any] = {
+  str: flags.DEFINE_string,
+  int: flags.DEFINE_integer,
+  bool: flags.DEFINE_boolean,
 }
 
 
 def define_policy(
-  values: flags.FlagValues, names: Sequence[str] = tuple(_POLICY_FLAGS)
+  values: flags.FlagValues, names: Sequence[str] | None = None
 ) -> None:
-  """Adds the arguments of `models.load`, or some of them."""
-  for name in names:
-    define, text = _POLICY_FLAGS[name]
-    define(name, None, text, flag_values=values)  # type: ignore[operator]
+  """Adds the arguments of `models.load`, or those of them that are named."""
+  for option in (_CHECKPOINT, *registry.all_options()):
+    if names is None or option.name in names:
+      _DEFINERS[option.kind](option.name, None, option.help, flag_values=values)
+
+
+def policy_options(
+  values: flags.FlagValues, checkpoint: str | None, **defaults: object
+) -> dict[str, Any]:
+  """Returns a checkpoint's options, with `defaults` for missing flags."""
+  from vlatrace_jax.plugins import factories
+
+  given = {
+    option.name: values[option.name].value
+    for option in registry.all_options()
+    if values[option.name].value is not None
+  }
+  if factories.is_factory((checkpoint or "").replace(family.SUITE, "_")):
+    return given  # A factory is given only what was typed.
+  return defaults | given
 
 
 def load_policy(
   values: flags.FlagValues, other: str | None = None, **defaults: object
 ) -> policy.Policy:
   """Opens the checkpoint or an `other`, with `defaults` for missing flags."""
-  from vlatrace_jax.plugins import factories
-
-  given = {
-    n: values[n].value for n in _POLICY_FLAGS if values[n].value is not None
-  }
-  given |= {"checkpoint": other} if other else {}
-  name = str(given.get("checkpoint", ""))
-  if factories.is_factory(name.replace("{suite}", "_")):
-    defaults = {}  # A factory is given only what was typed.
-  return models.load(**{**defaults, **given})  # type: ignore[arg-type]
+  checkpoint = other or values.checkpoint
+  if checkpoint is None:
+    checkpoint = models.DEFAULT
+  return models.load(
+    checkpoint, **policy_options(values, checkpoint, **defaults)
+  )
 
 
 def define_roots(values: flags.FlagValues) -> None:

@@ -78,16 +78,36 @@ def earlier_checkpoint(values: flags.FlagValues) -> str | None:
   return f"{name}/c1" if name in folder.BUILT_IN else None
 
 
+def open_earlier(
+  values: flags.FlagValues, policy: Any, suites: Sequence[env.Suite]
+) -> Any:
+  """Opens the checkpoint that is shown beside `policy`, or returns None."""
+  from vlatrace_jax import sweep
+  from vlatrace_jax.models import opening
+
+  if not (checkpoint := earlier_checkpoint(values)):
+    return None
+  dtype = sweep.stored_settings(values.output_dir).get("dtype")
+  return opening.open_earlier(
+    checkpoint,
+    common_flags.policy_options(values, checkpoint, dtype=dtype),
+    fine_tuned=policy,
+    suites=[suite.name for suite in suites],
+  )
+
+
 def run_earlier(
-  values: flags.FlagValues, suites: Sequence[env.Suite], given: dict[str, Any]
+  values: flags.FlagValues,
+  earlier: Any,
+  suites: Sequence[env.Suite],
+  given: dict[str, Any],
 ) -> None:
   """Records the same episodes of the earlier checkpoint, if there is one."""
   from vlatrace_jax import policy
   from vlatrace_jax import sweep
   from vlatrace_jax.probes import folders
 
-  if checkpoint := earlier_checkpoint(values):
-    earlier = sweeping.beside(values, checkpoint)
+  if earlier is not None:
     folder = os.path.join(values.output_dir, folders.EARLIER)
     own = {"output_dir": folder, "videos": 0, "report": False}
     sweep.run(earlier, suites, **dict[str, Any](given, **own))
@@ -107,7 +127,7 @@ def _main(values: flags.FlagValues) -> int:
   policy, suites = sweeping.load(values, names, values.conditions)
   given = sweeping.arguments(values)
   given |= {"conditions": values.conditions, "attention": attention(values)}
-  run_earlier(values, suites, given)
+  run_earlier(values, open_earlier(values, policy, suites), suites, given)
   results = sweep.run(policy, suites, **given)
   return sweeping.finish(results, f"localization_{suites[0].name}")
 

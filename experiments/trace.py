@@ -116,8 +116,13 @@ def _main(values: flags.FlagValues) -> int:
   stages = _stages(values, policy) if "cka" in probes else None
   # What would be refused hours from now is refused first.
   plans = estimating.plans(policy, steps)
+  earlier = None
+  if localizing := [step for step in steps if step.probe == "localize"]:
+    earlier = localize.open_earlier(values, policy, suites)
+  if earlier is not None:
+    estimating.plans(earlier, localizing)
   if values.dry_run:
-    estimating.report(plans, values, bool(localize.earlier_checkpoint(values)))
+    estimating.report(plans, values, earlier is not None)
     return 0
   # CKA takes minutes, and is the first shard's.
   if stages and not shards.Shard.parse(values.shard).of_this_process().number:
@@ -131,7 +136,7 @@ def _main(values: flags.FlagValues) -> int:
   for step in steps:
     _log.info("\n== %s ==", step.probe)
     if step.probe == "localize":
-      localize.run_earlier(values, step.suites, step.given)
+      localize.run_earlier(values, earlier, step.suites, step.given)
     results = sweep.run(
       policy, step.suites, **step.given, report=step is steps[-1]
     )

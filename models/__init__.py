@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
   from vlatrace_jax import policy
@@ -32,6 +32,7 @@ def load(
   pad_state: bool | None = None,
   domain_id: int | None = None,
   view_count: int | None = None,
+  **family_options: Any,
 ) -> policy.Policy:
   """Opens a checkpoint. Its weights are read when `.weights` is first used.
 
@@ -57,12 +58,13 @@ def load(
     readout: Whether the last prompt token of OpenVLA or OFT, which gives the
       first action value, is `text` (the default) or an `action` query too.
     unnorm_key: Which of their statistics. By default the suite's.
-    center_crop: Whether their pictures are cropped. By default they are.
+    center_crop: Whether their images are cropped. By default they are.
     camera_count: How many cameras OFT reads; 2 by default.
     base_checkpoint: What OFT's unmerged adapter is applied to.
-    pad_state: Whether an older lerobot padded the state in π0.5's prompt.
+    pad_state: Whether π0.5's prompt pads the state, as lerobot 0.4.4 did.
     domain_id: X-VLA's domain. By default the one in its processor file.
     view_count: X-VLA's cameras and empty views. By default as lerobot counts.
+    **family_options: Any other option of its family, such as X-VLA's `proprio`.
 
   Returns:
     The policy.
@@ -70,4 +72,5 @@ def load(
   arguments = dict(locals())
   from vlatrace_jax.models import opening
 
-  return opening.open_policy(arguments.pop("checkpoint"), arguments)
+  del arguments["checkpoint"], arguments["family_options"]
+  return opening.open_policy(checkpoint, arguments | family_options)

@@ -1,7 +1,10 @@
 """What the policies of all families have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+import copy
+import dataclasses
 import functools
+import logging
 from typing import Any, cast
 
 import jax
@@ -24,10 +27,14 @@ class Policy:
   """Hands `encode` and `decode` to its network's methods of those names."""
 
   description: policy.Description
+  # The options that were left at a default which an earlier release did not
+  # have, each with the value that it had then.
+  changed_defaults: Mapping[str, Any] = {}
   _tokenizer: Any
 
   def __init__(self, weights: Weights):
     self._weights = weights
+    self._resumed: dict[tuple[Any, ...], Policy] = {}
 
   def __repr__(self) -> str:
     return policy.summarize(self.description)
@@ -45,6 +52,40 @@ class Policy:
   def release(self) -> None:
     """Frees the weights. They are read again if they are needed again."""
     self._weights.get.cache_clear()
+
+  def resuming(self, stored: Mapping[str, Any]) -> "Policy":
+    """Implements `policy.HasChangedDefaults`."""
+    described = self.description
+    kept = {
+      name: earlier
+      for name, earlier in self.changed_defaults.items()
+      if stored.get(name, earlier) == earlier
+    }
+    if not kept:
+      return self
+    # All suites get the same copy, and so share its compiled programs.
+    if (key := tuple(kept)) not in self._resumed:
+      note = "; ".join(
+        f"{name} stays {earlier}, as this folder began, though its default is "
+        f"now {described.settings[name]}"
+        for name, earlier in kept.items()
+      )
+      logging.getLogger(__name__).warning("%s.", note)
+      # A setting that the folder does not record must stay unrecorded.
+      settings = {
+        name: kept.get(name, value)
+        for name, value in described.settings.items()
+        if name in stored or name not in kept
+      }
+      resumed = self._resumed[key] = copy.copy(self)
+      resumed.changed_defaults = {}
+      resumed.description = dataclasses.replace(
+        described,
+        settings=settings,
+        replan_steps=settings.get("replan_steps", described.replan_steps),
+        origins={**described.origins, policy.KEPT_DEFAULTS: note},
+      )
+    return self._resumed[key]
 
   def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the roles in `encode`, which are the first of `roles`."""

@@ -1,86 +1,129 @@
 """Finds out what kind of checkpoint a user has named, and opens it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+import contextlib
 import dataclasses
+import difflib
+import functools
 import os
-import pathlib
 from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import policy
 from vlatrace_jax import precision
+from vlatrace_jax.models import family as family_lib
 from vlatrace_jax.models import options as options_lib
+from vlatrace_jax.models import registry
 from vlatrace_jax.models import released
-from vlatrace_jax.models import vlms
-from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
-from vlatrace_jax.models.openvla import loading as openvla_loading
-from vlatrace_jax.models.pi05 import lerobot_loading
-from vlatrace_jax.models.pi05 import loading as openpi_loading
 from vlatrace_jax.models.tiny import folder as tiny_folder
-from vlatrace_jax.models.xvla import loading as xvla_loading
 from vlatrace_jax.plugins import factories
 from vlatrace_jax.plugins import policies
 from vlatrace_jax.system import files
 
-# By `type` in lerobot's configs, and `model_type` in those of `transformers`.
-_OPENERS = {
-  "pi05": lerobot_loading.open_policy,
-  "openvla": openvla_loading.open_policy,
-  "xvla": xvla_loading.open_policy,
-  "paligemma": vlms.open_paligemma,
-  "prismatic-vlms": vlms.open_prismatic,
-  "florence2": xvla_loading.open_florence,
-}
-_OTHERS = {"pi0": "π0", "pi0_fast": "π0-FAST", "pi0fast": "π0-FAST"}
-
 
 @dataclasses.dataclass(frozen=True)
 class OneForEachSuite:
-  """A `policy.PerSuiteCheckpoint`, whose name has `{suite}` in it."""
+  """Implements `policy.PerSuiteCheckpoint`.
+
+  Attributes:
+    pattern: The checkpoints' name.
+    open_for: Opens the checkpoint of a suite.
+  """
 
   pattern: str
-  arguments: Mapping[str, Any]
+  open_for: Callable[[str], Any] = dataclasses.field(repr=False)
 
   def for_suite(self, suite: str) -> policy.Policy:
     """Opens a suite's checkpoint, without reading its weights."""
-    spellings = released.spellings(self.pattern, suite)
-    here = [it for it in spellings if os.path.exists(os.path.expanduser(it))]
-    opened = open_policy((here or spellings)[0], self.arguments)
-    return policy.for_suite(opened, suite)
+    return policy.for_suite(self.open_for(suite), suite)
+
+  def resuming(self, stored: Mapping[str, Any]) -> "OneForEachSuite":
+    """Implements `policy.HasChangedDefaults`."""
+    return OneForEachSuite(
+      self.pattern, lambda suite: policy.resuming(self.open_for(suite), stored)
+    )
 
 
 def open_policy(
-  checkpoint: files.PathLike,
-  arguments: Mapping[str, Any],
-  *,
-  encode_only: bool = False,
+  checkpoint: files.PathLike, arguments: Mapping[str, Any], **context: Any
 ) -> Any:
-  """See `models.load`. An argument that was left out is None."""
+  """Does what `models.load` does.
+
+  Args:
+    checkpoint: As for `models.load`.
+    arguments: Its other arguments. One that was left out may be None.
+    **context: `encode_only`, `shared` or `fine_tuned`, as in `options.Options`.
+
+  Returns:
+    A policy, or one for each suite.
+  """
   checkpoint = released.address(checkpoint)
   text = os.fspath(checkpoint)
-  chosen = {name: it for name, it in arguments.items() if it is not None}
+  chosen = {
+    name: value for name, value in arguments.items() if value is not None
+  }
   if factories.is_factory(checkpoint):
-    made = factories.call("--checkpoint", text, chosen)
+    made = factories.call(errors.option("checkpoint"), text, chosen)
     return policies.complete(made, text, chosen)
   dtype = precision.choose(chosen.pop("dtype", None))
   if released.SUITE in text:
-    return OneForEachSuite(text, arguments)
-  options = options_lib.Options(
-    text, dtype, chosen, released.rates(text), encode_only
-  )
+    return OneForEachSuite(
+      text,
+      lambda suite: open_policy(_filled_in(text, suite), arguments, **context),
+    )
+  options = options_lib.Options(text, dtype, chosen, **context)
   if folder := tiny_folder.find(checkpoint):
     return tiny_folder.Stage(folder).open_policy(options)
-  if text.endswith(".npz"):
-    return vlms.open_paligemma_npz(checkpoint, options)
-  if not gcs.is_address(checkpoint):
-    place = places.find(checkpoint)
-    if kind := _kind(place.folder):
-      return _OPENERS[kind](place, options)
-    checkpoint = place.fetch("*")
-  return openpi_loading.open_policy(checkpoint, options)
+  _refuse_misspelled_name(checkpoint)
+  place = places.find(checkpoint)
+  config_file = place.folder / "config.json"
+  config = tensors.read_json(config_file) if config_file.exists() else {}
+  clues = family_lib.Clues(place.address, place.folder, config)
+  file_format, load = registry.find_format(clues)
+  options = dataclasses.replace(options, release=released.find(place.address))
+  names = [option.name for option in file_format.options]
+  return load(place, options.limited_to(names))
+
+
+def open_earlier(
+  checkpoint: files.PathLike,
+  arguments: Mapping[str, Any],
+  fine_tuned: Any,
+  suites: Sequence[str],
+) -> Any:
+  """Opens an earlier stage of a policy, to be run beside it.
+
+  A base model has no recipe or statistics for the benchmark, so it takes those
+  of the fine-tuned policy. An earlier step of a fine-tune keeps its own.
+
+  Args:
+    checkpoint: The earlier stage.
+    arguments: Those that `fine_tuned` was opened with.
+    fine_tuned: What `open_policy` returned for the later stage.
+    suites: The names of those that both will be run on.
+
+  Returns:
+    A policy, or one for each suite.
+  """
+  address = os.fspath(released.address(checkpoint))
+  release = released.find(address)
+  open_shared = functools.partial(
+    open_policy, checkpoint, arguments, shared=True
+  )
+  if not (release and release.is_base):
+    with contextlib.suppress(options_lib.NotFineTunedError):
+      earlier = open_shared()
+      for suite in suites:
+        policy.for_suite(earlier, suite)
+      return earlier
+  if isinstance(fine_tuned, policy.PerSuiteCheckpoint):
+    return OneForEachSuite(
+      address, lambda suite: open_shared(fine_tuned=fine_tuned.for_suite(suite))
+    )
+  return open_shared(fine_tuned=fine_tuned)
 
 
 def default_suites(checkpoint: files.PathLike | None) -> tuple[str, ...]:
@@ -89,18 +132,19 @@ def default_suites(checkpoint: files.PathLike | None) -> tuple[str, ...]:
   return tiny_folder.Stage(folder).suites if folder else ()
 
 
-def _kind(folder: pathlib.Path) -> str | None:
-  """Returns a key of `_OPENERS`, or None for openpi, which names no family."""
-  if not (folder / "config.json").exists():
-    return "openvla" if (folder / openvla_loading.ADAPTER).is_dir() else None
-  settings = tensors.read_json(folder / "config.json")
-  kind = str(settings.get("type") or settings.get("model_type") or "")
-  if "llm_backbone_id" in str(settings.get("model")):
-    return "prismatic-vlms"
-  if kind and kind not in _OPENERS:
-    raise errors.UserError(
-      f"{folder} holds a model of the kind {_OTHERS.get(kind, kind)}, which "
-      "cannot be run. The families are π0.5, OpenVLA, OpenVLA-OFT and X-VLA, "
-      "with PaliGemma, Prismatic and Florence-2."
-    )
-  return kind or None
+def _filled_in(pattern: str, suite: str) -> str:
+  """Returns a suite's checkpoint, as it is spelled here or most likely."""
+  spellings = released.spellings(pattern, suite)
+  for spelling in spellings:
+    if os.path.exists(os.path.expanduser(spelling)):
+      return spelling
+  return spellings[0]
+
+
+def _refuse_misspelled_name(checkpoint: files.PathLike) -> None:
+  is_bare_word = isinstance(checkpoint, str) and "/" not in checkpoint
+  if is_bare_word and not os.path.lexists(checkpoint):
+    names = [*tiny_folder.BUILT_IN, *released.addresses()]
+    if difflib.get_close_matches(str(checkpoint).lower(), names):
+      unknown = errors.unknown(errors.option("checkpoint"), checkpoint, names)
+      raise errors.UserError(f"{unknown} Or name a folder that exists.")

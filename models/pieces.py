@@ -27,7 +27,8 @@ def read(file: pathlib.Path, usual_name: str) -> tuple[Processor, str]:
     processor.load_from_serialized_proto(content)
   except (RuntimeError, ValueError):
     raise errors.UserError(
-      f"{file} is not a SentencePiece model. Pass {usual_name} as --tokenizer."
+      f"{file} is not a SentencePiece model. Pass {usual_name} as "
+      f"{errors.option('tokenizer')}."
     ) from None
   return processor, hashlib.sha256(content).hexdigest()
 
@@ -90,5 +91,5 @@ def check_size(file: pathlib.Path, size: int, vocabulary: int) -> None:
   if size > vocabulary:
     raise errors.UserError(
       f"The tokenizer {file} has {size} pieces and the checkpoint "
-      f"{vocabulary}. Pass the right one as --tokenizer."
+      f"{vocabulary}. Pass the right one as {errors.option('tokenizer')}."
     )

@@ -1,71 +1,70 @@
-"""Short names for the released checkpoints, and their published scores."""
+"""Looks up the released checkpoints, by short name and by address."""
 
 from collections.abc import Mapping
+import dataclasses
 import os
+import re
 
+from vlatrace_jax.models import benchmarks
+from vlatrace_jax.models import family as family_lib
+from vlatrace_jax.models import registry
 from vlatrace_jax.system import files
 
-SUITE = "{suite}"
+SUITE = family_lib.SUITE
 
-_OFT = "moojink/openvla-7b-oft-finetuned-libero-{suite}"
-_OPENVLA = "openvla/openvla-7b-finetuned-libero-{suite}"
-ADDRESSES = {
-  "pi05-libero": "gs://openpi-assets/checkpoints/pi05_libero",
-  "openvla-libero": _OPENVLA,
-  "openvla-oft-libero": _OFT,
-  "openvla-oft-libero-all": _OFT.replace(SUITE, "spatial-object-goal-10"),
-  "xvla-libero": "lerobot/xvla-libero",
-  "openvla-base": "openvla/openvla-7b",
-  "paligemma": "gs://vertex-model-garden-paligemma-us/paligemma/pt_224.npz",
-  "prismatic": "TRI-ML/prismatic-vlms/prism-dinosiglip-224px+7b",
-  "florence2": "microsoft/Florence-2-large",
-}
+_IN_HUB_CACHE = re.compile(r"models--(.+?)--(.+?)/snapshots/[^/]+")
 
-# LIBERO-CF is played with the checkpoints and statistics of these suites.
-TRAINED_ON = {
-  "libero_cf_spatial": "libero_spatial",
-  "libero_cf_spatial_focused": "libero_spatial",
-  "libero_cf_ood": "libero_spatial",
-  "libero_cf_object": "libero_object",
-  "libero_cf_long": "libero_10",
-}
 
-# The benchmarks that are reached through `vlatrace serve`.
-CALVIN, BRIDGE, ROBOTWIN = SERVED = ("calvin", "simpler_bridge", "robotwin")
+def _releases() -> list[family_lib.Release]:
+  return [
+    release for family in registry.FAMILIES for release in family.releases
+  ]
 
-_SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10")
-# The baselines of VLA-Trace (Shi et al.): its Table 2 for OpenVLA, and Tables 7
-# to 10 for the others.
-_RATES = {
-  _OPENVLA: (0.755, 0.740, 0.745, 0.580),
-  _OFT: (0.928, 0.998, 0.974, 0.948),
-  ADDRESSES["xvla-libero"]: (0.980, 0.986, 0.972, 0.960),
-}
+
+def addresses() -> Mapping[str, str]:
+  """Returns the address that each short name stands for."""
+  return {
+    release.name: release.address for release in _releases() if release.name
+  }
 
 
 def address(checkpoint: files.PathLike) -> files.PathLike:
   """Returns what a short name stands for, unless a path here has that name."""
   if isinstance(checkpoint, str) and not os.path.exists(checkpoint):
-    return ADDRESSES.get(checkpoint, checkpoint)
+    return addresses().get(checkpoint, checkpoint)
   return checkpoint
 
 
 def spellings(pattern: str, suite: str) -> list[str]:
-  """Returns what a pattern may stand for, the likeliest first."""
-  suite = TRAINED_ON.get(suite, suite)
+  """Returns what a name with `{suite}` may stand for, the likeliest first."""
+  suite = benchmarks.TRAINED_ON.get(suite, suite)
   short = suite.removeprefix("libero_")
   words = [suite, suite.replace("_", "-"), short]
   if pattern.partition(SUITE)[0].lower().endswith(("libero-", "libero_")):
     words = [short]
   filled = [pattern.replace(SUITE, word) for word in dict.fromkeys(words)]
-  return sorted(filled, key=lambda address: not rates(address))
+  return sorted(filled, key=lambda spelling: find(spelling) is None)
 
 
-def rates(address: str) -> Mapping[str, float]:
-  """Returns the success of the checkpoint at an address, by suite."""
-  return {
-    suite: rate
-    for pattern, published in _RATES.items()
-    for suite, rate in zip(_SUITES, published, strict=True)
-    if address == pattern.replace(SUITE, suite.removeprefix("libero_"))
-  }
+def find(checkpoint: str) -> family_lib.Release | None:
+  """Returns the release at an address, with the rates of that one checkpoint.
+
+  Args:
+    checkpoint: An address at any revision, or the path of a copy that keeps the
+      whole address, as the hub's and openpi's caches do.
+  """
+  path = _IN_HUB_CACHE.sub(r"\1/\2", checkpoint)
+  path = re.sub(r"@[^/]*$", "", path).rstrip("/").removesuffix("/params")
+
+  def is_at(address: str) -> bool:
+    ending = address.removeprefix("gs://")
+    return f"/{path}".lower().endswith(f"/{ending}".lower())
+
+  for release in _releases():
+    if is_at(release.address):
+      return release
+    for suite, rate in release.rates.items():
+      filled = release.address.replace(SUITE, suite.removeprefix("libero_"))
+      if is_at(filled):
+        return dataclasses.replace(release, address=filled, rates={suite: rate})
+  return None

@@ -39,7 +39,7 @@ XVLA = replace(
       _FULL.florence.encoder, depth=2, width=12, heads=3, mlp_width=16
     ),
     vocabulary=512,
-    positions=80,
+    positions=102,  # For 224 px too.
   ),
   actor=replace(_FULL.actor, depth=3, width=16, heads=2, mlp_width=20),
   soft_prompts=2,

@@ -202,7 +202,7 @@ def test_xvla_opens_as_its_authors_publish_it(tmp_path):
   (tmp_path / "policy_preprocessor.json").unlink()
   with pytest.raises(errors.UserError, match="2 for CALVIN"):
     models.load(tmp_path)
-  opened = models.load(tmp_path, domain_id=2)
+  opened = models.load(tmp_path, domain_id=2, proprio="measured")
   assert opened.description.settings == ours.description.settings
   assert opened.description.denoising_steps == 10
   images = clients.pictures()

@@ -145,14 +145,14 @@ def test_step_params_and_run_folders(checkpoint, policy, tmp_path):
   ],
 )
 def test_a_recipe_is_never_guessed(path):
-  with pytest.raises(errors.UserError, match="--openpi_config"):
+  with pytest.raises(errors.UserError, match="openpi_config"):
     recipe.resolve(path.split("/"), None, action_horizon=10)
 
 
 def test_flags_override_or_replace_a_recipe():
   chosen, origin = recipe.resolve(["pi05_libero"], None, action_horizon=50)
   assert (chosen.action_horizon, chosen.state_in_prompt) == (50, False)
-  assert origin == "pi05_libero in the checkpoint's path, --action_horizon"
+  assert origin == "pi05_libero in the checkpoint's path, action_horizon"
   chosen, _ = recipe.resolve([], None, action_horizon=7, state_in_prompt=True)
   assert chosen == recipe.Recipe(7, True)
   with pytest.raises(errors.UserError, match="another robot"):
@@ -192,7 +192,7 @@ def test_a_missing_or_foreign_tokenizer(copy, content):
   (copy / "tokenizer.model").unlink()
   if content is not None:
     (copy / "tokenizer.model").write_bytes(content)
-  with pytest.raises(errors.UserError, match="--tokenizer"):
+  with pytest.raises(errors.UserError, match="tokenizer"):
     toy.load_policy(copy)
 
 

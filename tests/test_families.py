@@ -23,7 +23,6 @@ from vlatrace_jax import tokens
 from vlatrace_jax.envs.libero import scene
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.interventions import conditions
-from vlatrace_jax.models import released
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.xvla import policy as xvla_policy
 from vlatrace_jax.runtime import acting
@@ -177,7 +176,7 @@ def test_the_choice_of_statistics(folders, tmp_path):
   for keys in (["libero_goal_no_noops"], ["a", "b"]):
     with pytest.raises(errors.UserError, match=f"libero_10.*{', '.join(keys)}"):
       key(keys, "libero_10")
-  with pytest.raises(errors.UserError, match=r"--unnorm_key 'c'.*a, b"):
+  with pytest.raises(errors.UserError, match=r"unnorm_key 'c'.*a, b"):
     key(["a", "b"], "libero_10", unnorm_key="c")
 
 
@@ -213,16 +212,6 @@ def test_a_checkpoint_for_each_suite(tmp_path, caplog):
     len(sweep.read(tmp_path / "both").episodes.query("suite == 'libero_10'"))
     == 1
   )
-
-
-def test_released_names():
-  pattern = released.ADDRESSES["openvla-libero"]
-  (address,) = released.spellings(pattern, "libero_10")
-  assert address == "openvla/openvla-7b-finetuned-libero-10"
-  assert released.rates(address) == {"libero_10": 0.58}
-  loose = "openvla/openvla-7b-finetuned-{suite}"
-  assert released.spellings(loose, "libero_10")[0] == address
-  assert not released.rates("me/openvla-7b-finetuned-libero-10")
 
 
 def test_absolute_actions_are_refused_on_the_tabletop(folders, tmp_path):

@@ -90,7 +90,7 @@ def test_a_pytorch_step_needs_its_recipe_like_any_other(torch_step):
   np.testing.assert_array_equal(
     policy.weights.action_in.kernel[...], stored["action_in_proj.weight"].T
   )
-  with pytest.raises(errors.UserError, match="--openpi_config"):
+  with pytest.raises(errors.UserError, match="openpi_config"):
     models.load(torch_step)
 
 
@@ -141,7 +141,7 @@ def test_an_older_lerobots_prompt_is_never_guessed(torch_step):
     return policy._tokenizer._pieces.decode(digits.tolist()).split()
 
   as_lerobot(torch_step)
-  with pytest.raises(errors.UserError, match="--pad_state"):
+  with pytest.raises(errors.UserError, match="pad_state"):
     spelled()
   short = spelled(pad_state=False)
   assert spelled(pad_state=True) == short + ["128"] * 24

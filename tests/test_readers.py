@@ -17,11 +17,11 @@ from tests import torch_files
 from tests import toy
 from vlatrace_jax import errors
 from vlatrace_jax import models
-from vlatrace_jax.models import vlms
 from vlatrace_jax.models.checkpoints import orbax_store
 from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_zip
+from vlatrace_jax.models.openvla import prismatic_loading
 
 SHARD = "model-00001-of-00001.safetensors"
 QUERY = "language_model.model.layers.1.self_attn.q_proj"
@@ -94,7 +94,7 @@ HEAD = "action_head--latest_checkpoint.pt"
       lambda it: (it / "config.json").write_text("{"),
       "cannot be read",
     ),
-    ("openvla", lambda it: (it / "tokenizer.model").unlink(), "--tokenizer"),
+    ("openvla", lambda it: (it / "tokenizer.model").unlink(), "tokenizer"),
     ("openvla_oft", lambda it: (it / HEAD).unlink(), "without its action_head"),
     ("openvla_oft", lambda it: os.truncate(it / HEAD, 900), "not a whole"),
     (
@@ -141,7 +141,7 @@ HEAD = "action_head--latest_checkpoint.pt"
     (
       "xvla",
       lambda it: (it / "policy_preprocessor.json").unlink(),
-      "--domain_id",
+      "domain_id",
     ),
   ],
 )
@@ -155,15 +155,15 @@ def test_bad_folders_are_named(copy, name, damage, message):
 @pytest.mark.parametrize(
   ("name", "options", "message"),
   [
-    ("openvla", {"replan_steps": 2}, "--replan_steps does not apply"),
+    ("openvla", {"replan_steps": 2}, "replan_steps does not apply"),
     ("openvla", {"center_crop": "false"}, "must be True or False"),
     ("openvla_oft", {"replan_steps": 9}, "from 1 to 8"),
     ("openvla_oft", {"camera_count": 4}, "from 1 to 3"),
     ("openvla_oft", {"base_checkpoint": "x"}, "has its adapter merged"),
     ("xvla", {"domain_id": 30}, "from 0 to 29"),
     ("xvla", {"view_count": 1}, "view_count=1"),
-    ("xvla", {"view_count": 200}, "Lower --view_count"),
-    ("xvla", {"readout": "text"}, "--readout does not apply"),
+    ("xvla", {"view_count": 200}, "Lower view_count"),
+    ("xvla", {"readout": "text"}, "readout does not apply"),
   ],
 )
 def test_bad_options_are_named(written, name, options, message):
@@ -211,7 +211,7 @@ def test_an_unmerged_adapter_is_applied_once(written, copy):
   merged = models.load(folder).weights
   for name in (SHARD, tensors.INDEX, "config.json"):
     (folder / name).unlink()
-  with pytest.raises(errors.UserError, match="--base_checkpoint"):
+  with pytest.raises(errors.UserError, match="base_checkpoint"):
     models.load(folder)
   unmerged = models.load(folder, base_checkpoint=written["openvla"]).weights
   assert_same_weights(unmerged, merged, 1e-6)
@@ -230,7 +230,7 @@ def test_a_hub_id_fetches_its_statistics_before_its_weights(
     return str(tmp_path)
 
   monkeypatch.setattr(huggingface_hub, "snapshot_download", serve)
-  with pytest.raises(errors.UserError, match="--unnorm_key 'x'"):
+  with pytest.raises(errors.UserError, match="unnorm_key 'x'"):
     models.load("someone/model@v2", unnorm_key="x")
   assert not (tmp_path / SHARD).exists()
   policy = models.load("someone/model@v2")
@@ -289,7 +289,7 @@ def test_prismatic_gives_openvlas_weights(
     "download",
     lambda name, _: tmp_path / ("dino" if "dino" in name else "siglip"),
   )
-  torch_files.save({"model": model}, tmp_path / vlms.PRISMATIC_WEIGHTS)
+  torch_files.save({"model": model}, tmp_path / prismatic_loading.WEIGHTS)
   (tmp_path / "config.json").write_text(
     '{"model": {"llm_backbone_id": "llama2"}}'
   )

@@ -15,11 +15,11 @@ from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.models import vit
-from vlatrace_jax.models import vlms
 from vlatrace_jax.models.checkpoints import layout as layout_lib
 from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_names
+from vlatrace_jax.models.openvla import prismatic_loading
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures/transformers"
 OUTPUTS = np.load(FIXTURES / "outputs.npz")
@@ -51,7 +51,9 @@ def test_florence(tmp_path):
 
 
 def test_positions_are_resampled_as_by_torch():
-  ours = vlms.resample_positions(OUTPUTS["pixels_40"].reshape(1, -1, 3), 16)
+  ours = prismatic_loading.resample_positions(
+    OUTPUTS["pixels_40"].reshape(1, -1, 3), 16
+  )
   np.testing.assert_allclose(
     ours.reshape(16, 16, 3), OUTPUTS["resampled"], atol=1e-5
   )

@@ -294,7 +294,28 @@ def for_suite(policy: Any, suite: str) -> Policy:
   return policy.for_suite(suite) if isinstance(policy, PerSuite) else policy
 
 
+# Keys of `Description.origins` that results repeat: the defaults that an older
+# folder has kept, and who published `Description.published_rates`.
+KEPT_DEFAULTS, RATES_SOURCE = "kept_defaults", "published_rates"
+
+
 @runtime_checkable
+class HasChangedDefaults(Protocol):
+  """A policy whose defaults may differ from those of an older run folder."""
+
+  def resuming(self, stored: Mapping[str, Any]) -> Any:
+    """Returns it with the earlier defaults that a folder's settings show."""
+
+
+def resuming(policy: Any, stored: Mapping[str, Any]) -> Any:
+  """Returns a policy as it must be to add to a folder with these settings."""
+  # Ask its class: a user's wrapper may forward attributes to one of ours, whose
+  # answer would then drop the wrapper.
+  if stored and issubclass(type(policy), HasChangedDefaults):
+    return policy.resuming(stored)
+  return policy
+
+
 class ReadsLastAction(Protocol):
   """A policy that may be fed the pose that it commanded, not the robot's."""
 
@@ -327,7 +348,7 @@ def capabilities(policy: Any) -> Capabilities:
 
 def fed_state(policy: Any, state: Any, last_action: np.ndarray | None) -> Any:
   """Returns the state that a policy is given, where `state` was measured."""
-  if last_action is not None and isinstance(policy, ReadsLastAction):
+  if last_action is not None and hasattr(policy, "state_after"):
     return policy.state_after(state, last_action)
   return state
 

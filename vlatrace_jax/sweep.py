@@ -109,6 +109,8 @@ def run(
         f"{flag}={given} would be overwritten by a table of results. Rename it."
       )
   stored = stored_settings(folder)
+  policy = policy_lib.resuming(policy, stored)
+  guide = policy_lib.resuming(guide, stored)
   if physics == "auto":
     physics = stored.get("physics", physics)
   request = planning.Request(

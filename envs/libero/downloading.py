@@ -55,8 +55,9 @@ def download(
   """
   if libero_url is not None and not _is_web_address(libero_url):
     raise errors.UserError(
-      f"--libero_url={libero_url} is no http(s) address. A checkout needs no "
-      "download; pass it to the other commands as --libero_root."
+      f"{errors.option('libero_url')}={libero_url} is no http(s) address. A "
+      "checkout needs no download; pass it to the other commands as "
+      "--libero_root."
     )
   projects = (sources.LIBERO, sources.ROBOSUITE)
   files.make_folder("VLATRACE_CACHE", files.cache_dir())
@@ -112,7 +113,7 @@ def _fetch_libero_archive(url: str, wanted: list[str]) -> None:
     raise errors.UserError(
       f"{transfer.without_secrets(url)} is not an archive of {project.release} "
       f"({reason}), and was discarded. Try again, or name a mirror as "
-      "--libero_url."
+      f"{errors.option('libero_url')}."
     ) from None
   file.unlink()
 
@@ -164,7 +165,7 @@ def _download_wheel(url: str) -> pathlib.Path:
 def _local_wheel(url: str) -> pathlib.Path:
   if url.startswith("file:"):
     url = request.url2pathname(parse.urlsplit(url).path)
-  wheel = files.user_path("--robosuite_url", url)
+  wheel = files.user_path("robosuite_url", url)
   if not _is_the_wheel(wheel):
     raise errors.UserError(
       f"{wheel} is not the wheel of {sources.ROBOSUITE.release}."
@@ -196,7 +197,7 @@ def _ask_pip() -> str:
     reason = done.stderr.strip().rpartition("\n")[2]
     raise errors.UserError(
       f"pip cannot find {wanted} ({reason}). Get its wheel elsewhere, and pass "
-      "the file as --robosuite_url."
+      f"the file as {errors.option('robosuite_url')}."
     )
   return json.loads(done.stdout)["install"][0]["download_info"]["url"]
 

@@ -76,9 +76,9 @@ class Bucket:
       ]
 
     objects = self._fetch(list_objects)
-    local = self._local(folder)
+    local = self.local_path(folder)
     # Leftovers of an overwritten checkpoint must not pass for part of this one.
-    wanted = {self._local(item["name"]) for item in objects}
+    wanted = {self.local_path(item["name"]) for item in objects}
     for file in local.rglob(f"*{ending}"):
       if file.is_file() and file not in wanted:
         file.unlink()
@@ -90,9 +90,10 @@ class Bucket:
     self._fetch(
       lambda prefer_cached: [self._ask(suffix, path, {}, prefer_cached)]
     )
-    return self._local(path)
+    return self.local_path(path)
 
-  def _local(self, path: str) -> pathlib.Path:
+  def local_path(self, path: str) -> pathlib.Path:
+    """Returns where the copy of an object or a folder is, or would be."""
     if ".." in path.split("/") or path.startswith("/"):
       raise errors.UserError(
         f"gs://{self.name}/{path} cannot be a file's name."
@@ -214,7 +215,7 @@ class Bucket:
         transfer.download(
           self._session,
           f"{self._objects_url}/{parse.quote(name, safe='')}?alt=media",
-          self._local(name),
+          self.local_path(name),
           size=size,
           is_right=functools.partial(_has_md5, item.get("md5Hash")),
         )
@@ -223,7 +224,7 @@ class Bucket:
     return objects
 
   def _is_current(self, item: Any) -> bool:
-    local, record = self._local(item["name"]), self._record(item["name"])
+    local, record = self.local_path(item["name"]), self._record(item["name"])
     return (
       local.is_file()
       and local.stat().st_size == int(item["size"])
@@ -250,17 +251,17 @@ def split(address: files.PathLike) -> tuple[Bucket, str]:
   return Bucket(name), path.strip("/")
 
 
-def local_file(flag: str, path: files.PathLike) -> pathlib.Path:
+def local_file(option: str, path: files.PathLike) -> pathlib.Path:
   """Returns a file on this machine for a path or a `gs://` address."""
   if is_address(path):
     bucket, inside = split(path)
     return bucket.fetch_file(inside)
-  file = files.user_path(flag, path)
+  file = files.user_path(option, path)
   if not file.is_file():
     problem = (
       "is a folder; name the file" if file.is_dir() else "does not exist"
     )
-    raise errors.UserError(f"{flag}={path} {problem}.")
+    raise errors.UserError(f"{errors.option(option)}={path} {problem}.")
   return file
 
 

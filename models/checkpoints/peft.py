@@ -43,7 +43,7 @@ def merged(base: tensors.Tensors, folder: pathlib.Path) -> tensors.Tensors:
     ):
       raise errors.UserError(
         f"{name} in {folder / WEIGHTS} lacks its partner or fits no weight of "
-        "the base model. Check --base_checkpoint."
+        f"the base model. Check {errors.option('base_checkpoint')}."
       )
     read = functools.partial(_add, weight, a, b, scale)
     result[weight.name] = weight._replace(read=read)

@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint's folder, on this machine or on the hub."""
+"""Where a checkpoint is: on this machine, on Hugging Face or in a bucket."""
 
 import dataclasses
 import os
@@ -6,12 +6,13 @@ import pathlib
 import re
 
 from vlatrace_jax import errors
+from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.system import files
 
 _HUB_ID = re.compile(
   r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<folder>(?:/\w[\w.+-]*)*)(?:@(?P<at>\S+))?"
 )
-_SMALL = ("*.json", "*.model", "*processor*.safetensors")
+_SMALL_FILES = ("*.json", "*.model", "*processor*.safetensors")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Place:
 
   Attributes:
     address: As a user would type it.
-    folder: On this machine. A hub's weights are there only after `fetch`.
+    folder: On this machine. A hub's weights are there only after `fetch`, and
+      a bucket's files only once a loader has copied them with `gcs`.
     on_hub: Whether `address` is a hub id.
   """
 
@@ -42,12 +44,16 @@ def is_hub_id(checkpoint: files.PathLike) -> bool:
   )
 
 
-def find(checkpoint: files.PathLike, flag: str = "--checkpoint") -> Place:
+def find(checkpoint: files.PathLike, option: str = "checkpoint") -> Place:
   """Opens a folder, or fetches a hub repository's small files."""
-  if is_hub_id(checkpoint):
-    return Place(str(checkpoint), download(str(checkpoint), *_SMALL), True)
-  folder = files.user_path(flag, checkpoint)
-  return Place(str(folder), folder, False)
+  address = os.fspath(checkpoint)
+  if gcs.is_address(address):
+    bucket, path = gcs.split(address)
+    return Place(address, bucket.local_path(path), on_hub=False)
+  if is_hub_id(checkpoint) and not address.endswith(".npz"):
+    return Place(address, download(address, *_SMALL_FILES), on_hub=True)
+  folder = files.user_path(option, checkpoint)
+  return Place(str(folder), folder, on_hub=False)
 
 
 def download(hub_id: str, *patterns: str) -> pathlib.Path:
@@ -58,7 +64,7 @@ def download(hub_id: str, *patterns: str) -> pathlib.Path:
   if parts is None:
     raise errors.UserError(f"{hub_id!r} is not a Hugging Face model's id.")
   inside = parts["folder"].lstrip("/")
-  wanted = [f"{inside}/{it}".lstrip("/") for it in patterns]
+  wanted = [f"{inside}/{pattern}".lstrip("/") for pattern in patterns]
   repo, revision = parts["repo"], parts["at"]
   try:
     if len(wanted) == 1 and "*" not in wanted[0]:  # It needs no listing.

@@ -1,6 +1,6 @@
 """Puts OpenVLA or OFT together from a Hugging Face folder and side files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 import dataclasses
 import functools
 import pathlib
@@ -8,6 +8,7 @@ from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax.models import base
+from vlatrace_jax.models import openvla
 from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import peft
@@ -22,13 +23,14 @@ from vlatrace_jax.models.openvla import prompt
 from vlatrace_jax.models.openvla import statistics
 from vlatrace_jax.models.openvla import stored as stored_lib
 
-ADAPTER = "lora_adapter"
+ADAPTER = openvla.ADAPTER
 ENV_SEED = 0  # That of both families' LIBERO evaluations.
 
-_COMMON = ("tokenizer", "norm_stats", "unnorm_key", "readout", "center_crop")
-_OF_OFT = ("camera_count", "action_horizon", "replan_steps", "base_checkpoint")
+_TOKENIZER = "tokenizer.model"
 # OFT stores neither its cameras nor its horizon. These are its own constants.
-_FOR_ONE_ARM, _FOR_TWO_ARMS = (2, 8), (3, 25)
+_ONE_ARM = {"camera_count": 2, "action_horizon": 8}
+_TWO_ARMS = {"camera_count": 3, "action_horizon": 25}
+_TWO_ARM_ACTION_WIDTH = 14
 _OTHER_MODELS = {
   "vision_backbone": "FiLM",
   "noisy_action_projector": "a diffusion head",
@@ -38,46 +40,31 @@ _OTHER_MODELS = {
 def open_policy(
   place: places.Place, options: options_lib.Options
 ) -> policy.Policy:
-  """See `models.load`. What is quick to check is checked first."""
+  """See `models.load`. Small files are checked before weights are fetched."""
   choices = _read_statistics(place, options)
-  recipe = policy.Recipe(**options.given("readout", "center_crop"))
-  crop_chosen = bool(options.given("center_crop"))
-  recipe = dataclasses.replace(recipe, crop_chosen=crop_chosen)
+  recipe = policy.Recipe(
+    **options.given("readout", "center_crop"),
+    crop_chosen=bool(options.given("center_crop")),
+  )
   folder = place.fetch("model*.safetensors", "*--*checkpoint.pt")
   side_files = _find_side_files(folder)
-  options.allow(*_COMMON, *(_OF_OFT if side_files else ()))
-  home = place
-  if tensors.has_shards(folder) or not (folder / ADAPTER).is_dir():
-    if "base_checkpoint" in options.given("base_checkpoint"):
-      raise errors.UserError(
-        f"{place.address} has its adapter merged; leave out --base_checkpoint."
-      )
-    stored = tensors.in_shards(folder)
-  else:
-    home = _find_base(folder / ADAPTER, options.get("base_checkpoint"))
-    stored = peft.merged(
-      tensors.in_shards(home.fetch("model*.safetensors")),
-      place.fetch(f"{ADAPTER}/*") / ADAPTER,
+  if not side_files:
+    options = options.limited_to(
+      [option.name for option in openvla.OPTIONS_WITHOUT_OFT]
     )
+  stored, base_model = _find_tensors(place, folder, options)
   for part, file in side_files.items():
-    stored |= {f"{part}.{k}": v for k, v in torch_zip.in_file(file).items()}
+    for name, tensor in torch_zip.in_file(file).items():
+      stored[f"{part}.{name}"] = tensor
   stored = stored_lib.canonical(stored)
 
-  settings = tensors.read_json(home.folder / "config.json")
+  settings = tensors.read_json(base_model.folder / "config.json")
   vlm = stored_lib.backbone_config(stored, settings.get("text_config") or {})
-  vlm = _with_pixel_scales(vlm, [folder, home.folder])
+  vlm = _with_pixel_scales(vlm, [folder, base_model.folder])
   config: network.Config | oft.Config
   if side_files:
-    two_arms = stored_lib.oft_config(stored, vlm, 1).action_width == 14
-    cameras, horizon = _FOR_TWO_ARMS if two_arms else _FOR_ONE_ARM
-    horizon = options.count("action_horizon", horizon)
-    config = stored_lib.oft_config(stored, vlm, horizon)
+    config, recipe = _oft_config(stored, vlm, recipe, options)
     widths = {"action": config.action_width, "proprio": config.state_width}
-    recipe = dataclasses.replace(
-      recipe,
-      camera_count=options.get("camera_count", cameras),
-      replan_steps=options.count("replan_steps", horizon, most=horizon),
-    )
   else:
     padding = settings.get("pad_to_multiple_of", 64)
     config = network.Config(
@@ -86,7 +73,12 @@ def open_policy(
     widths = {"action": network.ACTION_WIDTH}
   layout = stored_lib.layout_of(config)
   layout.check(stored, place.address)
-  tokenizer_file = find_tokenizer(options, folder, home.folder)
+  tokenizer_file = find_tokenizer(
+    options, [folder, base_model.folder], settings.get("llm_backbone_id")
+  )
+  origins = {"checkpoint": place.address}
+  if base_model is not place:
+    origins["base_checkpoint"] = base_model.address
   return policy.Policy(
     config,
     base.Weights(functools.partial(layout.read, stored, options.dtype)),
@@ -94,44 +86,95 @@ def open_policy(
     tokenizer=prompt.Tokenizer(tokenizer_file, vlm.vocabulary),
     choices=dataclasses.replace(choices, widths=widths),
     dtype=options.dtype,
-    origins={
-      "checkpoint": place.address,
-      **({"base_checkpoint": home.address} if home is not place else {}),
-      "norm_stats": choices.origin,
-      "tokenizer": str(tokenizer_file),
-    },
     env_seed=ENV_SEED,
-    published_rates=options.published_rates,
+    **options.provenance(
+      **origins, norm_stats=choices.origin, tokenizer=tokenizer_file
+    ),
   )
 
 
 def find_tokenizer(
-  options: options_lib.Options, *folders: pathlib.Path
+  options: options_lib.Options,
+  folders: Sequence[pathlib.Path],
+  language_model: str | None,
 ) -> pathlib.Path:
-  """Returns `--tokenizer`, or else the first folder's own that exists."""
+  """Returns the chosen tokenizer, else a folder's own, else Llama 2's.
+
+  Args:
+    options: What the user has chosen.
+    folders: Where to look, in order.
+    language_model: The `llm_backbone_id` in the checkpoint's config, if any.
+  """
   if given := options.get("tokenizer"):
-    return gcs.local_file("--tokenizer", given)
+    return gcs.local_file("tokenizer", given)
   for folder in folders:
-    if (folder / "tokenizer.model").is_file():
-      return folder / "tokenizer.model"
+    if (folder / _TOKENIZER).is_file():
+      return folder / _TOKENIZER
+  problem = f"{folders[0]} has no {_TOKENIZER}."
+  if str(language_model).startswith("llama2"):
+    try:  # Meta's own repository is gated, and OpenVLA's has the same file.
+      return places.download(openvla.BASE_MODEL, _TOKENIZER) / _TOKENIZER
+    except errors.UserError as error:
+      problem = f"{problem} {error}"
   raise errors.UserError(
-    f"{folders[0]} has no tokenizer.model. Pass Llama 2's as --tokenizer; "
-    "every released OpenVLA checkpoint has a copy."
+    f"{problem} Pass Llama 2's as {errors.option('tokenizer')}; every released "
+    "OpenVLA checkpoint has a copy."
   )
+
+
+def _find_tensors(
+  place: places.Place, folder: pathlib.Path, options: options_lib.Options
+) -> tuple[tensors.Tensors, places.Place]:
+  """Returns the VLM's tensors, and the checkpoint that holds its config."""
+  if tensors.has_shards(folder) or not (folder / ADAPTER).is_dir():
+    if options.given("base_checkpoint") and not options.shared:
+      raise errors.UserError(
+        f"{place.address} has its adapter merged; leave out "
+        f"{errors.option('base_checkpoint')}."
+      )
+    return tensors.in_shards(folder), place
+  base_model = _find_base(folder / ADAPTER, options.get("base_checkpoint"))
+  merged = peft.merged(
+    tensors.in_shards(base_model.fetch("model*.safetensors")),
+    place.fetch(f"{ADAPTER}/*") / ADAPTER,
+  )
+  return merged, base_model
+
+
+def _oft_config(
+  stored: tensors.Tensors,
+  vlm: backbone.Config,
+  recipe: policy.Recipe,
+  options: options_lib.Options,
+) -> tuple[oft.Config, policy.Recipe]:
+  config = stored_lib.oft_config(stored, vlm, horizon=1)
+  has_two_arms = config.action_width == _TWO_ARM_ACTION_WIDTH
+  usual = _TWO_ARMS if has_two_arms else _ONE_ARM
+  horizon = options.count("action_horizon", usual["action_horizon"])
+  recipe = dataclasses.replace(
+    recipe,
+    camera_count=options.get("camera_count", usual["camera_count"]),
+    replan_steps=options.count("replan_steps", horizon, most=horizon),
+  )
+  return dataclasses.replace(config, horizon=horizon), recipe
 
 
 def _read_statistics(
   place: places.Place, options: options_lib.Options
 ) -> statistics.Choices:
+  if options.fine_tuned is not None:
+    return options.fine_tuned_of(policy.Policy).choices
   file = place.folder / statistics.FILE_NAME
   if given := options.get("norm_stats"):
-    file = gcs.local_file("--norm_stats", given)
+    file = gcs.local_file("norm_stats", given)
   if file.exists():
     stored = tensors.read_json(file)
   else:  # A fine-tune's config keeps those of its base model, so it comes last.
     file = place.folder / "config.json"
     stored = tensors.read_json(file).get("norm_stats") or {}
-  return statistics.Choices(stored, str(file), {}, options.get("unnorm_key"))
+  return statistics.Choices(
+    stored, origin=str(file), widths={}, given=options.get("unnorm_key")
+  )
 
 
 def _find_side_files(folder: pathlib.Path) -> Mapping[str, pathlib.Path]:
@@ -170,20 +213,21 @@ def _find_base(adapter: pathlib.Path, given: Any) -> places.Place:
   named = given or tensors.read_json(adapter / peft.CONFIG).get(
     "base_model_name_or_path"
   )
-  home = places.find(named, "--base_checkpoint") if named else None
-  if home is None or not (home.folder / "config.json").is_file():
+  place = places.find(named, "base_checkpoint") if named else None
+  if place is None or not (place.folder / "config.json").is_file():
     raise errors.UserError(
       f"{adapter} is an unmerged adapter for {named}, which is not here. Name "
-      "that model as --base_checkpoint, such as openvla/openvla-7b."
+      f"that model as {errors.option('base_checkpoint')}, such as "
+      "openvla/openvla-7b."
     )
-  return home
+  return place
 
 
 def _with_pixel_scales(
   vlm: backbone.Config, folders: list[pathlib.Path]
 ) -> backbone.Config:
   files = [folder / "preprocessor_config.json" for folder in folders]
-  file = next((it for it in files if it.exists()), files[0])
+  file = next(filter(pathlib.Path.exists, files), files[0])
   processor = tensors.read_json(file)
   try:
     # Not `means` and `stds`: the model is run with these rounded ones.

@@ -15,7 +15,7 @@ from vlatrace_jax import policy
 from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
-from vlatrace_jax.models import released
+from vlatrace_jax.models import benchmarks
 from vlatrace_jax.models.openvla import backbone
 from vlatrace_jax.models.openvla import bridge
 from vlatrace_jax.models.openvla import network
@@ -52,7 +52,7 @@ class Recipe:
 
   def __post_init__(self) -> None:
     if self.readout not in READOUTS:
-      raise errors.unknown("--readout", self.readout, READOUTS)
+      raise errors.unknown(errors.option("readout"), self.readout, READOUTS)
     errors.check_switch("center_crop", self.center_crop)
     errors.check_count(
       "camera_count", self.camera_count, most=len(backbone.CAMERAS)
@@ -81,7 +81,7 @@ class Policy(base.Policy):
     self._tokenizer, self._choices = tokenizer, choices
     self._key = choices.key
     self._bilinear = False
-    self._served = ""  # The benchmark, if it is one of `released.SERVED`.
+    self._served = ""  # The benchmark, if it is one of `benchmarks.SERVED`.
     self._twins: dict[tuple[str, bool, str], Policy] = {}
     self._size = config.backbone.dino.image_size
     settings: dict[str, Any] = {
@@ -112,20 +112,27 @@ class Policy(base.Policy):
       **described,
     )
 
+  @property
+  def choices(self) -> statistics.Choices:
+    """Its statistics, for each data set that it was trained on."""
+    return self._choices
+
   def for_suite(self, suite: str) -> "Policy":
     """Returns the same network with the statistics that fit a suite."""
     if not self.description.acts:
       return self
-    data = {**released.TRAINED_ON, released.BRIDGE: bridge.STATISTICS}
+    data = {**benchmarks.TRAINED_ON, benchmarks.BRIDGE: bridge.STATISTICS}
     key = self._choices.resolve(data.get(suite, suite))
-    served = suite if suite in released.SERVED else ""
+    served = suite if suite in benchmarks.SERVED else ""
     # LIBERO-CF's evaluator sends pictures that it has resized itself.
-    bilinear = suite in released.TRAINED_ON and self._recipe.as_trained
+    bilinear = suite in benchmarks.TRAINED_ON and self._recipe.as_trained
     if (key, bilinear, served) in self._twins:  # They share its programs too.
       return self._twins[key, bilinear, served]
     chosen = copy.copy(self)
     chosen._key, chosen._bilinear, chosen._served = key, bilinear, served
-    if suite == released.ROBOTWIN:  # Joint angles must keep their whole range.
+    if (
+      suite == benchmarks.ROBOTWIN
+    ):  # Joint angles must keep their whole range.
       chosen._choices = dataclasses.replace(self._choices, ends=("min", "max"))
     reads_state = getattr(self._config, "state_width", 0)
     digest = chosen._choices.actions(key).digest(
@@ -133,11 +140,11 @@ class Policy(base.Policy):
     )
     settings = {"unnorm_key": key, "norm_stats": digest}
     settings |= {"resize": "bilinear"} if bilinear else {}
-    settings |= {"resize": "area"} if suite == released.BRIDGE else {}
+    settings |= {"resize": "area"} if suite == benchmarks.BRIDGE else {}
     chosen.description = dataclasses.replace(
       self.description, suite_settings=settings
     )
-    if suite == released.BRIDGE and not self._recipe.crop_chosen:
+    if suite == benchmarks.BRIDGE and not self._recipe.crop_chosen:
       chosen._leave_uncropped()
     self._twins[key, bilinear, served] = chosen
     return chosen
@@ -172,7 +179,7 @@ class Policy(base.Policy):
     for image in policy.check_images(images, self.description):
       if self._bilinear:
         image = base.resize_with_pad(image, self._size)
-      elif self._served == released.BRIDGE:
+      elif self._served == benchmarks.BRIDGE:
         image = bridge.resize(image, self._size)
       else:
         image = pictures.through_jpeg(image) if recipe.as_trained else image
@@ -206,14 +213,14 @@ class Policy(base.Policy):
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Turns normalized actions into the simulator's."""
     actions = self.to_env_on_device(np.asarray(actions, float))
-    if self._served == released.BRIDGE and np.isfinite(actions).all():
+    if self._served == benchmarks.BRIDGE and np.isfinite(actions).all():
       return bridge.with_axis_angles(actions)
     return actions
 
   def to_env_on_device(self, actions: Any) -> Any:
     """Does what `to_env` does, inside `jit`."""
     actions = self.unnormalize(actions)
-    if self._served == released.ROBOTWIN:  # It takes the data's own grippers.
+    if self._served == benchmarks.ROBOTWIN:  # It takes the data's own grippers.
       return actions
     return statistics.to_simulator(actions, opens=1 if self._served else -1)
 

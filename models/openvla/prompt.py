@@ -28,7 +28,7 @@ class Tokenizer:
     if self._pieces.bos_id() < 0 or self._pieces.is_unknown(self._blank):
       raise errors.UserError(
         f"{file} has no start or blank token, so it is not Llama 2's. Pass the "
-        "checkpoint's tokenizer.model as --tokenizer."
+        f"checkpoint's tokenizer.model as {errors.option('tokenizer')}."
       )
     pieces.check_size(file, self._pieces.get_piece_size(), vocabulary)
 

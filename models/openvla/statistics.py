@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax.models import options as options_lib
 
 FILE_NAME = "dataset_statistics.json"
 
@@ -39,7 +40,7 @@ class Bounds:
 
   def digest(self, other: "Bounds | None" = None) -> str:
     """Returns a digest of the numbers, and of any `other` that go with them."""
-    parts = [dataclasses.astuple(it) for it in (self, other) if it]
+    parts = [dataclasses.astuple(part) for part in (self, other) if part]
     numbers = np.concatenate(parts, axis=1).astype("<f8")
     return hashlib.sha256(numbers.tobytes()).hexdigest()
 
@@ -52,7 +53,7 @@ class Choices:
     stored: As in its JSON, by key.
     origin: Their file, for messages.
     widths: How many values the network has for `action` and for `proprio`.
-    given: The `--unnorm_key`, if there was one.
+    given: The `unnorm_key` that the user chose, if any.
     ends: The entries that map to -1 and 1.
   """
 
@@ -64,7 +65,10 @@ class Choices:
 
   def __post_init__(self) -> None:
     if self.given is not None and self.given not in self.stored:
-      raise errors.unknown("--unnorm_key", self.given, self.stored)
+      unknown = errors.unknown(
+        errors.option("unnorm_key"), self.given, self.stored
+      )
+      raise options_lib.NotFineTunedError(str(unknown))
 
   @property
   def key(self) -> str | None:
@@ -80,10 +84,13 @@ class Choices:
     # One that names another suite is a sign of the wrong checkpoint.
     if self.key and not re.fullmatch(r"libero_[a-z\d]+(_no_noops)?", self.key):
       return self.key
-    raise errors.UserError(
+    keys = ", ".join(self.stored) or (
+      f"none; pass a file as {errors.option('norm_stats')}"
+    )
+    raise options_lib.NotFineTunedError(
       f"{self.origin} has no statistics for {suite}. Name the suite's own "
-      "checkpoint, put {suite} in --checkpoint, or choose an --unnorm_key "
-      f"from: {', '.join(self.stored) or 'none; pass a file as --norm_stats'}."
+      f"checkpoint, put {{suite}} in {errors.option('checkpoint')}, or choose "
+      f"an {errors.option('unnorm_key')} from: {keys}."
     )
 
   def actions(self, key: str | None) -> Bounds:
@@ -112,7 +119,8 @@ class Choices:
       reason = f"there is no {error}" if isinstance(error, KeyError) else error
       raise errors.UserError(
         f"The {part} statistics of {key} in {self.origin} do not fit: "
-        f"{reason}. Choose another --unnorm_key or --norm_stats."
+        f"{reason}. Choose another {errors.option('unnorm_key')} or "
+        f"{errors.option('norm_stats')}."
       ) from None
     return Bounds(low, high, scaled)
 

@@ -1,117 +1,110 @@
-"""Puts a π0.5 policy together from an openpi checkpoint and its side files."""
+"""Makes a π0.5 policy of stored weights, whatever their format."""
 
 from collections.abc import Callable
+import dataclasses
 import functools
-import os
 import pathlib
 from typing import Any
 
-from vlatrace_jax import errors
+import numpy as np
+
 from vlatrace_jax.models import base
+from vlatrace_jax.models import benchmarks
 from vlatrace_jax.models import options as options_lib
-from vlatrace_jax.models import released
-from vlatrace_jax.models.checkpoints import gcs
-from vlatrace_jax.models.checkpoints import orbax_store
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.pi05 import network
-from vlatrace_jax.models.pi05 import openpi_folder
-from vlatrace_jax.models.pi05 import openpi_weights
 from vlatrace_jax.models.pi05 import policy
 from vlatrace_jax.models.pi05 import prompt
 from vlatrace_jax.models.pi05 import recipe as recipe_lib
 from vlatrace_jax.models.pi05 import statistics as statistics_lib
 from vlatrace_jax.models.pi05 import torch_weights
-from vlatrace_jax.system import files
 
-_RECIPE = ("action_horizon", "state_in_prompt", "extra_delta_transform")
-# The address ends alike in its bucket and in openpi's cache. The rates are from
-# openpi's LIBERO example.
-_RELEASED = "openpi-assets/checkpoints/pi05_libero/params"
-_PUBLISHED = {
-  "libero_spatial": 0.988,
-  "libero_object": 0.982,
-  "libero_goal": 0.980,
-  "libero_10": 0.924,
-}
+_CALVIN_STATE_WIDTH = 7
 
 
-def open_policy(
-  checkpoint: files.PathLike, options: options_lib.Options
+@dataclasses.dataclass(frozen=True)
+class Stored:
+  """Weights that have been checked, but not yet read.
+
+  Attributes:
+    config: The sizes that their shapes imply.
+    read: Takes a precision, and returns the network and the weights' digest.
+    address: Their place, as a user would type it.
+    folder: Where to look for their tokenizer, if anywhere.
+  """
+
+  config: network.Config
+  read: Callable[[str], tuple[Any, str]]
+  address: str
+  folder: pathlib.Path | None
+
+
+def from_torch(
+  stored: tensors.Tensors,
+  config: network.Config,
+  *,
+  address: str,
+  folder: pathlib.Path | None,
+) -> Stored:
+  """Checks tensors that have the names of `torch_weights.canonical`."""
+  layout = torch_weights.layout_of(config)
+  layout.check(stored, address)
+  return Stored(config, functools.partial(layout.read, stored), address, folder)
+
+
+def make_policy(
+  stored: Stored,
+  options: options_lib.Options,
+  *,
+  recipe: recipe_lib.Recipe,
+  statistics: statistics_lib.Statistics,
+  replan_steps: int,
+  **origins: object,
 ) -> policy.Policy:
-  """See `models.load`. What is quick to check is checked first."""
-  options.allow(
-    *_RECIPE, "openpi_config", "replan_steps", "tokenizer", "norm_stats"
-  )
-  folder = openpi_folder.find(checkpoint)
-  step = None if folder.bucket else pathlib.Path(folder.step)
-  if options.encode_only:
-    return policy.encoder(*_open_weights(folder), step, folder.address, options)
-  recipe, recipe_origin = recipe_lib.resolve(
-    folder.step.split("/"),
-    options.get("openpi_config"),
-    **options.given(*_RECIPE),
-  )
-  statistics_file = _find_statistics(folder, recipe, options.get("norm_stats"))
-  statistics = statistics_lib.read(statistics_file, recipe.state_width)
-  given = options.get("tokenizer")
-  if given is not None:
-    given = gcs.local_file("--tokenizer", given)
-  config, read = _open_weights(folder)
-  tokenizer_file = prompt.find(given, step, config.vocabulary)
+  """Returns the policy. `origins` say where its settings were found."""
+  vocabulary = stored.config.vocabulary
+  tokenizer = prompt.find(options.get("tokenizer"), stored.folder, vocabulary)
+  is_calvin = recipe.state_width == _CALVIN_STATE_WIDTH
   return policy.Policy(
-    config,
-    base.Weights(functools.partial(read, options.dtype)),
+    stored.config,
+    base.Weights(functools.partial(stored.read, options.dtype)),
     recipe=recipe,
-    tokenizer=prompt.Tokenizer(tokenizer_file, config.vocabulary),
+    tokenizer=prompt.Tokenizer(tokenizer, vocabulary),
     statistics=statistics,
     dtype=options.dtype,
-    replan_steps=options.get("replan_steps", policy.REPLAN_STEPS),
-    origins={
-      "checkpoint": folder.address,
-      "openpi_config": recipe_origin,
-      "norm_stats": str(statistics_file),
-      "tokenizer": str(tokenizer_file),
-    },
-    published_rates=_PUBLISHED if folder.address.endswith(_RELEASED) else {},
-    suites=(released.CALVIN,) if recipe.state_width == 7 else (),
+    replan_steps=replan_steps,
+    suites=(benchmarks.CALVIN,) if is_calvin else (),
+    **options.provenance(
+      checkpoint=stored.address, **origins, tokenizer=tokenizer
+    ),
   )
 
 
-def _open_weights(
-  folder: openpi_folder.Folder,
-) -> tuple[network.Config, Callable[[str], tuple[Any, str]]]:
-  """Returns the sizes, and what reads the weights in a precision."""
-  if not folder.params.endswith(tensors.SINGLE):
-    found = openpi_weights.Checkpoint(orbax_store.Store(folder.local_params()))
-    return found.config, found.read
-  stored = torch_weights.canonical(
-    tensors.in_file(gcs.local_file("--checkpoint", folder.address))
+def make_like_fine_tuned(
+  stored: Stored, options: options_lib.Options
+) -> policy.Policy:
+  """Returns a base model with the recipe and statistics of its fine-tune."""
+  fine_tuned = options.fine_tuned_of(policy.Policy)
+  model = make_policy(
+    stored,
+    options,
+    recipe=fine_tuned.recipe,
+    statistics=fine_tuned.statistics,
+    replan_steps=fine_tuned.description.replan_steps,
+    norm_stats=fine_tuned.description.origins["norm_stats"],
   )
-  config = torch_weights.config_of(stored, acts=True)
-  layout = torch_weights.layout_of(config)
-  layout.check(stored, folder.address)
-  return config, functools.partial(layout.read, stored)
+  model.changed_defaults = fine_tuned.changed_defaults
+  return model
 
 
-def _find_statistics(
-  folder: openpi_folder.Folder,
-  recipe: recipe_lib.Recipe,
-  chosen: files.PathLike | None,
-) -> pathlib.Path:
-  if chosen is not None and gcs.is_address(chosen):
-    return gcs.local_file("--norm_stats", chosen)
-  assets = folder.local_assets()
-  if chosen is None:
-    return statistics_lib.choose(assets, recipe.asset_id)
-  own = statistics_lib.candidates(assets)
-  path = files.user_path("--norm_stats", chosen)
-  if path.is_file():
-    return path
-  if os.fspath(chosen) in own:
-    return own[os.fspath(chosen)]
-  if path.is_dir():
-    return statistics_lib.choose(path, recipe.asset_id)
-  raise errors.UserError(
-    f"--norm_stats={chosen} is neither a file, a folder nor one of the "
-    f"checkpoint's asset ids ({', '.join(own) or 'it has none'})."
+def make_encoder(stored: Stored, options: options_lib.Options) -> policy.Policy:
+  """Returns a model that only encodes, and so needs no recipe or statistics."""
+  config = dataclasses.replace(stored.config, expert_width=0, action_width=0)
+  unit = statistics_lib.Quantiles(low=-np.ones(8), high=np.ones(8))
+  return make_policy(
+    dataclasses.replace(stored, config=config),
+    options,
+    recipe=recipe_lib.Recipe(action_horizon=1, state_in_prompt=False),
+    statistics=statistics_lib.Statistics(state=unit, actions=unit),
+    replan_steps=1,
   )

@@ -60,7 +60,7 @@ def find(checkpoint: files.PathLike) -> Folder:
     bucket, path = gcs.split(checkpoint)
     children = bucket.children
   else:
-    path = str(files.user_path("--checkpoint", checkpoint))
+    path = str(files.user_path("checkpoint", checkpoint))
   names = children(path)
   steps = [name for name in names if name.isascii() and name.isdigit()]
   if steps and "params" not in names:
@@ -84,9 +84,10 @@ def find(checkpoint: files.PathLike) -> Folder:
   else:
     problem = "does not exist or is empty"
   raise errors.UserError(
-    f"--checkpoint={checkpoint} {problem}. Name a Hugging Face or lerobot "
-    "folder or hub id; a step of an openpi training run, its `params` folder "
-    "or the run's folder of numbered steps; or pi05-tiny or openvla-tiny."
+    f"{errors.option('checkpoint')}={checkpoint} {problem}. Name a Hugging "
+    "Face or lerobot folder or hub id; a step of an openpi training run, its "
+    "`params` folder or the run's folder of numbered steps; or pi05-tiny or "
+    "openvla-tiny."
   )
 
 

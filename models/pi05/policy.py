@@ -1,10 +1,6 @@
 """π0.5 as a policy: its network between openpi's input and output pipelines."""
 
-from collections.abc import Callable
-import dataclasses
-import functools
 import itertools
-import pathlib
 from typing import Any
 
 import jax
@@ -17,12 +13,10 @@ from vlatrace_jax import policy
 from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
-from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import prompt
 from vlatrace_jax.models.pi05 import recipe as recipe_lib
 from vlatrace_jax.models.pi05 import statistics as statistics_lib
-from vlatrace_jax.system import files
 
 Role = tokens.Role
 
@@ -49,7 +43,7 @@ class Policy(base.Policy):
     if replan_steps > recipe.action_horizon:
       raise errors.UserError(
         f"replan_steps={replan_steps} is more than the action_horizon of "
-        f"{recipe.action_horizon}. Lower --replan_steps."
+        f"{recipe.action_horizon}. Lower {errors.option('replan_steps')}."
       )
     if 0 < config.action_width < len(statistics.actions.low):
       raise errors.UserError(
@@ -63,7 +57,7 @@ class Policy(base.Policy):
     self._statistics = statistics
     of_lerobot = {}
     if recipe.resize_in_float:
-      of_lerobot = {"pad_state": bool(recipe.spelled_values)}
+      of_lerobot = {"pad_state": bool(recipe.padded_state_width)}
     reads_state = recipe.state_in_prompt or recipe.extra_delta_transform
     self.description = policy.Description(
       family="pi05",
@@ -91,6 +85,16 @@ class Policy(base.Policy):
       **described,
     )
 
+  @property
+  def recipe(self) -> recipe_lib.Recipe:
+    """How it was trained."""
+    return self._recipe
+
+  @property
+  def statistics(self) -> statistics_lib.Statistics:
+    """What its state and actions are scaled by."""
+    return self._statistics
+
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray
   ) -> policy.Inputs:
@@ -111,7 +115,7 @@ class Policy(base.Policy):
       state = state[:7]  # CALVIN's last value is the gripper's command.
     state = policy.check_state(state, len(self._statistics.state.low))
     if recipe.state_in_prompt:
-      padding = max(0, recipe.spelled_values - len(state))
+      padding = max(0, recipe.padded_state_width - len(state))
       spelled = np.pad(self._statistics.state.normalize(state), (0, padding))
     size = self._config.vision.image_size
     if recipe.resize_in_float:
@@ -153,36 +157,6 @@ class Policy(base.Policy):
   def to_env_on_device(self, actions: jax.Array) -> jax.Array:
     """Does what `to_env` does without the state, inside `jit`."""
     return self._statistics.actions.unnormalize(actions)
-
-
-def encoder(
-  config: network.Config,
-  read: Callable[[str], tuple[Any, str]],
-  folder: pathlib.Path | None,
-  address: files.PathLike,
-  options: options_lib.Options,
-) -> Policy:
-  """Returns a model that only encodes, and so needs no recipe or statistics.
-
-  Args:
-    config: Its sizes.
-    read: Reads its weights in a precision.
-    folder: Where to look for its tokenizer.
-    address: Its name, for people.
-    options: What the user has chosen.
-  """
-  file = prompt.find(options.get("tokenizer"), folder, config.vocabulary)
-  unit = statistics_lib.Quantiles(-np.ones(8), np.ones(8))
-  return Policy(
-    dataclasses.replace(config, expert_width=0, action_width=0),
-    base.Weights(functools.partial(read, options.dtype)),
-    recipe=recipe_lib.Recipe(1, state_in_prompt=False),
-    tokenizer=prompt.Tokenizer(file, config.vocabulary),
-    statistics=statistics_lib.Statistics(unit, unit),
-    dtype=options.dtype,
-    replan_steps=1,
-    origins={"checkpoint": str(address), "tokenizer": str(file)},
-  )
 
 
 def _stack(

@@ -34,7 +34,7 @@ class Tokenizer:
     if self._pieces.bos_id() < 0 or len(self._pieces.encode("\n")) != 1:
       raise errors.UserError(
         f"{file} has no start or newline token, so it is not PaliGemma's. Pass "
-        "paligemma_tokenizer.model as --tokenizer."
+        f"paligemma_tokenizer.model as {errors.option('tokenizer')}."
       )
     size = self._pieces.get_piece_size()
     pieces.check_size(file, size, vocabulary)
@@ -86,9 +86,9 @@ class Tokenizer:
 def find(
   given: files.PathLike | None, folder: pathlib.Path | None, vocabulary: int
 ) -> pathlib.Path:
-  """Returns `--tokenizer`, else a folder's own, else PaliGemma's."""
+  """Returns the given tokenizer, else a folder's own, else PaliGemma's."""
   if given is not None:
-    return gcs.local_file("--tokenizer", given)
+    return gcs.local_file("tokenizer", given)
   own = [
     file
     for place in ("", "assets/**/", "tokenizer/")
@@ -99,17 +99,21 @@ def find(
   if own:
     raise errors.UserError(
       f"The checkpoint has several tokenizers: {', '.join(map(str, own))}. "
-      "Choose one with --tokenizer."
+      f"Choose one with {errors.option('tokenizer')}."
     )
   if vocabulary not in _PALIGEMMA_SIZES:
     raise errors.UserError(
       f"The checkpoint has a vocabulary of {vocabulary}, which is not "
-      "PaliGemma's. Pass its SentencePiece model as --tokenizer."
+      "PaliGemma's. Pass its SentencePiece model as "
+      f"{errors.option('tokenizer')}."
     )
   try:
-    return gcs.local_file("--tokenizer", _PALIGEMMAS)
+    return gcs.local_file("tokenizer", _PALIGEMMAS)
   except errors.UserError as error:
-    raise errors.UserError(f"{error} The flag is --tokenizer.") from None
+    raise errors.UserError(
+      f"PaliGemma's tokenizer is needed. {error} A copy is passed as "
+      f"{errors.option('tokenizer')}."
+    ) from None
 
 
 def fit_tokenizer(sentences: Iterable[str], size: int) -> bytes:

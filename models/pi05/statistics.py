@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax.models import options as options_lib
 
 FILE_NAME = "norm_stats.json"
 _ACTION_WIDTH = 7
@@ -63,29 +64,30 @@ def choose(assets: pathlib.Path, asset_id: str | None) -> pathlib.Path:
   if len(found) == 1:
     return next(iter(found.values()))
   if not found:
-    raise errors.UserError(
+    raise options_lib.NotFineTunedError(
       f"There is no {FILE_NAME} under {assets}. Pass the one that the "
-      "checkpoint was trained with as --norm_stats."
+      f"checkpoint was trained with as {errors.option('norm_stats')}."
     )
-  raise errors.UserError(
+  raise options_lib.NotFineTunedError(
     f"{assets} holds several sets of statistics: {', '.join(found)}. Choose "
-    "one with --norm_stats. A base checkpoint has none for LIBERO."
+    f"one with {errors.option('norm_stats')}. A base checkpoint has none for "
+    "LIBERO."
   )
 
 
 def read(file: pathlib.Path, state_width: int = 8) -> Statistics:
   """Reads a file, which must be of one arm's state and actions."""
-  widths = {"state": state_width, "actions": _ACTION_WIDTH}
   try:
     stored = json.loads(file.read_bytes())["norm_stats"]
     return Statistics(
-      *(_quantiles(stored[it], it, widths[it]) for it in widths)
+      state=_quantiles(stored["state"], "state", state_width),
+      actions=_quantiles(stored["actions"], "actions", _ACTION_WIDTH),
     )
   except (KeyError, TypeError, ValueError) as error:
     reason = f"it has no {error}" if isinstance(error, KeyError) else error
     raise errors.UserError(
       f"{file} is not openpi's statistics for LIBERO or CALVIN: {reason}. Pass "
-      "the right file as --norm_stats."
+      f"the right file as {errors.option('norm_stats')}."
     ) from None
 
 

@@ -114,7 +114,7 @@ class Stage:
 
   def open_policy(self, options: options_lib.Options) -> policy.Policy:
     """Returns its policy."""
-    options.allow(*self.family.options)
+    options = options.limited_to(self.family.options)
     dtype, folder = options.dtype, self._folder
     name = str(folder)
     if folder.is_relative_to(SHIPPED):

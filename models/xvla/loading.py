@@ -1,4 +1,4 @@
-"""Puts X-VLA together from lerobot's or its authors' folder, or Florence-2."""
+"""Opens X-VLA from lerobot's or its authors' folder, and Florence-2."""
 
 from collections.abc import Mapping
 import functools
@@ -12,126 +12,191 @@ from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import lerobot
 from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
-from vlatrace_jax.models.xvla import authors
 from vlatrace_jax.models.xvla import network
 from vlatrace_jax.models.xvla import policy
 from vlatrace_jax.models.xvla import prompt
+from vlatrace_jax.models.xvla import scaling
 from vlatrace_jax.models.xvla import stored as stored_lib
 
-# Florence-2 is shown what X-VLA is, so that their states can be compared.
-_IMAGE_SIZE, _TEXT_SLOTS = 224, 50
-_ACTOR = "transformer."
+# The constants of X-VLA's authors. Florence-2 is given the same inputs, so that
+# their states can be compared.
+_IMAGE_SIZE, _TEXT_SLOTS, _TOKENIZER = 224, 50, "facebook/bart-large"
+_ACTION_TRANSFORMER = "transformer."
+_PROPRIO = ("measured", "commanded")
 
 
 def open_policy(
   place: places.Place, options: options_lib.Options
 ) -> policy.Encoder:
-  """See `models.load`."""
-  options.allow("tokenizer", "replan_steps", "domain_id", "view_count")
+  """See `models.load`. Small files are checked before weights are fetched."""
   folder = place.folder
   settings = tensors.read_json(folder / "config.json")
+  from_authors = "type" not in settings and "num_actions" in settings
   with lerobot.reading(folder):
-    if stretches := authors.wrote(settings):
-      settings = authors.as_lerobot(folder, settings)
-    steps = {k: v["config"] for k, v in lerobot.steps(folder).items()}
+    if from_authors:
+      settings = _as_lerobot_config(folder, settings)
+    steps = {
+      name: step["config"] for name, step in lerobot.steps(folder).items()
+    }
     text = steps.get("tokenizer_processor") or {
       "max_length": settings["tokenizer_max_length"],
       "tokenizer_name": settings["tokenizer_name"],
     }
     size, other_side = settings["resize_imgs_with_padding"] or (256, 256)
     tokenizer_file = _find_tokenizer(options, folder, text["tokenizer_name"])
+    lerobot.require(folder, settings, use_peft=False)
     if options.encode_only:
-      lerobot.require(folder, settings, use_peft=False)
-      return _florence(
-        *(place, options, settings["florence_config"], tokenizer_file),
-        *(size, text["max_length"]),
+      return _make_encoder(
+        place,
+        options,
+        settings=settings["florence_config"],
+        tokenizer_file=tokenizer_file,
+        image_size=size,
+        text_slots=text["max_length"],
       )
-    lerobot.require(
-      folder,
-      settings,
-      action_mode="ee6d",
-      use_hetero_proj=False,
-      use_peft=False,
-    )
-    if set(settings["normalization_mapping"].values()) != {"IDENTITY"}:
-      raise errors.UserError(
-        f"{folder / 'config.json'} normalizes with statistics, and only X-VLA "
-        "with IDENTITY for every feature can be run."
-      )
+    lerobot.require(folder, settings, action_mode="ee6d", use_hetero_proj=False)
     lerobot.require(folder, text, padding="max_length", padding_side="right")
+    if options.fine_tuned is None:
+      scalings = scaling.read(folder, settings)
+      defaults = _defaults(folder, settings, steps, from_authors=from_authors)
+    else:
+      fine_tuned = options.fine_tuned_of(policy.Policy)
+      scalings = fine_tuned.scalings
+      defaults = {"proprio": "measured", **fine_tuned.description.settings}
     domains, horizon = settings["num_domains"], settings["chunk_size"]
-    domain = options.get(
-      "domain_id", steps.get("xvla_add_domain_id", {}).get("domain_id")
-    )
+    domain = options.get("domain_id", defaults["domain_id"])
     if domain is None:
-      raise errors.UserError(
+      raise options_lib.NotFineTunedError(
         f"{folder} has no {lerobot.PREPROCESSOR} that names its domain. Pass "
-        "--domain_id. The released models have 3 for LIBERO, 2 for CALVIN, 0 "
-        "for SimplerEnv and 6 for RoboTwin."
+        f"{errors.option('domain_id')}. The released models have 3 for LIBERO, "
+        "2 for CALVIN, 0 for SimplerEnv and 6 for RoboTwin."
       )
     errors.check_count("domain_id", domain, least=0, most=domains - 1)
-    # As lerobot counts them when it loads a config.
-    listed = lerobot.check_cameras(folder, settings) + settings["empty_cameras"]
-    views = errors.check_count(
-      "view_count",
-      options.get("view_count", max(settings["num_image_views"] or 0, listed)),
-      least=len(network.CAMERAS),
+    views = options.get("view_count", defaults["view_count"])
+    errors.check_count("view_count", views, least=len(network.CAMERAS))
+    replan_steps = options.count(
+      "replan_steps", defaults["replan_steps"], most=horizon
     )
-    replan = options.count("replan_steps", settings["n_action_steps"], horizon)
-    stored = stored_lib.canonical(
-      tensors.in_shards(place.fetch("*.safetensors"))
-    )
+    proprio = options.get("proprio", defaults["proprio"])
+    if proprio not in _PROPRIO:
+      raise errors.unknown(errors.option("proprio"), proprio, _PROPRIO)
+    stored = _find_tensors(place)
     config = stored_lib.xvla_config(stored, settings, views)
-  tokens = (
-    horizon + text["max_length"] + views * config.florence.view_tokens(size)
-  )
+  image_tokens = views * config.florence.view_tokens(size)
+  tokens = horizon + text["max_length"] + image_tokens
   if size != other_side or tokens > config.positions:
     raise errors.UserError(
       f"{place.address} cannot take {views} views of {size} by {other_side} "
       "pixels: they must be square, and fit its position table. Lower "
-      "--view_count."
+      f"{errors.option('view_count')}."
     )
   layout = stored_lib.xvla_layout(config, domain, domains)
   layout.check(stored, place.address)
-  return policy.Policy(
+  model = policy.Policy(
     config,
     base.Weights(functools.partial(layout.read, stored, options.dtype)),
     horizon=horizon,
-    replan_steps=replan,
-    stretches=stretches,
-    replan_chosen=bool(options.given("replan_steps")),
+    replan_steps=replan_steps,
+    stretches=from_authors,
+    chosen=options.chosen,
     domain_id=domain,
+    proprio=proprio,
+    scalings=scalings,
     tokenizer=prompt.Tokenizer(
       tokenizer_file, config.florence.vocabulary, text["max_length"]
     ),
     image_size=size,
-    **_described(place, options, tokenizer_file),
+    dtype=options.dtype,
+    **options.provenance(checkpoint=place.address, tokenizer=tokenizer_file),
   )
+  if proprio == "commanded" and not options.given("proprio"):
+    model.changed_defaults = {"proprio": "measured"}
+  return model
 
 
 def open_florence(
   place: places.Place, options: options_lib.Options
 ) -> policy.Encoder:
   """Opens Florence-2, as Microsoft or `transformers` saves it."""
-  options.allow("tokenizer")
-  tokenizer_file = _find_tokenizer(options, place.folder, "facebook/bart-large")
-  settings = tensors.read_json(place.folder / "config.json")
-  return _florence(
-    place, options, settings, tokenizer_file, _IMAGE_SIZE, _TEXT_SLOTS
+  return _make_encoder(
+    place,
+    options,
+    settings=tensors.read_json(place.folder / "config.json"),
+    tokenizer_file=_find_tokenizer(options, place.folder, _TOKENIZER),
+    image_size=_IMAGE_SIZE,
+    text_slots=_TEXT_SLOTS,
   )
 
 
-def _florence(
+def _as_lerobot_config(
+  folder: pathlib.Path, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+  """Adds to the authors' config what their code holds as constants."""
+  file = folder / "preprocessor_config.json"
+  processor = tensors.read_json(file) if file.exists() else {}
+  trained_size = {"height": _IMAGE_SIZE, "width": _IMAGE_SIZE}
+  if processor.get("size", trained_size) != trained_size:
+    raise errors.UserError(
+      f"{file} has the size {processor['size']}, and only X-VLA's own 224 by "
+      "224 pixels can be run."
+    )
+  return {
+    **settings,
+    "chunk_size": settings["num_actions"],
+    "n_action_steps": settings["num_actions"],
+    "max_state_dim": network.ACTION_WIDTH,
+    "num_denoising_steps": 10,
+    "tokenizer_name": _TOKENIZER,
+    "tokenizer_max_length": _TEXT_SLOTS,
+    "resize_imgs_with_padding": [_IMAGE_SIZE, _IMAGE_SIZE],
+    "normalization_mapping": {"ACTION": "IDENTITY"},
+    "input_features": {name: {"type": "VISUAL"} for name in network.CAMERAS},
+    "num_image_views": 3,
+    "empty_cameras": 0,
+  }
+
+
+def _defaults(
+  folder: pathlib.Path,
+  settings: Mapping[str, Any],
+  steps: Mapping[str, Any],
+  *,
+  from_authors: bool,
+) -> dict[str, Any]:
+  """Returns the options as the code that wrote a checkpoint would run it."""
+  lerobot.check_cameras(folder, settings)
+  # On loading a config, lerobot adds its empty cameras again to those it lists.
+  listed = len(lerobot.image_features(settings)) + settings["empty_cameras"]
+  return {
+    "domain_id": steps.get("xvla_add_domain_id", {}).get("domain_id"),
+    "view_count": max(settings["num_image_views"] or 0, listed),
+    "replan_steps": settings["n_action_steps"],
+    "proprio": "commanded" if from_authors else "measured",
+  }
+
+
+def _find_tensors(place: places.Place) -> tensors.Tensors:
+  return stored_lib.canonical(
+    tensors.in_shards(place.fetch("model*.safetensors"))
+  )
+
+
+def _make_encoder(
   place: places.Place,
   options: options_lib.Options,
+  *,
   settings: Mapping[str, Any],
   tokenizer_file: pathlib.Path,
   image_size: int,
   text_slots: int,
 ) -> policy.Encoder:
-  stored = stored_lib.canonical(tensors.in_shards(place.fetch("*.safetensors")))
+  stored = _find_tensors(place)
   if options.encode_only:
-    stored = {k: v for k, v in stored.items() if not k.startswith(_ACTOR)}
+    stored = {
+      name: tensor
+      for name, tensor in stored.items()
+      if not name.startswith(_ACTION_TRANSFORMER)
+    }
   config = stored_lib.florence_config(stored, settings)
   layout = stored_lib.florence_layout(config)
   layout.check(stored, place.address)
@@ -140,25 +205,17 @@ def _florence(
     base.Weights(functools.partial(layout.read, stored, options.dtype)),
     tokenizer=prompt.Tokenizer(tokenizer_file, config.vocabulary, text_slots),
     image_size=image_size,
-    **_described(place, options, tokenizer_file),
+    dtype=options.dtype,
+    **options.provenance(checkpoint=place.address, tokenizer=tokenizer_file),
   )
-
-
-def _described(
-  place: places.Place, options: options_lib.Options, tokenizer: pathlib.Path
-) -> Mapping[str, Any]:
-  return {
-    "dtype": options.dtype,
-    "origins": {"checkpoint": place.address, "tokenizer": str(tokenizer)},
-    "published_rates": options.published_rates,
-  }
 
 
 def _find_tokenizer(
   options: options_lib.Options, folder: pathlib.Path, named: str
 ) -> pathlib.Path:
+  """Returns the chosen tokenizer, else the folder's, else the one it names."""
   if given := options.get("tokenizer"):
-    return gcs.local_file("--tokenizer", given)
+    return gcs.local_file("tokenizer", given)
   for own in (folder / named / prompt.FILE_NAME, folder / prompt.FILE_NAME):
     if own.is_file():
       return own
@@ -166,5 +223,5 @@ def _find_tokenizer(
     return places.download(named, prompt.FILE_NAME) / prompt.FILE_NAME
   except errors.UserError as error:
     raise errors.UserError(
-      f"{error} Or pass its {prompt.FILE_NAME} as --tokenizer."
+      f"{error} Or pass its {prompt.FILE_NAME} as {errors.option('tokenizer')}."
     ) from None

@@ -17,11 +17,12 @@ from vlatrace_jax import policy
 from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
-from vlatrace_jax.models import released
+from vlatrace_jax.models import benchmarks
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.xvla import florence
 from vlatrace_jax.models.xvla import network
 from vlatrace_jax.models.xvla import prompt
+from vlatrace_jax.models.xvla import scaling as scaling_lib
 
 Role = tokens.Role
 
@@ -29,6 +30,8 @@ _MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 # It is given the grip site's orientation, and the state holds the hand's.
 HAND_TO_SITE = np.array([[0.0, 1, 0], [-1, 0, 0], [0, 0, 1]])
+_GRIPPERS = [9, 19]
+_UNSCALED = scaling_lib.Scalings()
 _TEXT = frozenset({Role.BOS, Role.INSTRUCTION, Role.NEWLINE, Role.PADDING})
 
 
@@ -102,12 +105,18 @@ class Policy(Encoder):
     horizon: int,
     replan_steps: int,
     domain_id: int,
-    replan_chosen: bool = False,
+    chosen: Collection[str] = (),
+    proprio: str = "measured",
+    scalings: scaling_lib.Scalings = _UNSCALED,
     **others: Any,
   ):
     super().__init__(config.florence, weights, **others)
     self._config, alone = config, self.description
-    self._replan_chosen = replan_chosen
+    self.scalings = scalings
+    self._chosen = chosen  # The options that were not left at their defaults.
+    # Stored only where they apply, so that older run folders still match.
+    unusual = {"proprio": proprio} if proprio != "measured" else {}
+    unusual |= {"norm_stats": scalings.digest()} if any(scalings) else {}
     self.description = dataclasses.replace(
       alone,
       cameras=network.CAMERAS,
@@ -119,6 +128,7 @@ class Policy(Encoder):
         "replan_steps": replan_steps,
         "domain_id": domain_id,
         "view_count": config.views,
+        **unusual,
         **alone.settings,
       },
       acts=True,
@@ -140,7 +150,7 @@ class Policy(Encoder):
     from vlatrace_jax.models.xvla import served_policy  # It extends this class.
 
     return (
-      served_policy.Policy(self, suite) if suite in released.SERVED else self
+      served_policy.Policy(self, suite) if suite in benchmarks.SERVED else self
     )
 
   def prepare(
@@ -149,10 +159,18 @@ class Policy(Encoder):
     """Resizes and tokenizes one slot of an `env.Observation`, on the host."""
     state = policy.check_state(state, 8)
     site = transform.Rotation.from_rotvec(state[3:6]).as_matrix() @ HAND_TO_SITE
-    padded = np.zeros(max(self._config.state_width, 9), np.float32)
-    padded[:9] = [*state[:3], *site[:, 0], *site[:, 1]]
+    both_arms = np.zeros(network.ACTION_WIDTH)
+    both_arms[:9] = [*state[:3], *site[:, 0], *site[:, 1]]
     inputs = super().prepare(instruction, images, state)
-    return inputs._replace(state=padded[: self._config.state_width])
+    return inputs._replace(state=self._network_state(both_arms))
+
+  def state_after(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """Returns the pose that it last commanded, if that is what it is fed."""
+    if self.description.settings.get("proprio") != "commanded":
+      return state
+    site = transform.Rotation.from_rotvec(action[3:6]).as_matrix()
+    hand = transform.Rotation.from_matrix(site @ HAND_TO_SITE.T).as_rotvec()
+    return np.concatenate([action[:3], hand, state[6:]])
 
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of each of the action transformer's tokens."""
@@ -162,7 +180,7 @@ class Policy(Encoder):
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Returns the first arm's absolute position, axis-angle and gripper."""
-    actions = np.asarray(actions, float)
+    actions = self.scalings.unnormalize_actions(np.asarray(actions, float))
     first, second = actions[:, 3:6], actions[:, 6:9]
     first = first / (np.linalg.norm(first, axis=1, keepdims=True) + 1e-6)
     second = second - first * (first * second).sum(axis=1, keepdims=True)
@@ -175,6 +193,12 @@ class Policy(Encoder):
     grip = actions[:, 9:10]
     gripper = np.select([grip > 0.5, grip <= 0.5], [1, -1], np.nan)
     return np.concatenate([actions[:, :3], turns, gripper], axis=1)
+
+  def _network_state(self, both_arms: np.ndarray) -> np.ndarray:
+    width = self._config.state_width
+    state = np.pad(self.scalings.normalize_state(both_arms), (0, width))
+    state[_GRIPPERS] = 0  # The original hides them from the network too.
+    return state[:width].astype(np.float32)
 
   def _context_roles(self, inputs: policy.Inputs) -> jax.Array:
     return network.context_roles(self._config, inputs)

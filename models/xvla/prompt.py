@@ -29,7 +29,7 @@ class Tokenizer:
     except Exception:  # The library raises no narrower kind.
       raise errors.UserError(
         f"{file} is not a Hugging Face tokenizer. Pass BART's {FILE_NAME} as "
-        "--tokenizer."
+        f"{errors.option('tokenizer')}."
       ) from None
     self._special = list(
       map(self._tokenizer.token_to_id, ("<s>", "</s>", "<pad>"))
@@ -37,7 +37,7 @@ class Tokenizer:
     if None in self._special:
       raise errors.UserError(
         f"{file} lacks <s>, </s> or <pad>, so it is not BART's. Pass BART's "
-        f"{FILE_NAME} as --tokenizer."
+        f"{FILE_NAME} as {errors.option('tokenizer')}."
       )
     self._tokenizer.no_padding()
     self._tokenizer.no_truncation()

@@ -17,14 +17,13 @@ from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import patches
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
-from vlatrace_jax.models import released
+from vlatrace_jax.models import benchmarks
 from vlatrace_jax.models.xvla import network
 from vlatrace_jax.models.xvla import policy
 
 Role = tokens.Role
 
 _CAMERAS = ("main", "wrist", "second_wrist")
-_GRIPPERS = [9, 19]
 
 
 class _Usual(NamedTuple):
@@ -34,9 +33,9 @@ class _Usual(NamedTuple):
 
 
 _USUAL = {
-  released.CALVIN: _Usual(2, 2, 20),
-  released.BRIDGE: _Usual(1, 0, 30),
-  released.ROBOTWIN: _Usual(3, 6, 30),
+  benchmarks.CALVIN: _Usual(2, 2, 20),
+  benchmarks.BRIDGE: _Usual(1, 0, 30),
+  benchmarks.ROBOTWIN: _Usual(3, 6, 30),
 }
 
 
@@ -50,17 +49,28 @@ class Policy(policy.Policy):
     if self._config.views < usual.cameras:
       raise errors.UserError(
         f"{suite} has {usual.cameras} cameras, and this X-VLA takes "
-        f"{self._config.views} views. Raise --view_count."
+        f"{self._config.views} views. Raise {errors.option('view_count')}."
       )
     if (domain := described.settings["domain_id"]) != usual.domain_id:
       logging.getLogger(__name__).warning(
         "X-VLA runs in domain %d, and the released models know %s as domain "
-        "%d. Check --domain_id.",
-        *(domain, suite, usual.domain_id),
+        "%d. Check %s.",
+        domain,
+        suite,
+        usual.domain_id,
+        errors.option("domain_id"),
       )
     replan = described.replan_steps
-    if not self._replan_chosen:
+    if "replan_steps" not in self._chosen:
       replan = min(replan, usual.replan_steps)
+    # These benchmarks' adapters always feed it the pose that it commanded.
+    settings = {**described.settings, "replan_steps": replan}
+    if not settings.pop("proprio", None) and "proprio" in self._chosen:
+      raise errors.UserError(
+        f"On {suite}, X-VLA is always fed the pose that it commanded. Leave "
+        f"out {errors.option('proprio')}."
+      )
+    self.changed_defaults = {}
     assert described.patches is not None
     self.description = dataclasses.replace(
       described,
@@ -69,10 +79,10 @@ class Policy(policy.Policy):
         self._config, usual.cameras, described.stack.encoder
       ),
       replan_steps=replan,
-      settings={**described.settings, "replan_steps": replan},
+      settings=settings,
       suite_settings={"resize": "bicubic"},
       patches=patches.Geometry(described.patches.grid, leading=1),
-      action_values=None if suite == released.ROBOTWIN else 10,
+      action_values=None if suite == benchmarks.ROBOTWIN else 10,
     )
 
   def prepare(
@@ -80,10 +90,9 @@ class Policy(policy.Policy):
   ) -> policy_lib.Inputs:
     """Resizes and tokenizes one observation. No picture is turned."""
     images = policy_lib.check_images(images, self.description)
-    state = policy_lib.check_state(state, network.ACTION_WIDTH).astype("f4")
-    state[_GRIPPERS] = 0  # The original hides them from the network too.
+    state = policy_lib.check_state(state, network.ACTION_WIDTH)
     inputs = self._inputs(instruction, images)
-    return inputs._replace(state=state[: self._config.state_width])
+    return inputs._replace(state=self._network_state(state))
 
   def encode(
     self,
@@ -98,7 +107,7 @@ class Policy(policy.Policy):
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Returns both arms' position, two columns of a rotation, and gripper."""
-    return np.asarray(actions, float)
+    return self.scalings.unnormalize_actions(np.asarray(actions, float))
 
   def _context_roles(self, inputs: policy_lib.Inputs) -> jax.Array:
     count = self._florence.view_tokens(self._size)

@@ -103,7 +103,12 @@ class Plan:
     """Where the model's files came from."""
     if self.pattern is None:
       return dict(self._described.origins)
-    return {"checkpoint": self.pattern} | {
+    shared = {
+      name: origin
+      for name, origin in self._described.origins.items()
+      if name in (policy.KEPT_DEFAULTS, policy.RATES_SOURCE)
+    }
+    return {"checkpoint": self.pattern, **shared} | {
       f"checkpoint for {name}": it.description.origins["checkpoint"]
       for name, it in self.policies.items()
     }

@@ -8,6 +8,7 @@ import pathlib
 
 import pandas
 
+from vlatrace_jax import policy
 from vlatrace_jax import stats
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.storage import store
@@ -162,6 +163,11 @@ def _notes(
   pending: set[tuple[str, str]],
 ) -> list[str]:
   notes = []
+  origins = (record.manifest.runs or [{}])[-1].get("origins", {})
+  if kept := origins.get(policy.KEPT_DEFAULTS):
+    notes.append(f"{kept}.")
+  source = origins.get(policy.RATES_SOURCE)
+  credit = f" ({source})" if source else ""
   for name, suite in record.manifest.suites.items():
     for caveat, tasks in suite["caveats"].items():
       which = f" (tasks {', '.join(map(str, tasks))})"
@@ -197,8 +203,8 @@ def _notes(
     ):
       notes.append(
         f"The baseline on {row.suite} is {row.rate:.1%}, far below the "
-        f"{published:.1%} published for this checkpoint. Find out why before "
-        "you trust a knockout; start with `vlatrace doctor`."
+        f"{published:.1%} published for this checkpoint{credit}. Find out "
+        "why before you trust a knockout; start with `vlatrace doctor`."
       )
   for label, digest in record.manifest.conditions.items():
     for name, tasks in record.manifest.edits.get(digest, {}).items():

@@ -1,6 +1,7 @@
 """What the server needs to know of a benchmark, for one policy."""
 
 from collections.abc import Mapping, Sequence
+import copy
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -95,6 +96,13 @@ class Adapter:
         f"The policy reads the camera {min(missing)}, and {name} has only "
         f"{', '.join(self.cameras)}. Use a checkpoint that was trained for it."
       )
+
+  def resuming(self, stored: Mapping[str, Any]) -> "Adapter":
+    """Returns it with the defaults that a folder with these settings has."""
+    resumed = copy.copy(self)
+    resumed.policy = policy_lib.resuming(self.policy, stored)
+    resumed._described = resumed.policy.description
+    return resumed
 
   @property
   def stops_at_success(self) -> bool:

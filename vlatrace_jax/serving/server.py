@@ -140,6 +140,12 @@ def openpi(
     The server.
   """
   (chosen,) = _conditions(adapter, [condition])
+  if adapter.policy.description.settings.get("proprio") == "commanded":
+    _log.warning(
+      "This policy is meant to be fed the pose that it last commanded. "
+      "openpi's protocol leaves the state to the client, which must send that "
+      "pose."
+    )
   actor, attention = _actor(adapter, options)
   with _server(actor, options) as server:
     _warm_up(actor, adapter, [chosen], bool(attention))
@@ -183,6 +189,7 @@ def vla_eval(
     The server.
   """
   folder = files.user_path("--output_dir", output_dir)
+  adapter = adapter.resuming(store.read_settings(folder))
   chosen = _conditions(adapter, conditions, windows, heads)
   tasks = env.choose_tasks(cast(env.Suite, adapter), tasks)
   trials = adapter.trials if trials is None else trials

@@ -87,6 +87,8 @@ def run(
   """
   methods = check(conditions, methods, frames)
   path = files.user_path("--output_dir", output_dir)
+  stored = folder_lib.open_screen(path).manifest.get("settings", {})
+  policy = policy_lib.resuming(policy, stored)
   request = planning.Request(
     ["baseline"], tasks=tasks, trials=trials, max_steps=max_steps, seed=seed
   )
