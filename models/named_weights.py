@@ -16,8 +16,16 @@ _Network = TypeVar("_Network", bound=nnx.Module)
 # Small, and rounding them would move every action.
 _ALWAYS_FLOAT32 = frozenset(
   {
-    *("bias", "scale", "gain", "patches", "positions", "extra_tokens"),
-    *("time_in", "time_out", "action_in", "action_out"),
+    "bias",
+    "scale",
+    "gain",
+    "patches",
+    "positions",
+    "extra_tokens",
+    "time_in",
+    "time_out",
+    "action_in",
+    "action_out",
   }
 )
 

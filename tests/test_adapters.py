@@ -21,7 +21,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import flagfile
-from vlatrace_jax.models.openvla import bridge
+from vlatrace_jax.models.openvla import images as openvla_images
 from vlatrace_jax.report import page
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.serving import adapters
@@ -152,7 +152,7 @@ def test_openvla_follows_simplerenvs_wrapper(policies):
   ramp = (
     np.array([0, 30, 60], np.uint8)[None, :, None].repeat(3, 0).repeat(3, 2)
   )
-  assert bridge.resize(ramp, 2)[0, :, 0].tolist() == [10, 50]
+  assert openvla_images.resize_by_area(ramp, 2)[0, :, 0].tolist() == [10, 50]
   chunk = np.array([[0, 0, 0, 0.9, -0.8, 0.7, 1]])
   roll, pitch, yaw = policy.unnormalize(chunk)[0, 3:6]
   x, y, z = map(Rotation.from_rotvec, np.diag([roll, pitch, yaw]))

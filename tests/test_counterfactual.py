@@ -21,7 +21,7 @@ from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
-from vlatrace_jax.models.openvla import pictures
+from vlatrace_jax.models.openvla import images as images_lib
 from vlatrace_jax.probes import counterfactuals
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime.rollout import slots
@@ -170,8 +170,8 @@ def test_oft_follows_libero_cfs_recipe(tmp_path, monkeypatch):
   assert theirs == usual | {"resize": "bilinear"}
   pattern = models.load(f"{tmp_path}/libero-{{suite}}")
   chosen = pattern.for_suite("libero_cf_spatial_focused")
-  monkeypatch.setattr(pictures, "through_jpeg", None)
-  monkeypatch.setattr(pictures, "resize", None)
+  monkeypatch.setattr(images_lib, "through_jpeg", None)
+  monkeypatch.setattr(images_lib, "resize", None)
   assert families.prepare(
     chosen, families.query(chosen).frame
   ).images.shape == (2, 8, 8, 3)

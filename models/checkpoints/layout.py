@@ -17,7 +17,7 @@ from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.checkpoints import tensors as tensors_lib
 
 Index = tuple[Any, ...]
-_SLAB = 2**24
+_SLAB = 2**24  # Values that are checked at once, to bound the memory.
 
 
 class _Piece(NamedTuple):
@@ -39,7 +39,9 @@ class Layout:
 
   def __init__(self, skeleton: nnx.Module):
     self._skeleton = skeleton
-    self._ours = {k: v.shape for k, v in named_weights.of(skeleton).items()}
+    self._ours = {
+      name: weight.shape for name, weight in named_weights.of(skeleton).items()
+    }
     self._pieces: dict[str, list[_Piece]] = collections.defaultdict(list)
     self.shapes: dict[str, tuple[int, ...]] = {}
     self.unused: list[str] = []
@@ -70,19 +72,22 @@ class Layout:
     columns = math.prod(self.shape(f"{targets[0]}/kernel", layer)) // rows
     for part, target in enumerate(targets):
 
-      def mine(x: np.ndarray, first: int = part * rows) -> np.ndarray:
+      def own_rows(x: np.ndarray, first: int = part * rows) -> np.ndarray:
         return x[first : first + rows].T
 
       shape = (len(targets) * rows, columns)
-      self.add(f"{target}/kernel", f"{name}.weight", shape, mine, layer)
-      self.add(f"{target}/bias", f"{name}.bias", shape[:1], mine, layer)
+      self.add(f"{target}/kernel", f"{name}.weight", shape, own_rows, layer)
+      self.add(f"{target}/bias", f"{name}.bias", shape[:1], own_rows, layer)
 
   def convolution(self, target: str, name: str, *layer: int) -> None:
     """Fills a kernel `[height, width, in, out]` and a bias from `nn.Conv2d`."""
     height, width, inputs, outputs = self.shape(f"{target}/kernel", layer)
     self.add(
-      *(f"{target}/kernel", f"{name}.weight", (outputs, inputs, height, width)),
-      *(lambda x: x.transpose(2, 3, 1, 0), layer),
+      f"{target}/kernel",
+      f"{name}.weight",
+      shape=(outputs, inputs, height, width),
+      convert=lambda kernel: kernel.transpose(2, 3, 1, 0),
+      index=layer,
     )
     self.add(f"{target}/bias", f"{name}.bias", index=layer)
 
@@ -134,7 +139,8 @@ class Layout:
     short = {
       target: math.prod(shape)
       - sum(
-        math.prod(self.shape(target, p.where)) for p in self._pieces[target]
+        math.prod(self.shape(target, piece.where))
+        for piece in self._pieces[target]
       )
       for target, shape in self._ours.items()
     }

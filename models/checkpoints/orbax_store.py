@@ -20,7 +20,7 @@ from vlatrace_jax import precision
 
 METADATA = "_METADATA"
 
-_SLAB = 2**24
+_SLAB = 2**24  # Values that are checked at once, to bound the memory.
 
 
 class Store:
@@ -47,10 +47,10 @@ class Store:
         )
         for path in paths
       }
-      self._arrays = {name: it.result() for name, it in opening.items()}
+      self._arrays = {name: future.result() for name, future in opening.items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
       raise self._damaged("its index", error) from None
-    self.shapes = {name: it.shape for name, it in self._arrays.items()}
+    self.shapes = {name: array.shape for name, array in self._arrays.items()}
 
   def read(self, name: str, dtype: Any) -> tuple[np.ndarray, bytes]:
     """Returns an array as `dtype`, and a digest of it as it is stored."""
@@ -92,7 +92,7 @@ class Store:
       "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
       "kvstore": place,
       "path": key,
-      # Older writers left out chunks of zeros; only there is a gap no damage.
+      # Older writers left out chunks of zeros. For any other, a gap is damage.
       "fill_missing_data_reads": not metadata.get(
         "store_array_data_equal_to_fill_value"
       ),

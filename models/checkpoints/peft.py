@@ -53,5 +53,7 @@ def merged(base: tensors.Tensors, folder: pathlib.Path) -> tensors.Tensors:
 def _add(
   weight: tensors.Tensor, a: tensors.Tensor, b: tensors.Tensor, scale: float
 ) -> np.ndarray:
-  base, down, up = (it.read().astype(np.float32) for it in (weight, a, b))
+  base, down, up = (
+    tensor.read().astype(np.float32) for tensor in (weight, a, b)
+  )
   return base + scale * (up @ down)

@@ -144,16 +144,19 @@ def decoder_stack(
     if norm == "adaptive":
       layout.dense(f"{ours}/modulation", f"{theirs}.dense", *layer)
     else:
-      one = np.float32(norm == "llama")  # Ours is the distance from one.
+      # Like Gemma, and unlike Llama, we store the scale minus one.
+      offset = np.float32(norm == "llama")
       layout.add(
-        *(f"{ours}/scale", f"{theirs}.weight", None),
-        *(lambda x: x.astype(np.float32) - one, layer),
+        f"{ours}/scale",
+        f"{theirs}.weight",
+        convert=lambda scale: scale.astype(np.float32) - offset,
+        index=layer,
       )
 
   def by_head(x: np.ndarray) -> np.ndarray:
     return x.reshape(-1, head, width).swapaxes(1, 2)
 
-  def turned(x: np.ndarray) -> np.ndarray:
+  def transposed(x: np.ndarray) -> np.ndarray:
     return x.T
 
   queries, keys = config.heads * head, config.key_heads * head
@@ -165,11 +168,17 @@ def decoder_stack(
       ("query", (), "self_attn.q", (queries, width), by_head),
       ("key_value", (0,), "self_attn.k", (keys, width), by_head),
       ("key_value", (1,), "self_attn.v", (keys, width), by_head),
-      ("out", (), "self_attn.o", (width, queries), turned),
-      ("gate_up", (0,), "mlp.gate", (mlp, width), turned),
-      ("gate_up", (1,), "mlp.up", (mlp, width), turned),
-      ("down", (), "mlp.down", (width, mlp), turned),
+      ("out", (), "self_attn.o", (width, queries), transposed),
+      ("gate_up", (0,), "mlp.gate", (mlp, width), transposed),
+      ("gate_up", (1,), "mlp.up", (mlp, width), transposed),
+      ("down", (), "mlp.down", (width, mlp), transposed),
     ]:
       stored = f"{theirs}.{module}_proj.weight"
-      layout.add(f"{target}/{ours}", stored, shape, convert, (layer, *part))
+      layout.add(
+        f"{target}/{ours}",
+        stored,
+        shape=shape,
+        convert=convert,
+        index=(layer, *part),
+      )
   add_norm(f"{target}_norm", f"{name}.norm")

@@ -21,9 +21,16 @@ _DTYPES = {
   "BFloat16Storage": ml_dtypes.bfloat16,
   "LongStorage": np.int64,
 }
+# What a damaged archive can raise.
 _DAMAGE = (
-  *(zipfile.BadZipFile, pickle.UnpicklingError, EOFError),
-  *(ValueError, KeyError, TypeError, IndexError, AttributeError),
+  zipfile.BadZipFile,
+  pickle.UnpicklingError,
+  EOFError,
+  ValueError,
+  KeyError,
+  TypeError,
+  IndexError,
+  AttributeError,
 )
 
 
@@ -72,7 +79,9 @@ def in_file(file: pathlib.Path) -> tensors.Tensors:
 
   try:
     with zipfile.ZipFile(file) as archive:
-      (index,) = [n for n in archive.namelist() if n.endswith("/data.pkl")]
+      (index,) = [
+        name for name in archive.namelist() if name.endswith("/data.pkl")
+      ]
       root = index.removesuffix("data.pkl")
       collect(_Unpickler(io.BytesIO(archive.read(index))).load(), "")
   except _DAMAGE as error:

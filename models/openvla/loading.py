@@ -41,7 +41,7 @@ def open_policy(
   place: places.Place, options: options_lib.Options
 ) -> policy.Policy:
   """See `models.load`. Small files are checked before weights are fetched."""
-  choices = _read_statistics(place, options)
+  datasets = _read_statistics(place, options)
   recipe = policy.Recipe(
     **options.given("readout", "center_crop"),
     crop_chosen=bool(options.given("center_crop")),
@@ -84,11 +84,11 @@ def open_policy(
     base.Weights(functools.partial(layout.read, stored, options.dtype)),
     recipe=recipe,
     tokenizer=prompt.Tokenizer(tokenizer_file, vlm.vocabulary),
-    choices=dataclasses.replace(choices, widths=widths),
+    datasets=dataclasses.replace(datasets, widths=widths),
     dtype=options.dtype,
     env_seed=ENV_SEED,
     **options.provenance(
-      **origins, norm_stats=choices.origin, tokenizer=tokenizer_file
+      **origins, norm_stats=datasets.origin, tokenizer=tokenizer_file
     ),
   )
 
@@ -161,9 +161,9 @@ def _oft_config(
 
 def _read_statistics(
   place: places.Place, options: options_lib.Options
-) -> statistics.Choices:
+) -> statistics.PerDataset:
   if options.fine_tuned is not None:
-    return options.fine_tuned_of(policy.Policy).choices
+    return options.fine_tuned_of(policy.Policy).datasets
   file = place.folder / statistics.FILE_NAME
   if given := options.get("norm_stats"):
     file = gcs.local_file("norm_stats", given)
@@ -172,7 +172,7 @@ def _read_statistics(
   else:  # A fine-tune's config keeps those of its base model, so it comes last.
     file = place.folder / "config.json"
     stored = tensors.read_json(file).get("norm_stats") or {}
-  return statistics.Choices(
+  return statistics.PerDataset(
     stored, origin=str(file), widths={}, given=options.get("unnorm_key")
   )
 

@@ -7,6 +7,7 @@ import itertools
 from typing import Any
 
 import numpy as np
+from scipy.spatial import transform
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
@@ -17,16 +18,18 @@ from vlatrace_jax import tokens
 from vlatrace_jax.models import base
 from vlatrace_jax.models import benchmarks
 from vlatrace_jax.models.openvla import backbone
-from vlatrace_jax.models.openvla import bridge
+from vlatrace_jax.models.openvla import images as images_lib
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.openvla import oft
-from vlatrace_jax.models.openvla import pictures
 from vlatrace_jax.models.openvla import prompt
 from vlatrace_jax.models.openvla import statistics
 
 Role = tokens.Role
 
 READOUTS = ("text", "action")
+
+# The data set whose statistics a suite takes, where that is not its own name.
+_TRAINING_DATA = {**benchmarks.TRAINED_ON, benchmarks.BRIDGE: "bridge_orig"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +39,16 @@ class Recipe:
   Attributes:
     readout: Whether the last prompt token is `text` alone, or is an `action`
       query too.
-    as_trained: Whether pictures pass through JPEG, as its training data did.
+    through_jpeg: Whether images pass through JPEG, as its training data did.
     center_crop: Whether they are then cropped.
     camera_count: How many of `backbone.CAMERAS` it reads.
     replan_steps: How many actions of a chunk are executed.
-    crop_chosen: Whether the user asked for `center_crop`.
+    crop_chosen: Whether the user set `center_crop`, so that it holds on
+      every benchmark.
   """
 
   readout: str = "text"
-  as_trained: bool = True
+  through_jpeg: bool = True
   center_crop: bool = True
   camera_count: int = 1
   replan_steps: int = 1
@@ -60,7 +64,11 @@ class Recipe:
 
 
 class Policy(base.Policy):
-  """Implements `policy.DirectPolicy` and `policy.PerSuite`."""
+  """Implements `policy.DirectPolicy` and `policy.PerSuite`.
+
+  Attributes:
+    datasets: Its statistics, for each data set that it was trained on.
+  """
 
   def __init__(
     self,
@@ -69,7 +77,7 @@ class Policy(base.Policy):
     *,
     recipe: Recipe,
     tokenizer: prompt.Tokenizer,
-    choices: statistics.Choices,
+    datasets: statistics.PerDataset,
     dtype: str,
     origins: Mapping[str, str],
     **described: Any,
@@ -78,11 +86,12 @@ class Policy(base.Policy):
     self._config, self._recipe = config, recipe
     if not isinstance(config, oft.Config):  # It is a `policy.TokenPolicy`.
       self.decode_guided = network.decode_guided
-    self._tokenizer, self._choices = tokenizer, choices
-    self._key = choices.key
+    self._tokenizer, self.datasets = tokenizer, datasets
+    self._key = datasets.key
     self._bilinear = False
     self._served = ""  # The benchmark, if it is one of `benchmarks.SERVED`.
-    self._twins: dict[tuple[str, bool, str], Policy] = {}
+    self._state_width = getattr(config, "state_width", 0)
+    self._variants: dict[tuple[str, bool, str], Policy] = {}
     self._size = config.backbone.dino.image_size
     settings: dict[str, Any] = {
       "readout": recipe.readout,
@@ -102,52 +111,46 @@ class Policy(base.Policy):
       replan_steps=recipe.replan_steps,
       settings=settings | {"dtype": dtype, "tokenizer": tokenizer.digest},
       origins=origins,
-      direct_image_size=None if recipe.as_trained else self._size,
+      direct_image_size=None if recipe.through_jpeg else self._size,
       patches=patches.Geometry(
         config.backbone.dino.grid,
-        float(pictures.CROPPED_SIDE) if recipe.center_crop else 1.0,
+        float(images_lib.CROPPED_SIDE) if recipe.center_crop else 1.0,
       ),
       actions_after_prefix=not isinstance(config, oft.Config),
       sites=sites.ALL if described.get("acts", True) else sites.PREFIX,
       **described,
     )
 
-  @property
-  def choices(self) -> statistics.Choices:
-    """Its statistics, for each data set that it was trained on."""
-    return self._choices
-
   def for_suite(self, suite: str) -> "Policy":
     """Returns the same network with the statistics that fit a suite."""
     if not self.description.acts:
       return self
-    data = {**benchmarks.TRAINED_ON, benchmarks.BRIDGE: bridge.STATISTICS}
-    key = self._choices.resolve(data.get(suite, suite))
+    key = self.datasets.resolve(_TRAINING_DATA.get(suite, suite))
     served = suite if suite in benchmarks.SERVED else ""
-    # LIBERO-CF's evaluator sends pictures that it has resized itself.
-    bilinear = suite in benchmarks.TRAINED_ON and self._recipe.as_trained
-    if (key, bilinear, served) in self._twins:  # They share its programs too.
-      return self._twins[key, bilinear, served]
-    chosen = copy.copy(self)
-    chosen._key, chosen._bilinear, chosen._served = key, bilinear, served
-    if (
-      suite == benchmarks.ROBOTWIN
-    ):  # Joint angles must keep their whole range.
-      chosen._choices = dataclasses.replace(self._choices, ends=("min", "max"))
-    reads_state = getattr(self._config, "state_width", 0)
-    digest = chosen._choices.actions(key).digest(
-      chosen._choices.state(key) if reads_state else None
-    )
+    # LIBERO-CF's evaluator sends images that it has resized itself.
+    bilinear = suite in benchmarks.TRAINED_ON and self._recipe.through_jpeg
+    # Suites that are run alike get one policy, and so share compiled programs.
+    if (key, bilinear, served) in self._variants:
+      return self._variants[key, bilinear, served]
+    variant = copy.copy(self)
+    variant._key, variant._bilinear, variant._served = key, bilinear, served
+    if suite == benchmarks.ROBOTWIN:
+      # Its actions are joint angles, which must keep their whole range.
+      variant.datasets = dataclasses.replace(self.datasets, ends=("min", "max"))
+    state_bounds = variant.datasets.state(key) if self._state_width else None
+    digest = variant.datasets.actions(key).digest(state_bounds)
     settings = {"unnorm_key": key, "norm_stats": digest}
-    settings |= {"resize": "bilinear"} if bilinear else {}
-    settings |= {"resize": "area"} if suite == benchmarks.BRIDGE else {}
-    chosen.description = dataclasses.replace(
+    if bilinear:
+      settings["resize"] = "bilinear"
+    elif suite == benchmarks.BRIDGE:
+      settings["resize"] = "area"
+    variant.description = dataclasses.replace(
       self.description, suite_settings=settings
     )
     if suite == benchmarks.BRIDGE and not self._recipe.crop_chosen:
-      chosen._leave_uncropped()
-    self._twins[key, bilinear, served] = chosen
-    return chosen
+      variant._leave_uncropped()
+    self._variants[key, bilinear, served] = variant
+    return variant
 
   def _leave_uncropped(self) -> None:
     self._recipe = dataclasses.replace(self._recipe, center_crop=False)
@@ -168,7 +171,7 @@ class Policy(base.Policy):
 
     Args:
       instruction: The task's text.
-      images: The pictures as `Env.observe` turns them, RGB bytes
+      images: As `Env.observe` returns them, RGB bytes
         `[cameras, height, width, 3]`.
       state: Hand position, axis-angle and finger positions. Only OFT reads it.
 
@@ -180,24 +183,26 @@ class Policy(base.Policy):
       if self._bilinear:
         image = base.resize_with_pad(image, self._size)
       elif self._served == benchmarks.BRIDGE:
-        image = bridge.resize(image, self._size)
+        image = images_lib.resize_by_area(image, self._size)
       else:
-        image = pictures.through_jpeg(image) if recipe.as_trained else image
-        image = pictures.resize(image, self._size)
-      resized.append(pictures.crop(image) if recipe.center_crop else image)
+        image = images_lib.through_jpeg(image) if recipe.through_jpeg else image
+        image = images_lib.resize(image, self._size)
+      resized.append(images_lib.crop(image) if recipe.center_crop else image)
     scaled = None
-    if width := getattr(self._config, "state_width", 0):
-      state = policy.check_state(state, width)
-      scaled = self._choices.state(self._key).normalize(state).astype("f4")
+    if self._state_width:
+      state = policy.check_state(state, self._state_width)
+      scaled = (
+        self.datasets.state(self._key).normalize(state).astype(np.float32)
+      )
     ids, roles = self.tokenize(instruction)
     return policy.Inputs(np.stack(resized), ids, roles, scaled)
 
   def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
-    """Prepares a picture, uncropped, and a text. OFT's state is mid-range."""
-    width = getattr(self._config, "state_width", 0)
+    """Prepares an image, uncropped, and a text. OFT's state is mid-range."""
+    width = self._state_width
     ids, roles = self._tokenizer.encode_neutral(text)
     return policy.Inputs(
-      pictures.resize(image, self._size)[None],
+      images_lib.resize(image, self._size)[None],
       ids,
       roles,
       np.zeros(width, np.float32) if width else None,
@@ -214,33 +219,44 @@ class Policy(base.Policy):
     """Turns normalized actions into the simulator's."""
     actions = self.to_env_on_device(np.asarray(actions, float))
     if self._served == benchmarks.BRIDGE and np.isfinite(actions).all():
-      return bridge.with_axis_angles(actions)
+      return _euler_to_axis_angle(actions)
     return actions
 
   def to_env_on_device(self, actions: Any) -> Any:
     """Does what `to_env` does, inside `jit`."""
     actions = self.unnormalize(actions)
-    if self._served == benchmarks.ROBOTWIN:  # It takes the data's own grippers.
-      return actions
+    if self._served == benchmarks.ROBOTWIN:
+      return actions  # It takes the grippers as the training data has them.
     return statistics.to_simulator(actions, opens=1 if self._served else -1)
 
   def unnormalize(self, actions: Any) -> Any:
     """Returns actions in the training data's units, gripper included."""
-    return self._choices.actions(self._key).unnormalize(actions)
+    return self.datasets.actions(self._key).unnormalize(actions)
+
+
+def _euler_to_axis_angle(actions: np.ndarray) -> np.ndarray:
+  """Turns Bridge's roll, pitch and yaw into what SimplerEnv takes."""
+  rotations = transform.Rotation.from_euler("xyz", actions[:, 3:6]).as_rotvec()
+  return np.concatenate([actions[:, :3], rotations, actions[:, 6:]], axis=1)
 
 
 def _stack(
   config: network.Config | oft.Config, recipe: Recipe
 ) -> knockout_lib.Stack:
-  cameras = [backbone.role_of(it) for it in range(recipe.camera_count)]
+  cameras = [backbone.role_of(camera) for camera in range(recipe.camera_count)]
   order = [Role.BOS, *cameras, Role.TEMPLATE, Role.INSTRUCTION, Role.TEMPLATE]
   order += [Role.NEWLINE, Role.ACTION]
-  if isinstance(config, oft.Config):
+  if isinstance(config, oft.Config):  # Its attention is bidirectional.
     order += [Role.PROPRIO] if config.state_width else []
     edges = set(itertools.product(order, order))
   else:
-    edges = {(it, key) for i, it in enumerate(order) for key in order[: i + 1]}
-  edges -= {(it, it) for it in (Role.BOS, Role.NEWLINE, Role.PROPRIO)}
+    edges = {
+      (query, key)
+      for position, query in enumerate(order)
+      for key in order[: position + 1]
+    }
+  # Each of these is one token, which always attends to itself.
+  edges -= {(role, role) for role in (Role.BOS, Role.NEWLINE, Role.PROPRIO)}
   queries = {Role.ACTION}
   if recipe.readout == "action":
     queries.add(Role.NEWLINE)

@@ -58,7 +58,7 @@ def open_encoder(
     base.Weights(functools.partial(layout.read, stored, options.dtype)),
     recipe=policy.Recipe(**options.given("center_crop")),
     tokenizer=prompt.Tokenizer(tokenizer_file, vlm.vocabulary),
-    choices=statistics.Choices({}, origin=place.address, widths={}),
+    datasets=statistics.PerDataset({}, origin=place.address, widths={}),
     dtype=options.dtype,
     acts=False,
     **options.provenance(checkpoint=place.address, tokenizer=tokenizer_file),

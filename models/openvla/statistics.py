@@ -46,7 +46,7 @@ class Bounds:
 
 
 @dataclasses.dataclass(frozen=True)
-class Choices:
+class PerDataset:
   """A checkpoint's statistics, for each data set that it was trained on.
 
   Attributes:
@@ -72,7 +72,7 @@ class Choices:
 
   @property
   def key(self) -> str | None:
-    """The choice that needs no suite: the given key, or the only one."""
+    """The key that holds in every suite: the given one, or the only one."""
     only = next(iter(self.stored)) if len(self.stored) == 1 else None
     return self.given or only
 
@@ -81,7 +81,7 @@ class Choices:
     own = [key for key in (suite, f"{suite}_no_noops") if key in self.stored]
     if self.given or own:
       return self.given or own[0]
-    # One that names another suite is a sign of the wrong checkpoint.
+    # If the only key names another LIBERO suite, this is the wrong checkpoint.
     if self.key and not re.fullmatch(r"libero_[a-z\d]+(_no_noops)?", self.key):
       return self.key
     keys = ", ".join(self.stored) or (
@@ -126,7 +126,15 @@ class Choices:
 
 
 def to_simulator(actions: Any, opens: int = -1) -> Any:
-  """Turns the gripper's 0 (closed) to 1 (open) into `-opens` or `opens`."""
+  """Binarizes the gripper, which the data has from 0 (closed) to 1 (open).
+
+  Args:
+    actions: In NumPy or JAX, with the gripper last.
+    opens: The simulator's command that opens it, 1 or -1.
+
+  Returns:
+    The actions with that command, or its negative.
+  """
   xp = actions.__array_namespace__()
   gripper = xp.sign(opens * (actions[..., -1:] - 0.5))
   return xp.concat([actions[..., :-1], gripper], axis=-1)

@@ -18,17 +18,16 @@ DINO = "vision_backbone.featurizer"
 SIGLIP = "vision_backbone.fused_featurizer"
 _LLAMA = "language_model.model"
 _TOWER_HEADS = 16  # Stored nowhere.
-# Prismatic's spellings, and those of the side files, become Hugging Face's.
+# Tensor names of Prismatic and of OFT's side files become Hugging Face's.
 _SPELLINGS = (
   (r"^model\.", ""),
   (r"\.module\.", "."),
   (r"^llm_backbone\.llm\.", "language_model."),
   (r"\.dino_featurizer\.", ".featurizer."),
   (r"\.siglip_featurizer\.", ".fused_featurizer."),
-  *(
-    (rf"^projector\.projector\.{2 * i}", f"projector.fc{i + 1}")
-    for i in range(3)
-  ),
+  (r"^projector\.projector\.0", "projector.fc1"),
+  (r"^projector\.projector\.2", "projector.fc2"),
+  (r"^projector\.projector\.4", "projector.fc3"),
   (r"\.scale_factor$", ".gamma"),
 )
 
@@ -78,7 +77,7 @@ def backbone_config(
 def oft_config(
   stored: tensors.Tensors, vlm: backbone.Config, horizon: int
 ) -> oft.Config:
-  """Returns OFT's sizes, given the one that is stored nowhere."""
+  """Returns OFT's sizes, given its horizon, which no file stores."""
   state, state_width = "proprio_projector.fc1.weight", 0
   if state in stored:
     state_width = tensors.shape_of(stored, state, 2)[1]

@@ -14,7 +14,16 @@ from vlatrace_jax.models.openvla import prompt
 from vlatrace_jax.models.openvla import statistics
 from vlatrace_jax.models.openvla import stored
 
-_SIGLIP = vit.Config(26, 1152, 16, 4304, 14, 16, "exact_gelu", final_norm=False)
+_SIGLIP = vit.Config(
+  depth=26,
+  width=1152,
+  heads=16,
+  mlp_width=4304,
+  patch=14,
+  grid=16,
+  activation="exact_gelu",
+  final_norm=False,
+)
 FULL_SIZE = backbone.Config(
   dataclasses.replace(
     _SIGLIP,
@@ -25,7 +34,15 @@ FULL_SIZE = backbone.Config(
     layer_scale=True,
   ),
   _SIGLIP,
-  decoder.Config(32, 4096, 32, 32, 128, 11008, activation="silu"),
+  decoder.Config(
+    depth=32,
+    width=4096,
+    heads=32,
+    key_heads=32,
+    head_width=128,
+    mlp_width=11008,
+    activation="silu",
+  ),
   vocabulary=32_064,
 )
 
@@ -66,7 +83,9 @@ def write(
       },
     },
     "preprocessor_config.json": {
-      "tvf_normalize_params": [{"mean": a, "std": b} for a, b in scales]
+      "tvf_normalize_params": [
+        {"mean": mean, "std": deviation} for mean, deviation in scales
+      ]
     },
     statistics.FILE_NAME: {unnorm_key: bounds},
   }.items():

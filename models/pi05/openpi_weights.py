@@ -21,22 +21,29 @@ _BLOCK = f"{_IMG}/Transformer/encoderblock"
 _ATTENTION = f"{_BLOCK}/MultiHeadDotProductAttention_0"
 
 
-def _gemma_names(
-  ours: str, suffix: str, norm: tuple[str, str]
-) -> dict[str, str]:
-  names = {
+def _gemma_names(stack: str, suffix: str, *, adaptive: bool) -> dict[str, str]:
+  """Returns openpi's names for one stack, whose modules end in `suffix`."""
+  matrices = {
     "query": f"attn/q_einsum{suffix}/w",
     "key_value": f"attn/kv_einsum{suffix}/w",
     "out": f"attn/attn_vec_einsum{suffix}/w",
     "gate_up": f"mlp{suffix}/gating_einsum",
     "down": f"mlp{suffix}/linear",
-    f"attention_norm{norm[0]}": f"pre_attention_norm{suffix}{norm[1]}",
-    f"mlp_norm{norm[0]}": f"pre_ffw_norm{suffix}{norm[1]}",
   }
-  for weight, theirs in list(names.items())[:5]:
+  names = dict(matrices)
+  for ours, theirs in matrices.items():
     stem = theirs.removesuffix("w") if theirs.endswith("/w") else f"{theirs}_"
-    names |= {f"adapters/{weight}/{it}": f"{stem}lora_{it}" for it in "ab"}
-  return {f"{ours}/{a}": f"{_LLM}/layers/{b}" for a, b in names.items()}
+    for factor in ("a", "b"):
+      names[f"adapters/{ours}/{factor}"] = f"{stem}lora_{factor}"
+  for ours, theirs in [("attention", "attention"), ("mlp", "ffw")]:
+    if adaptive:
+      names[f"{ours}_norm/modulation"] = f"pre_{theirs}_norm{suffix}/Dense_0"
+    else:
+      names[f"{ours}_norm"] = f"pre_{theirs}_norm{suffix}"
+  return {
+    f"{stack}/{ours}": f"{_LLM}/layers/{theirs}"
+    for ours, theirs in names.items()
+  }
 
 
 # Our modules and theirs. Below a module, `kernel`, `bias` and `scale` agree.
@@ -54,9 +61,9 @@ _NAMES = {
   "vision/norm": f"{_IMG}/Transformer/encoder_norm",
   "projector": f"{_IMG}/head",
   "embedding": f"{_LLM}/embedder/input_embedding",
-  **_gemma_names("language", "", ("", "")),
+  **_gemma_names("language", suffix="", adaptive=False),
   "language_norm": f"{_LLM}/final_norm",
-  **_gemma_names("expert", "_1", ("/modulation", "/Dense_0")),
+  **_gemma_names("expert", suffix="_1", adaptive=True),
   "expert_norm/modulation": f"{_LLM}/final_norm_1/Dense_0",
   "time_in": "time_mlp_in",
   "time_out": "time_mlp_out",
@@ -115,7 +122,7 @@ class Checkpoint:
     blanks, weights, digests = named_weights.of(skeleton), {}, {}
     shards = named_weights.shards(skeleton, dtype)
     # Largest first, while there is room for its float32 chunks.
-    for ours in sorted(blanks, key=lambda it: -math.prod(blanks[it].shape)):
+    for ours in sorted(blanks, key=lambda name: -math.prod(blanks[name].shape)):
       name = stored_name([ours])
       array, digests[name] = self._store.read(
         self._keys[name], jnp.dtype(named_weights.dtype_of(ours, dtype))
@@ -144,7 +151,8 @@ def _check_names(shapes: Shapes, acts: bool) -> None:
     (_rank(shapes, stack, "query"), _rank(shapes, stack, "down"))
     for stack in ("language", "expert")
   )
-  like_it = dataclasses.replace(
+  # Names depend only on which parts there are, and not on their sizes.
+  same_parts = dataclasses.replace(
     full,
     language=dataclasses.replace(
       full.language, attention_rank=language[0], mlp_rank=language[1]
@@ -152,7 +160,7 @@ def _check_names(shapes: Shapes, acts: bool) -> None:
     expert_width=full.expert_width * acts,
     expert_ranks=expert,
   )
-  expected = stored_shapes(like_it).keys()
+  expected = stored_shapes(same_parts).keys()
   if missing := expected - shapes.keys():
     raise ValueError(f"it lacks {layout.some(missing)}")
   if surplus := shapes.keys() - expected:
@@ -186,7 +194,11 @@ def _infer_config(shapes: Shapes, acts: bool) -> network.Config:
       grid=math.isqrt(shape("vision/positions", 3)[1]),
     ),
     language=decoder.Config(
-      *(depth, width, heads, key_heads, head_width),
+      depth=depth,
+      width=width,
+      heads=heads,
+      key_heads=key_heads,
+      head_width=head_width,
       mlp_width=shape("language/down", 3)[1],
       attention_rank=_rank(shapes, "language", "query"),
       mlp_rank=_rank(shapes, "language", "down"),

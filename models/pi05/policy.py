@@ -25,7 +25,12 @@ _POSE = slice(6)
 
 
 class Policy(base.Policy):
-  """Implements `policy.Policy`. Get one from `models.load`."""
+  """Implements `policy.Policy`. Get one from `models.load`.
+
+  Attributes:
+    recipe: How it was trained.
+    statistics: What its state and actions are scaled by.
+  """
 
   def __init__(
     self,
@@ -42,8 +47,8 @@ class Policy(base.Policy):
     errors.check_count("replan_steps", replan_steps)
     if replan_steps > recipe.action_horizon:
       raise errors.UserError(
-        f"replan_steps={replan_steps} is more than the action_horizon of "
-        f"{recipe.action_horizon}. Lower {errors.option('replan_steps')}."
+        f"{errors.option('replan_steps')}={replan_steps} is more than the "
+        f"action_horizon of {recipe.action_horizon}. Lower it."
       )
     if 0 < config.action_width < len(statistics.actions.low):
       raise errors.UserError(
@@ -52,12 +57,12 @@ class Policy(base.Policy):
       )
     self._config = config
     super().__init__(weights)
-    self._recipe = recipe
+    self.recipe = recipe
     self._tokenizer = tokenizer
-    self._statistics = statistics
-    of_lerobot = {}
+    self.statistics = statistics
+    lerobot_settings = {}
     if recipe.resize_in_float:
-      of_lerobot = {"pad_state": bool(recipe.padded_state_width)}
+      lerobot_settings = {"pad_state": bool(recipe.padded_state_width)}
     reads_state = recipe.state_in_prompt or recipe.extra_delta_transform
     self.description = policy.Description(
       family="pi05",
@@ -70,7 +75,7 @@ class Policy(base.Policy):
         "state_in_prompt": recipe.state_in_prompt,
         "extra_delta_transform": recipe.extra_delta_transform,
         "replan_steps": replan_steps,
-        **of_lerobot,
+        **lerobot_settings,
         "dtype": dtype,
         "tokenizer": tokenizer.digest,
         "norm_stats": statistics.digest(),
@@ -85,16 +90,6 @@ class Policy(base.Policy):
       **described,
     )
 
-  @property
-  def recipe(self) -> recipe_lib.Recipe:
-    """How it was trained."""
-    return self._recipe
-
-  @property
-  def statistics(self) -> statistics_lib.Statistics:
-    """What its state and actions are scaled by."""
-    return self._statistics
-
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray
   ) -> policy.Inputs:
@@ -102,7 +97,7 @@ class Policy(base.Policy):
 
     Args:
       instruction: The task's text.
-      images: Main and wrist pictures as `Env.observe` turns them, RGB bytes
+      images: Main and wrist images as `Env.observe` returns them, RGB bytes
         `[2, height, width, 3]`.
       state: Hand position, axis-angle and finger positions, `[8]`.
 
@@ -110,13 +105,15 @@ class Policy(base.Policy):
       What `encode` takes.
     """
     images = policy.check_images(images, self.description)
-    spelled, recipe = None, self._recipe
+    prompt_state, recipe = None, self.recipe
     if recipe.state_width == 7 and np.shape(state) == (8,):
       state = state[:7]  # CALVIN's last value is the gripper's command.
-    state = policy.check_state(state, len(self._statistics.state.low))
+    state = policy.check_state(state, len(self.statistics.state.low))
     if recipe.state_in_prompt:
       padding = max(0, recipe.padded_state_width - len(state))
-      spelled = np.pad(self._statistics.state.normalize(state), (0, padding))
+      prompt_state = np.pad(
+        self.statistics.state.normalize(state), (0, padding)
+      )
     size = self._config.vision.image_size
     if recipe.resize_in_float:
       resized = base.resize_as_torch(images, size, centred=True)
@@ -124,10 +121,12 @@ class Policy(base.Policy):
       resized = np.stack(
         [base.resize_with_pad(image, size) for image in images]
       )
-    return policy.Inputs(resized, *self._tokenizer.encode(instruction, spelled))
+    return policy.Inputs(
+      resized, *self._tokenizer.encode(instruction, prompt_state)
+    )
 
   def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
-    """Prepares one picture and a text, with no other camera and no state."""
+    """Prepares one image and a text, with no other camera and no state."""
     resized = base.resize_with_pad(image, self._config.vision.image_size)
     return policy.Inputs(resized[None], *self.tokenize(text))
 
@@ -145,18 +144,18 @@ class Policy(base.Policy):
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of every token: cameras, padded prompt, actions."""
     prefix = network.prefix_roles(self._config, inputs)
-    return np.append(prefix, [Role.ACTION] * self._recipe.action_horizon)
+    return np.append(prefix, [Role.ACTION] * self.recipe.action_horizon)
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Turns a normalized chunk into LIBERO's actions, `[horizon, 7]`."""
-    actions = self._statistics.actions.unnormalize(np.asarray(actions, float))
-    if self._recipe.extra_delta_transform:
+    actions = self.statistics.actions.unnormalize(np.asarray(actions, float))
+    if self.recipe.extra_delta_transform:
       actions[:, _POSE] += state[_POSE]
     return actions
 
   def to_env_on_device(self, actions: jax.Array) -> jax.Array:
     """Does what `to_env` does without the state, inside `jit`."""
-    return self._statistics.actions.unnormalize(actions)
+    return self.statistics.actions.unnormalize(actions)
 
 
 def _stack(
@@ -167,6 +166,7 @@ def _stack(
     text |= {Role.TEMPLATE, Role.PROPRIO}
   prefix = text | {tokens.OF_CAMERA[camera] for camera in network.CAMERAS}
   edges = set(itertools.product(prefix | {Role.ACTION}, prefix))
+  # Each of these is one token, which always attends to itself.
   edges -= {(Role.BOS, Role.BOS), (Role.NEWLINE, Role.NEWLINE)}
   if recipe.action_horizon > 1:
     edges.add((Role.ACTION, Role.ACTION))

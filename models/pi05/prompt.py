@@ -16,7 +16,7 @@ Role = tokens.Role
 
 MOST_TOKENS = 200
 
-_PALIGEMMAS = "gs://big_vision/paligemma_tokenizer.model"
+_PALIGEMMA_TOKENIZER = "gs://big_vision/paligemma_tokenizer.model"
 _PALIGEMMA_SIZES = (257_152, 257_216)  # `transformers` pads the table.
 
 _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
@@ -42,7 +42,9 @@ class Tokenizer:
       logging.getLogger(__name__).warning(
         "The tokenizer %s has %d pieces and the checkpoint %d. Unless it was "
         "trained with this one, it cannot read its prompts.",
-        *(file, size, vocabulary),
+        file,
+        size,
+        vocabulary,
       )
 
   def token_string(self, token_id: int) -> str:
@@ -108,7 +110,7 @@ def find(
       f"{errors.option('tokenizer')}."
     )
   try:
-    return gcs.local_file("tokenizer", _PALIGEMMAS)
+    return gcs.local_file("tokenizer", _PALIGEMMA_TOKENIZER)
   except errors.UserError as error:
     raise errors.UserError(
       f"PaliGemma's tokenizer is needed. {error} A copy is passed as "

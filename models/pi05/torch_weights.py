@@ -11,7 +11,7 @@ from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_names
 from vlatrace_jax.models.pi05 import network
 
-# lerobot, openpi and each release of `transformers` nest the parts otherwise.
+# lerobot, openpi and the releases of `transformers` nest the parts differently.
 _SPELLINGS = (
   (r"^model\.", ""),
   (r"^paligemma_with_expert\.(paligemma\.(model\.)?)?", ""),

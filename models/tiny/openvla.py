@@ -41,7 +41,7 @@ _BOUNDS = {
   "q99": family.ACTION_HIGH,
   "mask": np.arange(7) < 6,
 }
-_CHOICES = statistics.Choices(
+_STATISTICS = statistics.PerDataset(
   {"tabletop": {"action": _BOUNDS}}, "openvla-tiny", {"action": 7}
 )
 # A target is spread over about this many bins on each side. A model without
@@ -152,10 +152,10 @@ class Family:
       self._config,
       weights,
       recipe=openvla_policy.Recipe(
-        readout, as_trained=False, center_crop=False
+        readout, through_jpeg=False, center_crop=False
       ),
       tokenizer=self._tokenizer,
-      choices=_CHOICES,
+      datasets=_STATISTICS,
       acts=self._acts,
       **options,
     )

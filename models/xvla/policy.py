@@ -1,16 +1,19 @@
-"""X-VLA as a policy: its network between lerobot's steps for LIBERO."""
+"""X-VLA as a policy: its network between its input and output steps."""
 
 from collections.abc import Collection
 import dataclasses
 import itertools
+import logging
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 from scipy.spatial import transform
 
+from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import patches
 from vlatrace_jax import policy
@@ -26,13 +29,29 @@ from vlatrace_jax.models.xvla import scaling as scaling_lib
 
 Role = tokens.Role
 
-_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
-# It is given the grip site's orientation, and the state holds the hand's.
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+_IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+# X-VLA deals in the grip site's orientation, and LIBERO's state in the hand's.
 HAND_TO_SITE = np.array([[0.0, 1, 0], [-1, 0, 0], [0, 0, 1]])
 _GRIPPERS = [9, 19]
 _UNSCALED = scaling_lib.Scalings()
 _TEXT = frozenset({Role.BOS, Role.INSTRUCTION, Role.NEWLINE, Role.PADDING})
+
+
+class _Setup(NamedTuple):
+  """How its authors run it on a served benchmark."""
+
+  cameras: int
+  domain_id: int
+  replan_steps: int
+
+
+_SERVED_CAMERAS = ("main", "wrist", "second_wrist")
+_PUBLISHED_SETUPS = {
+  benchmarks.CALVIN: _Setup(cameras=2, domain_id=2, replan_steps=20),
+  benchmarks.BRIDGE: _Setup(cameras=1, domain_id=0, replan_steps=30),
+  benchmarks.ROBOTWIN: _Setup(cameras=3, domain_id=6, replan_steps=30),
+}
 
 
 class Encoder(base.Policy):
@@ -51,7 +70,7 @@ class Encoder(base.Policy):
   ):
     super().__init__(weights)
     self._florence, self._tokenizer, self._size = config, tokenizer, image_size
-    self._stretches = stretches  # As its authors do, where lerobot pads.
+    self._stretches = stretches  # Its authors stretch, and lerobot pads.
     self.description = policy.Description(
       family="xvla",
       cameras=("main",),
@@ -69,12 +88,13 @@ class Encoder(base.Policy):
   ) -> policy.Inputs:
     """Resizes and tokenizes one slot of an `env.Observation`, on the host."""
     main, *others = policy.check_images(images, self.description)
-    # It was trained on wrist pictures that had not been given the half turn.
+    # LIBERO's images reach us rotated by 180 degrees. X-VLA was trained with
+    # only the main one rotated, so the others are turned back.
     turned = np.stack([main, *(image[::-1, ::-1] for image in others)])
     return self._inputs(instruction, turned)
 
   def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
-    """Prepares one picture and a text, for Florence-2 alone."""
+    """Prepares one image and a text, for Florence-2 alone."""
     return self._inputs(text, image[None])
 
   def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
@@ -85,9 +105,13 @@ class Encoder(base.Policy):
   def _inputs(self, text: str, images: np.ndarray) -> policy.Inputs:
     if self._stretches:
       size, bicubic = (self._size, self._size), Image.Resampling.BICUBIC
-      resized = [Image.fromarray(it).resize(size, bicubic) for it in images]
-      images = np.stack([np.asarray(it) for it in resized])
-    pixels = (images.astype(np.float32) / 255 - _MEAN) / _DEVIATION
+      images = np.stack(
+        [
+          np.asarray(Image.fromarray(image).resize(size, bicubic))
+          for image in images
+        ]
+      )
+    pixels = (images.astype(np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
     return policy.Inputs(
       base.resize_as_torch(pixels, self._size, centred=False),
       *self._tokenizer.encode(text),
@@ -95,7 +119,11 @@ class Encoder(base.Policy):
 
 
 class Policy(Encoder):
-  """Implements `policy.Policy`. Get one from `models.load`."""
+  """Implements `policy.Policy` for LIBERO. Get one from `models.load`.
+
+  Attributes:
+    scalings: What its state and actions are scaled by, if anything.
+  """
 
   def __init__(
     self,
@@ -111,16 +139,16 @@ class Policy(Encoder):
     **others: Any,
   ):
     super().__init__(config.florence, weights, **others)
-    self._config, alone = config, self.description
+    self._config, of_encoder = config, self.description
     self.scalings = scalings
     self._chosen = chosen  # The options that were not left at their defaults.
     # Stored only where they apply, so that older run folders still match.
-    unusual = {"proprio": proprio} if proprio != "measured" else {}
-    unusual |= {"norm_stats": scalings.digest()} if any(scalings) else {}
+    optional = {"proprio": proprio} if proprio != "measured" else {}
+    optional |= {"norm_stats": scalings.digest()} if any(scalings) else {}
     self.description = dataclasses.replace(
-      alone,
+      of_encoder,
       cameras=network.CAMERAS,
-      stack=actor_stack(config, len(network.CAMERAS), alone.stack),
+      stack=_actor_stack(config, len(network.CAMERAS), of_encoder.stack),
       noise_shape=(horizon, network.ACTION_WIDTH),
       replan_steps=replan_steps,
       settings={
@@ -128,8 +156,8 @@ class Policy(Encoder):
         "replan_steps": replan_steps,
         "domain_id": domain_id,
         "view_count": config.views,
-        **unusual,
-        **alone.settings,
+        **optional,
+        **of_encoder.settings,
       },
       acts=True,
       absolute_actions=True,
@@ -147,11 +175,7 @@ class Policy(Encoder):
 
   def for_suite(self, suite: str) -> "Policy":
     """Returns the same network with a benchmark's cameras and actions."""
-    from vlatrace_jax.models.xvla import served_policy  # It extends this class.
-
-    return (
-      served_policy.Policy(self, suite) if suite in benchmarks.SERVED else self
-    )
+    return ServedPolicy(self, suite) if suite in benchmarks.SERVED else self
 
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray
@@ -181,18 +205,21 @@ class Policy(Encoder):
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Returns the first arm's absolute position, axis-angle and gripper."""
     actions = self.scalings.unnormalize_actions(np.asarray(actions, float))
+    # It predicts two columns of a rotation matrix. Make them orthonormal.
     first, second = actions[:, 3:6], actions[:, 6:9]
     first = first / (np.linalg.norm(first, axis=1, keepdims=True) + 1e-6)
     second = second - first * (first * second).sum(axis=1, keepdims=True)
     second /= np.linalg.norm(second, axis=1, keepdims=True) + 1e-6
     matrices = np.stack([first, second, np.cross(first, second)], axis=-1)
-    # Anything that is no rotation becomes NaN, and so an episode's error.
-    sound = np.linalg.det(np.nan_to_num(matrices)) > 0.5
-    turns = np.full((len(actions), 3), np.nan)
-    turns[sound] = transform.Rotation.from_matrix(matrices[sound]).as_rotvec()
+    # A degenerate rotation becomes NaN, which ends the episode as an error.
+    valid = np.linalg.det(np.nan_to_num(matrices)) > 0.5
+    rotations = np.full((len(actions), 3), np.nan)
+    rotations[valid] = transform.Rotation.from_matrix(
+      matrices[valid]
+    ).as_rotvec()
     grip = actions[:, 9:10]
     gripper = np.select([grip > 0.5, grip <= 0.5], [1, -1], np.nan)
-    return np.concatenate([actions[:, :3], turns, gripper], axis=1)
+    return np.concatenate([actions[:, :3], rotations, gripper], axis=1)
 
   def _network_state(self, both_arms: np.ndarray) -> np.ndarray:
     width = self._config.state_width
@@ -204,7 +231,90 @@ class Policy(Encoder):
     return network.context_roles(self._config, inputs)
 
 
-def actor_stack(
+class ServedPolicy(Policy):
+  """X-VLA outside LIBERO, as its authors serve it: 20 values in, and 20 out.
+
+  The benchmark's adapter converts both, since each lays out rotations and
+  grippers in its own way. Get one from `Policy.for_suite`.
+  """
+
+  def __init__(self, of_libero: Policy, suite: str):
+    vars(self).update(vars(of_libero))
+    # The authors trained lerobot's checkpoints too, on stretched images.
+    self._stretches = True
+    described, usual = of_libero.description, _PUBLISHED_SETUPS[suite]
+    if self._config.views < usual.cameras:
+      raise errors.UserError(
+        f"{suite} has {usual.cameras} cameras, and this X-VLA takes "
+        f"{self._config.views} views. Raise {errors.option('view_count')}."
+      )
+    if (domain := described.settings["domain_id"]) != usual.domain_id:
+      logging.getLogger(__name__).warning(
+        "X-VLA runs in domain %d, and the released models know %s as domain "
+        "%d. Check %s.",
+        domain,
+        suite,
+        usual.domain_id,
+        errors.option("domain_id"),
+      )
+    replan = described.replan_steps
+    if "replan_steps" not in self._chosen:
+      replan = min(replan, usual.replan_steps)
+    # These benchmarks' adapters always feed it the pose that it commanded.
+    settings = {**described.settings, "replan_steps": replan}
+    if not settings.pop("proprio", None) and "proprio" in self._chosen:
+      raise errors.UserError(
+        f"On {suite}, X-VLA is always fed the pose that it commanded. Leave "
+        f"out {errors.option('proprio')}."
+      )
+    self.changed_defaults = {}
+    assert described.patches is not None
+    self.description = dataclasses.replace(
+      described,
+      cameras=_SERVED_CAMERAS[: usual.cameras],
+      stack=_actor_stack(self._config, usual.cameras, described.stack.encoder),
+      replan_steps=replan,
+      settings=settings,
+      suite_settings={"resize": "bicubic"},
+      patches=patches.Geometry(described.patches.grid, leading=1),
+      action_values=None if suite == benchmarks.ROBOTWIN else 10,
+    )
+
+  def prepare(
+    self, instruction: str, images: np.ndarray, state: np.ndarray
+  ) -> policy.Inputs:
+    """Resizes and tokenizes one observation. No image is rotated."""
+    images = policy.check_images(images, self.description)
+    state = policy.check_state(state, network.ACTION_WIDTH)
+    inputs = self._inputs(instruction, images)
+    return inputs._replace(state=self._network_state(state))
+
+  def encode(
+    self,
+    weights: Any,
+    inputs: policy.Inputs,
+    knockout: knockout_lib.Knockout,
+    **others: Any,
+  ) -> tuple[Any, policy.Record]:
+    """See `base.Policy.encode`."""
+    context, record = super().encode(weights, inputs, knockout, **others)
+    return context._replace(roles=self._context_roles(inputs)), record
+
+  def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """Returns both arms' position, two columns of a rotation, and gripper."""
+    return self.scalings.unnormalize_actions(np.asarray(actions, float))
+
+  def _context_roles(self, inputs: policy.Inputs) -> jax.Array:
+    count = self._florence.view_tokens(self._size)
+    views = np.arange(1, self._config.views).repeat(count)
+    real = views < len(self.description.cameras)
+    encoded = super()._context_roles(inputs)[: -len(views)]
+    return jnp.append(
+      encoded, np.where(real, Role.WRIST_IMAGE, Role.EMPTY_IMAGE)
+    )
+
+
+def _actor_stack(
   config: network.Config, cameras: int, encoder: knockout_lib.Stack | None
 ) -> knockout_lib.Stack:
   """Describes the action transformer, given how many views are cameras."""

@@ -103,7 +103,14 @@ def florence_config(
     tensors.shape_of(stored, f"{name}.weight", 2)[0] for name in tables
   )
   frames, _ = tensors.shape_of(stored, _TEMPORAL, 2)
-  return florence.Config(stages, encoder, vocabulary, positions, rows, frames)
+  return florence.Config(
+    stages=stages,
+    encoder=encoder,
+    vocabulary=vocabulary,
+    positions=positions,
+    grid_rows=rows,
+    frames=frames,
+  )
 
 
 def xvla_config(
@@ -115,10 +122,10 @@ def xvla_config(
   return network.Config(
     florence=florence_config(stored, settings["florence_config"]),
     actor=vit.BlocksConfig(
-      settings["depth"],
-      width,
-      settings["num_heads"],
-      mlp,
+      depth=settings["depth"],
+      width=width,
+      heads=settings["num_heads"],
+      mlp_width=mlp,
       epsilon=davit.EPSILON,
     ),
     positions=positions,
@@ -193,7 +200,7 @@ def _add_florence(
     layout.add(
       f"{root}{axis}s", f"image_position_embed.{axis}_embeddings.weight"
     )
-  # A picture counts as a video's first frame.
+  # An image counts as a video's first frame.
   frames, seen = config.frames, config.stages[-1].width
   first = operator.itemgetter(0)
   layout.add(f"{root}first_frame", _TEMPORAL, (frames, seen), first)

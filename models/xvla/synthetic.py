@@ -1,6 +1,7 @@
 """Random checkpoints in X-VLA's layout, for tests and benchmarks."""
 
 from collections.abc import Iterable
+import dataclasses
 import json
 import pathlib
 
@@ -15,23 +16,54 @@ from vlatrace_jax.models.xvla import network
 from vlatrace_jax.models.xvla import prompt
 from vlatrace_jax.models.xvla import stored
 
+
+def _stage(width: int, depth: int, heads: int) -> davit.Config:
+  """Returns a stage of DaViT that halves the resolution."""
+  return davit.Config(
+    width=width,
+    depth=depth,
+    heads=heads,
+    groups=heads,
+    window=12,
+    patch=3,
+    stride=2,
+    padding=1,
+    norm_first=True,
+  )
+
+
+_FIRST_STAGE = dataclasses.replace(
+  _stage(width=256, depth=1, heads=8),
+  patch=7,
+  stride=4,
+  padding=3,
+  norm_first=False,
+)
 FULL_SIZE = network.Config(
-  florence.Config(
-    (
-      davit.Config(256, 1, 8, 8, 12, 7, 4, 3, norm_first=False),
-      davit.Config(512, 1, 16, 16, 12, 3, 2, 1, norm_first=True),
-      davit.Config(1024, 9, 32, 32, 12, 3, 2, 1, norm_first=True),
-      davit.Config(2048, 1, 64, 64, 12, 3, 2, 1, norm_first=True),
+  florence=florence.Config(
+    stages=(
+      _FIRST_STAGE,
+      _stage(width=512, depth=1, heads=16),
+      _stage(width=1024, depth=9, heads=32),
+      _stage(width=2048, depth=1, heads=64),
     ),
-    vit.BlocksConfig(
-      12, 1024, 16, 4096, "exact_gelu", epsilon=davit.EPSILON, norm_first=False
+    encoder=vit.BlocksConfig(
+      depth=12,
+      width=1024,
+      heads=16,
+      mlp_width=4096,
+      activation="exact_gelu",
+      epsilon=davit.EPSILON,
+      norm_first=False,
     ),
     vocabulary=51_289,
     positions=4098,
     grid_rows=50,
     frames=100,
   ),
-  vit.BlocksConfig(24, 1024, 16, 4096, epsilon=davit.EPSILON),
+  actor=vit.BlocksConfig(
+    depth=24, width=1024, heads=16, mlp_width=4096, epsilon=davit.EPSILON
+  ),
   positions=512,
   soft_prompts=32,
   time_width=32,

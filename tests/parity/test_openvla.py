@@ -15,8 +15,8 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models import pieces
+from vlatrace_jax.models.openvla import images as images_lib
 from vlatrace_jax.models.openvla import network
-from vlatrace_jax.models.openvla import pictures
 from vlatrace_jax.models.openvla import stored as stored_lib
 from vlatrace_jax.models.openvla import synthetic
 
@@ -160,12 +160,12 @@ def test_pictures_and_the_state(case):
 
   assert apart(case.prepared.images, stored["images"]).mean() < 1.5
   # Only the JPEG decoders differ by more than rounding.
-  resized = pictures.resize(
+  resized = images_lib.resize(
     stored["image0_after_jpeg"], len(stored["images"][0])
   )
   assert apart(resized, stored["image0_after_resize"]).max() <= 1
   cropped = apart(
-    pictures.crop(stored["image0_after_resize"]), stored["images"][0]
+    images_lib.crop(stored["image0_after_resize"]), stored["images"][0]
   )
   assert cropped.max() <= 1 and cropped.mean() < 1e-3
   if "state_normalized" in stored:
