@@ -316,6 +316,7 @@ def resuming(policy: Any, stored: Mapping[str, Any]) -> Any:
   return policy
 
 
+@runtime_checkable
 class ReadsLastAction(Protocol):
   """A policy that may be fed the pose that it commanded, not the robot's."""
 
@@ -342,7 +343,8 @@ def capabilities(policy: Any) -> Capabilities:
   return Capabilities(
     drops_prompt=isinstance(policy, PromptDropper),
     is_autoregressive=isinstance(policy, TokenPolicy),
-    reads_last_action=isinstance(policy, ReadsLastAction),
+    # Unlike `isinstance`, this sees through a wrapper that forwards attributes.
+    reads_last_action=hasattr(policy, "state_after"),
   )
 
 
