@@ -132,7 +132,7 @@ def test_a_mask_and_the_heatmap_lie_where_the_client_has_them(policy, actor):
       ({"targets": ["cup"]}, "Unknown target 'cup'"),
       ({"targets": []}, "must name one or more"),
       ({"instances": ["background", "marker"]}, "names only 2"),
-      (clients.with_masks(KEYS, (16, 32)), "its picture's size"),
+      (clients.with_masks(KEYS, (16, 32)), "its image's size"),
     ]:
       assert message in client.ask(request(**clients.with_masks(KEYS) | change))
     reply = client.ask(request(**clients.with_masks(KEYS)))

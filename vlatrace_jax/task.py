@@ -50,7 +50,7 @@ class Change:
 
 @dataclasses.dataclass(frozen=True)
 class TaskSpec:
-  """A task as it is played. An episode succeeds by reaching a faithful goal.
+  """A task as it is run. An episode succeeds by reaching a faithful goal.
 
   Attributes:
     instruction: The text that the policy is given.
@@ -89,7 +89,7 @@ class Verdict(NamedTuple):
 
 
 class UnplayableError(errors.UserError):
-  """An edit has left one start unfit to play."""
+  """An edit has left one start unfit to run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,9 +112,9 @@ class SceneObjects:
     name = "_".join(words)
     if name in self.things or name in self.owners:
       return name
-    known = {it: _words(about) for it, about in self.things.items()}
-    fitting = [it for it in known if known[it] == words] or [
-      it for it in known if words and set(words) <= set(known[it])
+    known = {thing: _words(about) for thing, about in self.things.items()}
+    fitting = [thing for thing in known if known[thing] == words] or [
+      thing for thing in known if words and set(words) <= set(known[thing])
     ]
     if len(fitting) > 1:
       raise errors.UserError(
@@ -133,11 +133,15 @@ class SceneObjects:
 
   def phases(self, goal: Sequence[Predicate]) -> list[tuple[str, ...]]:
     """Returns the instances of the first subgoal and of the last."""
-    steps = [it for it in goal if it not in self.settled] or list(goal)
+    steps = [
+      subgoal for subgoal in goal if subgoal not in self.settled
+    ] or list(goal)
     if not steps:
       return [(), ()]
-    # Nothing can be put into what is closed.
-    first, *_, last = sorted(steps, key=lambda it: it[0] == "close") * 2
+    # Closing comes last, since nothing can be put into what is closed.
+    steps.sort(key=lambda subgoal: subgoal[0] == "close")
+    first, last = steps[0], steps[-1]
+    # A single subgoal's first phase is about the thing to pick up alone.
     parts = [first[1:2] if first == last else first[1:], last[1:]]
     alike = self.things.get(first[1]) == self.things.get(last[1])
     if first != last and alike and first[2:] == last[2:]:
@@ -147,7 +151,9 @@ class SceneObjects:
 
 def names_in(predicates: Iterable[Predicate]) -> tuple[str, ...]:
   """Returns the things and regions that predicates speak of."""
-  return tuple(dict.fromkeys(name for it in predicates for name in it[1:]))
+  return tuple(
+    dict.fromkeys(name for predicate in predicates for name in predicate[1:])
+  )
 
 
 def predicate(text: str) -> Predicate:
@@ -156,4 +162,6 @@ def predicate(text: str) -> Predicate:
 
 
 def _words(text: str) -> list[str]:
-  return [it for it in re.findall(r"[^\W_]+", text.lower()) if it != "the"]
+  return [
+    word for word in re.findall(r"[^\W_]+", text.lower()) if word != "the"
+  ]

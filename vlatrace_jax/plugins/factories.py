@@ -64,7 +64,7 @@ def call(flag: str, name: str, arguments: Mapping[str, Any]) -> Any:
 
 def code_digest(thing: Any, factory: str = "") -> str:
   """Digests the files that define a thing and its factory, less comments."""
-  names = [it.__module__ for it in type(thing).__mro__]
+  names = [base.__module__ for base in type(thing).__mro__]
   texts = [type(thing).__qualname__, factory]
   for name in dict.fromkeys([*names, factory.partition(":")[0]]):
     library = name.partition(".")[0]
@@ -114,8 +114,8 @@ def _find(typed: str, module_name: str, attribute: str) -> Callable[..., Any]:
   except AttributeError:
     own = [
       name
-      for name, it in vars(module).items()
-      if callable(it) and getattr(it, "__module__", "") == module_name
+      for name, member in vars(module).items()
+      if callable(member) and getattr(member, "__module__", "") == module_name
     ]
     file = getattr(module, "__file__", None) or module_name
     unknown = errors.unknown("factory", attribute, own or ["(it has none)"])

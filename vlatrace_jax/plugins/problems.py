@@ -1,4 +1,4 @@
-"""What is wrong with a user's policy or world, and how to say it."""
+"""What is wrong with a user's policy or environment, and how to say it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 import contextlib
@@ -14,7 +14,7 @@ from vlatrace_jax.plugins import proxy
 
 _NOT_THE_USERS = (
   os.path.dirname(os.path.dirname(__file__)) + os.sep,
-  *(sysconfig.get_path(it) for it in ("stdlib", "purelib", "platlib")),
+  *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
   "<frozen",
 )
 
@@ -53,7 +53,9 @@ def refuse(found: Iterable[Problem]) -> None:
 def cause(error: BaseException) -> str:
   """Names an exception, and the last line of the user's that it came from."""
   frames = traceback.extract_tb(error.__traceback__)
-  own = [it for it in frames if not it.filename.startswith(_NOT_THE_USERS)]
+  own = [
+    frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)
+  ]
   text = str(error).strip().partition("\n")[0].rstrip(".")
   where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
   return f"{type(error).__name__}: {text}{where}"

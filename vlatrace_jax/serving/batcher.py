@@ -10,8 +10,10 @@ import numpy as np
 
 from vlatrace_jax.runtime import acting
 
-# A call costs the same however full it is, so it waits a little for others.
-_PATIENCE, _LONGEST_WAIT = 0.5, 0.05  # Of the last call's time; seconds.
+# A call costs the same however full it is, so a request waits a little for
+# others: this share of the last call's time, up to a limit.
+_WAIT_SHARE = 0.5
+_LONGEST_WAIT_SECONDS = 0.05
 
 _Request = tuple[acting.Query, futures.Future]
 
@@ -60,7 +62,9 @@ class Batcher:
           batch.append(request)
       started = time.monotonic()
       self._answer(batch)
-      wait = min(_PATIENCE * (time.monotonic() - started), _LONGEST_WAIT)
+      wait = min(
+        _WAIT_SHARE * (time.monotonic() - started), _LONGEST_WAIT_SECONDS
+      )
 
   def _answer(self, batch: list[_Request]) -> None:
     try:

@@ -1,4 +1,4 @@
-"""Writes what `vla-eval` needs to play the episodes that a folder lacks."""
+"""Writes what `vla-eval` needs to run the episodes that a folder lacks."""
 
 import collections
 import importlib.resources

@@ -36,30 +36,34 @@ class Episode:
   ):
     self._batcher, self._ledger, self._claim = batcher, ledger, claim
     self._adapter = adapter = ledger.adapter
-    self._described = adapter.policy.description
-    self._keys = [adapter.cameras[it] for it in self._described.cameras]
+    self._description = adapter.policy.description
+    self._image_keys = [
+      adapter.cameras[camera] for camera in self._description.cameras
+    ]
     self._queue: collections.deque[np.ndarray] = collections.deque()
-    self._last: np.ndarray | None = None
+    self._last_action: np.ndarray | None = None
     self._hand: np.ndarray | None = None
     self._recorder: recording.Recorder | None = None
-    self._fault = ""
-    self.steps = self._replans = self._subtask_began = 0
+    self._error = ""
+    self.steps = self._replans = self._subtask_start = 0
 
-  def act(self, seen: wire.Fields) -> dict[str, Any]:
+  def act(self, message: wire.Fields) -> dict[str, Any]:
     """Returns the reply to an observation."""
-    if "episode_restart" in seen and seen.switch("episode_restart"):
+    if "episode_restart" in message and message.switch("episode_restart"):
       self._queue.clear()  # CALVIN has moved on to its next subtask.
-      self._subtask_began = self.steps
-    self._hand = self._adapter.hand(seen)
+      self._subtask_start = self.steps
+    self._hand = self._adapter.hand(message)
     if not self._queue:
-      self._queue.extend(self._plan(seen)[: self._described.replan_steps])
-    self._last = command = self._queue.popleft()
+      self._queue.extend(
+        self._next_chunk(message)[: self._description.replan_steps]
+      )
+    self._last_action = command = self._queue.popleft()
     try:
       if not np.isfinite(command).all():
         raise FloatingPointError
       command = self._adapter.command(command, self._claim.key.task)
     except FloatingPointError:
-      self._fault = "non-finite action"
+      self._error = "non-finite action"
       raise errors.UserError("The policy's action is not finite.") from None
     self.steps += 1
     return {"actions": command, "queued": len(self._queue)}
@@ -71,10 +75,10 @@ class Episode:
     reached = adapter.reached(self._claim.start, metrics)
     executed = result.count("steps") if "steps" in result else self.steps
     if executed != self.steps or not executed:
-      self.break_off("client did not execute the actions that it was sent")
+      self.abort("client did not execute the actions that it was sent")
       return
     limit = adapter.step_limit(self._claim.key.task)
-    lasted = self.steps - self._subtask_began
+    lasted = self.steps - self._subtask_start
     early = lasted < limit and not (success and adapter.stops_at_success)
     if early or lasted > limit:
       self._ledger.note(
@@ -82,36 +86,41 @@ class Episode:
       )
     self._ledger.finish(
       self._claim,
-      "success" if success else "failure",
-      *(self.steps, self._hand),
+      outcome="success" if success else "failure",
+      steps=self.steps,
+      hand=self._hand,
       reached=reached,
       recorder=self._recorder,
     )
 
-  def break_off(self, cause: str | None) -> None:
-    """Stores an error, or without a cause leaves the episode to be played."""
-    if cause := self._fault or cause:
+  def abort(self, cause: str | None) -> None:
+    """Stores an error, or without a cause leaves the episode to be run."""
+    if cause := self._error or cause:
       self._ledger.finish(self._claim, "error", self.steps, self._hand, cause)
     else:
       self._ledger.release(self._claim)
 
-  def _plan(self, seen: wire.Fields) -> np.ndarray:
+  def _next_chunk(self, message: wire.Fields) -> np.ndarray:
     claim, ledger = self._claim, self._ledger
-    images = observations.images(seen.inner("images"), self._keys)
+    images = observations.images(message.inner("images"), self._image_keys)
     segmentation = None
     if claim.needs_masks or (claim.may_need_masks and not self.steps):
-      segmentation = observations.segmentation(seen, self._keys, images)
-    measured = self._adapter.state(seen, self._last)
+      segmentation = observations.segmentation(
+        message, self._image_keys, images
+      )
+    measured = self._adapter.state(message, self._last_action)
     frame = observations_lib.Frame(
-      instruction=claim.start.instruction or seen.text("task_description"),
-      images=dict(zip(self._described.cameras, images, strict=True)),
-      state=policy_lib.fed_state(self._adapter.policy, measured, self._last),
+      instruction=claim.start.instruction or message.text("task_description"),
+      images=dict(zip(self._description.cameras, images, strict=True)),
+      state=policy_lib.fed_state(
+        self._adapter.policy, measured, self._last_action
+      ),
       step=self.steps,
     )
-    heard: list[tuple[policy_lib.Inputs, np.ndarray]] = []
+    recorded: list[tuple[policy_lib.Inputs, np.ndarray]] = []
 
     def listen(inputs: policy_lib.Inputs, attention: np.ndarray) -> None:
-      heard.append((inputs, attention))
+      recorded.append((inputs, attention))
 
     query = acting.Query(
       frame=frame,
@@ -129,7 +138,7 @@ class Episode:
     chunk = self._batcher.act(query)
     if ledger.attention:
       assert segmentation is not None
-      self._record(segmentation, query, *heard[-1])
+      self._record(segmentation, query, *recorded[-1])
     if segmentation and not self.steps:
       ledger.name_targets(claim, segmentation.targets)
     for observe in claim.observers:
@@ -152,7 +161,7 @@ class Episode:
     self._recorder.set_objects(scene.instances, scene.subgoals)
     self._recorder.listen(self.steps, scene.masks, inputs, weights)
     # A view has one prompt, so of a chain it shows the first subtask.
-    if self._claim.viewed and not self._subtask_began:
+    if self._claim.viewed and not self._subtask_start:
       self._recorder.observe(self.steps, query)
 
 

@@ -1,6 +1,6 @@
 """Reads a client's images and instance masks.
 
-Clients turn their pictures as policies are trained on them, and their masks
+Clients turn their images as policies are trained on them, and their masks
 alike. Nothing here flips either.
 """
 
@@ -18,7 +18,7 @@ _MOST_INSTANCES = 256
 
 
 class Segmentation(NamedTuple):
-  """What a client says of its pictures' pixels.
+  """What a client says of its images' pixels.
 
   Attributes:
     masks: Indices into `instances`, `[cameras, height, width]`.
@@ -42,78 +42,80 @@ class Segmentation(NamedTuple):
 
 def images(source: wire.Fields, keys: Sequence[str]) -> np.ndarray:
   """Returns RGB bytes, `[cameras, height, width, 3]`."""
-  found = [_picture(key, source.array(key)) for key in keys]
-  if len({it.shape for it in found}) > 1:
-    sizes = " and ".join(str(it.shape[:2]) for it in found)
+  found = [_as_rgb_bytes(key, source.array(key)) for key in keys]
+  if len({image.shape for image in found}) > 1:
+    sizes = " and ".join(str(image.shape[:2]) for image in found)
     raise errors.UserError(
-      f"The cameras' pictures are {sizes} pixels. Resize them to one size."
+      f"The cameras' images are {sizes} pixels. Resize them to one size."
     )
   return np.stack(found)
 
 
 def segmentation(
-  seen: wire.Fields, keys: Sequence[str], images: np.ndarray
+  message: wire.Fields, keys: Sequence[str], images: np.ndarray
 ) -> Segmentation:
-  """Reads the masks that go with some pictures."""
-  if "masks" not in seen:
+  """Reads the masks that go with some images."""
+  if "masks" not in message:
     raise errors.UserError(
       "Visual masks and localization need instance masks, and this client "
       "sends none. Add them as docs/serving.md shows, or leave those probes "
       "out."
     )
-  instances = seen.texts("instances")
+  instances = message.texts("instances")
   if not len(set(instances)) == len(instances) <= _MOST_INSTANCES:
     raise errors.UserError(
       f"'instances' must be at most {_MOST_INSTANCES} different names."
     )
-  masks = [seen.inner("masks").array(key) for key in keys]
+  masks = [message.inner("masks").array(key) for key in keys]
   for key, mask in zip(keys, masks, strict=True):
     if mask.dtype.kind not in "iu" or mask.shape != images.shape[1:3]:
       raise errors.UserError(
         f"The mask of {key} is {mask.dtype}{list(mask.shape)}, and must be "
-        f"whole numbers of its picture's size, {list(images.shape[1:3])}."
+        f"whole numbers of its image's size, {list(images.shape[1:3])}."
       )
     if mask.min() < 0 or mask.max() >= len(instances):
       raise errors.UserError(
         f"The mask of {key} has values from {mask.min()} to {mask.max()}, and "
         f"'instances' names only {len(instances)}."
       )
-  regions = seen.inner("regions") if "regions" in seen else None
-  scenery = task_lib.SceneObjects(
-    {it: it for it in instances} | _names(seen, "kinds"),
-    {it: regions.text(it) or None for it in regions.names()} if regions else {},
-    seen.rows("settled") if "settled" in seen else (),
+  regions = message.inner("regions") if "regions" in message else None
+  objects = task_lib.SceneObjects(
+    {name: name for name in instances} | _names(message, "kinds"),
+    {name: regions.text(name) or None for name in regions.names()}
+    if regions
+    else {},
+    message.rows("settled") if "settled" in message else (),
   )
-  targets = scenery.instances(seen.texts("targets"))
+  targets = objects.instances(message.texts("targets"))
   if not targets or set(targets) - set(instances):
     raise errors.UserError("'targets' must name one or more of 'instances'.")
   subgoals = [targets, targets]
-  if "goal" in seen:
-    subgoals = scenery.phases(seen.rows("goal"))
+  if "goal" in message:
+    subgoals = objects.phases(message.rows("goal"))
   return Segmentation(
     np.stack(masks).astype(np.uint8), instances, targets, subgoals
   )
 
 
-def _names(seen: wire.Fields, key: str) -> dict[str, str]:
-  names = seen.inner(key).names() if key in seen else []
-  return {name: seen.inner(key).text(name) for name in names}
+def _names(message: wire.Fields, key: str) -> dict[str, str]:
+  names = message.inner(key).names() if key in message else []
+  return {name: message.inner(key).text(name) for name in names}
 
 
-def _picture(key: str, picture: np.ndarray) -> np.ndarray:
+def _as_rgb_bytes(key: str, image: np.ndarray) -> np.ndarray:
   # openpi's own server takes floats, and channels first, too.
-  if picture.dtype.kind == "f" and ((picture >= 0) & (picture <= 1)).all():
-    picture = (255 * picture).astype(np.uint8)
-  if picture.ndim == 3 and len(picture) == 3:
-    picture = np.moveaxis(picture, 0, -1)
+  if image.dtype.kind == "f" and ((image >= 0) & (image <= 1)).all():
+    image = (255 * image).astype(np.uint8)
+  if image.ndim == 3 and len(image) == 3:
+    image = np.moveaxis(image, 0, -1)
   sides = range(wire.SMALLEST_SIDE, wire.LARGEST_SIDE + 1)
   if (
-    picture.dtype != np.uint8
-    or picture.shape[2:] != (3,)
-    or not all(side in sides for side in picture.shape[:2])
+    image.dtype != np.uint8
+    or image.shape[2:] != (3,)
+    or not all(side in sides for side in image.shape[:2])
   ):
     raise errors.UserError(
-      f"{key!r} is {picture.dtype}{list(picture.shape)}, and must be "
+      f"{key!r} is {image.dtype}{list(image.shape)}, and must be "
       f"uint8[height, width, 3], of {sides[0]} to {sides[-1]} pixels a side."
     )
-  return picture
+  return image

@@ -31,10 +31,10 @@ class Session:
   ):
     self._batcher, self._suite, self._seed = batcher, suite, seed
     self._condition, self._attention = condition, attention
-    self._described = batcher.actor.description
-    self._keys = [
-      "observation/image" if it == "main" else f"observation/{it}_image"
-      for it in self._described.cameras
+    self._description = batcher.actor.description
+    self._image_keys = [
+      "observation/image" if camera == "main" else f"observation/{camera}_image"
+      for camera in self._description.cameras
     ]
     self._episode, self._replans = (0, 0), 0
 
@@ -42,37 +42,37 @@ class Session:
     """Returns the server's metadata."""
     return wire.pack(
       {
-        "family": self._described.family,
+        "family": self._description.family,
         "suite": self._suite,
         "condition": self._condition.label,
         "seed": self._seed,
-        "replan_steps": self._described.replan_steps,
-        "absolute_actions": self._described.absolute_actions,
+        "replan_steps": self._description.replan_steps,
+        "absolute_actions": self._description.absolute_actions,
       }
     )
 
-  def answer(self, frame: bytes | str) -> bytes:
+  def answer(self, packed: bytes | str) -> bytes:
     """Returns the whole chunk."""
-    seen = wire.unpack(frame)
-    images = observations.images(seen, self._keys)
+    message = wire.unpack(packed)
+    images = observations.images(message, self._image_keys)
     episode = (0, 0)
-    if "task" in seen and "trial" in seen:
-      episode = (seen.count("task"), seen.count("trial"))
+    if "task" in message and "trial" in message:
+      episode = (message.count("task"), message.count("trial"))
     replans = self._replans if episode == self._episode else 0
     scene = base.Scene()
     if self._condition.needs_instance_masks:
-      scene = observations.segmentation(seen, self._keys, images).scene
-    heard: list[tuple[policy_lib.Inputs, np.ndarray]] = []
+      scene = observations.segmentation(message, self._image_keys, images).scene
+    recorded: list[tuple[policy_lib.Inputs, np.ndarray]] = []
 
     def listen(inputs: policy_lib.Inputs, attention: np.ndarray) -> None:
-      heard.append((inputs, attention))
+      recorded.append((inputs, attention))
 
     query = acting.Query(
       frame=observations_lib.Frame.from_stacked(
-        instruction=seen.text("prompt"),
-        cameras=self._described.cameras,
+        instruction=message.text("prompt"),
+        cameras=self._description.cameras,
         images=images,
-        state=seen.vector("observation/state"),
+        state=message.vector("observation/state"),
       ),
       condition=self._condition,
       noise_seed=acting.noise_seed(self._seed, self._suite, *episode, replans),
@@ -84,8 +84,8 @@ class Session:
     reply["server_timing"] = {"infer_ms": 1000 * (time.monotonic() - started)}
     if not np.isfinite(reply["actions"]).all():
       raise errors.UserError("The policy's actions are not finite.")
-    if heard:
-      reply["attention"] = self._spell_out(*heard[-1])
+    if recorded:
+      reply["attention"] = self._attention_reply(*recorded[-1])
     self._episode, self._replans = episode, replans + 1
     return wire.pack(reply, byte_keys=True)
 
@@ -96,15 +96,15 @@ class Session:
   def close(self, *, left: bool) -> None:
     """Does nothing: there are no episodes to end."""
 
-  def _spell_out(
+  def _attention_reply(
     self, inputs: policy_lib.Inputs, weights: np.ndarray
   ) -> dict[str, Any]:
-    assert self._described.patches is not None
+    assert self._description.patches is not None
     roles = recording.roles_of(self._batcher.actor, inputs)
-    maps = recording.heatmaps(self._described, weights, roles)
-    grid = self._described.patches.grid
+    maps = recording.heatmaps(self._description, weights, roles)
+    grid = self._description.patches.grid
     return {
       "weights": weights,
-      "roles": [tokens.Role(it).name.lower() for it in roles],
+      "roles": [tokens.Role(role).name.lower() for role in roles],
       "heatmaps": maps.reshape(*maps.shape[:2], grid, grid),
     }

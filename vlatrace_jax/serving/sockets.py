@@ -29,7 +29,7 @@ class Session(Protocol):
   def greeting(self) -> bytes | None:
     """Returns what is sent before the client has spoken."""
 
-  def answer(self, frame: bytes | str) -> bytes | None:
+  def answer(self, packed: bytes | str) -> bytes | None:
     """Returns the reply to a message, or raises why there is none."""
 
   def refusal(self, reason: str) -> bytes | str:
@@ -51,17 +51,19 @@ class Listener:
     self, host: str, port: int, api_key: str | None, max_message_mb: int
   ):
     errors.check_count("port", port, least=0, most=65535)
-    self._most = errors.check_count("max_message_mb", max_message_mb) * 2**20
+    self._max_message_bytes = (
+      errors.check_count("max_message_mb", max_message_mb) * 2**20
+    )
     self._key, self._lock = api_key, threading.Lock()
     self._server: websocket.Server | None = None
-    self._closing, self._last_left = False, time.monotonic()
+    self._closing, self._last_change = False, time.monotonic()
     self._socket = _bind(host, port)
     bound, self.port = self._socket.getsockname()[:2]
-    where = ipaddress.ip_address(bound)
-    name = f"[{bound}]" if where.version == 6 else bound
-    name = socket.gethostname() if where.is_unspecified else name
+    ip_address = ipaddress.ip_address(bound)
+    name = f"[{bound}]" if ip_address.version == 6 else bound
+    name = socket.gethostname() if ip_address.is_unspecified else name
     self.address = f"ws://{name}:{self.port}"
-    if not (where.is_loopback or api_key):
+    if not (ip_address.is_loopback or api_key):
       _log.warning(
         "Anyone who can reach %s can use the policy and add episodes. Set "
         "--api_key.",
@@ -69,17 +71,17 @@ class Listener:
       )
 
   def open(
-    self, begin: Callable[[], Session], batcher: batcher_lib.Batcher
+    self, new_session: Callable[[], Session], batcher: batcher_lib.Batcher
   ) -> None:
     """Starts to listen."""
-    self._begin, self._batcher = begin, batcher
+    self._new_session, self._batcher = new_session, batcher
     self._socket.listen(socket.SOMAXCONN)
     self._server = websocket.serve(
-      self._talk,
+      self._serve_client,
       sock=self._socket,
-      process_request=self._admit,
+      process_request=self._authorize,
       compression=None,
-      max_size=self._most,
+      max_size=self._max_message_bytes,
       max_queue=2,
       ping_interval=None,  # A client cannot answer while its simulator runs.
       close_timeout=2,
@@ -90,7 +92,7 @@ class Listener:
 
   def idle_seconds(self) -> float:
     """Returns for how long no client has been connected."""
-    return 0 if self._batcher.clients else time.monotonic() - self._last_left
+    return 0 if self._batcher.clients else time.monotonic() - self._last_change
 
   def close(self) -> None:
     """Sends all clients away, and frees the port."""
@@ -99,15 +101,15 @@ class Listener:
       self._server.shutdown()
     self._socket.close()
 
-  def _admit(
+  def _authorize(
     self, connection: websocket.ServerConnection, request: websockets.Request
   ) -> websockets.Response | None:
     if request.path == "/healthz":
       return connection.respond(http.HTTPStatus.OK, "OK\n")
     given = map(_key_in, request.headers.get_all("Authorization"))
     if not self._key or any(
-      hmac.compare_digest(it.encode(errors="replace"), self._key.encode())
-      for it in given
+      hmac.compare_digest(key.encode(errors="replace"), self._key.encode())
+      for key in given
     ):
       return None
     _log.warning("Refused a client whose API key is missing or wrong.")
@@ -117,14 +119,14 @@ class Listener:
       "Api-Key KEY', or in the address, as in ws://any:KEY@host:port.\n",
     )
 
-  def _talk(self, connection: websocket.ServerConnection) -> None:
-    session = self._begin()
-    self._count(1)
+  def _serve_client(self, connection: websocket.ServerConnection) -> None:
+    session = self._new_session()
+    self._count_clients(1)
     try:
       if greeting := session.greeting():
         connection.send(greeting)
-      for frame in connection:
-        if reply := _reply(session, frame):
+      for packed in connection:
+        if reply := _reply(session, packed):
           connection.send(reply)
     except websockets.ConnectionClosed as closed:
       if (
@@ -135,17 +137,17 @@ class Listener:
       try:
         session.close(left=not self._closing)
       finally:
-        self._count(-1)
+        self._count_clients(-1)
 
-  def _count(self, change: int) -> None:
+  def _count_clients(self, change: int) -> None:
     with self._lock:
-      self._last_left = time.monotonic()
+      self._last_change = time.monotonic()
       self._batcher.clients += change
 
 
-def _reply(session: Session, frame: bytes | str) -> bytes | str | None:
+def _reply(session: Session, packed: bytes | str) -> bytes | str | None:
   try:
-    return session.answer(frame)
+    return session.answer(packed)
   except errors.UserError as error:
     _log.warning("Refused a request: %s", error)
     return session.refusal(str(error))
@@ -167,18 +169,20 @@ def _key_in(authorization: str) -> str:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-  held = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-  held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+  bound_socket = socket.socket(
+    socket.AF_INET6 if ":" in host else socket.AF_INET
+  )
+  bound_socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
   # Notices a client whose machine has gone, in place of pings.
-  held.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+  bound_socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
   if hasattr(socket, "TCP_KEEPIDLE"):
-    held.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    bound_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
   try:
-    held.bind((host, port))
+    bound_socket.bind((host, port))
   except OSError as error:
-    held.close()
+    bound_socket.close()
     raise errors.UserError(
       f"Cannot listen on {host}:{port} ({error.strerror}). Choose another "
       "--host or --port; --port=0 takes any that is free."
     ) from None
-  return held
+  return bound_socket

@@ -23,15 +23,15 @@ class Session:
   def __init__(self, batcher: batcher_lib.Batcher, ledger: ledger_lib.Ledger):
     self._batcher, self._ledger = batcher, ledger
     self._episode: episode_lib.Episode | None = None
-    self._why_none = "No episode is under way. Send episode_start first."
+    self._why_no_episode = "No episode is under way. Send episode_start first."
     self._sequence = 0
 
   def greeting(self) -> None:
     """Returns nothing: the client speaks first."""
 
-  def answer(self, frame: bytes | str) -> bytes | None:
+  def answer(self, packed: bytes | str) -> bytes | None:
     """Replies to a hello or an observation. The client awaits no others."""
-    message = wire.unpack(frame)
+    message = wire.unpack(packed)
     self._sequence, kind = message.count("seq"), message.text("type")
     if kind not in _TYPES:
       raise errors.unknown("message type", kind[:80], _TYPES)
@@ -39,27 +39,27 @@ class Session:
       return self._pack("hello", self._hello(message.inner("payload")))
     if kind == "observation":
       if self._episode is None:
-        raise errors.UserError(self._why_none)
+        raise errors.UserError(self._why_no_episode)
       return self._pack("action", self._episode.act(message.inner("payload")))
     try:
       (self._start if kind == "episode_start" else self._end)(message)
     except errors.UserError as error:
       # A reply now would be taken for that of the next observation.
       _log.warning("Refused an %s: %s", kind, error)
-      self._break_off(f"malformed {kind}")
-      self._why_none = str(error)
+      self._abort(f"malformed {kind}")
+      self._why_no_episode = str(error)
     return None
 
   def refusal(self, reason: str) -> bytes:
     """Returns an error, at which the client gives its episode up."""
     if self._episode and not self._episode.steps:
-      self._break_off(None)  # Once the client is mended, it can be played.
-    self._break_off("request refused")
+      self._abort(None)  # It can be run once the client is fixed.
+    self._abort("request refused")
     return self._pack("error", {"error": reason})
 
   def close(self, *, left: bool) -> None:
     """Ends an episode under way. One that the server cuts short is not kept."""
-    self._break_off("client disconnected" if left else None)
+    self._abort("client disconnected" if left else None)
 
   def _hello(self, payload: wire.Fields) -> dict[str, Any]:
     if payload.get("protocol_version") not in (None, VERSION):
@@ -74,7 +74,7 @@ class Session:
     }
 
   def _start(self, message: wire.Fields) -> None:
-    self._break_off("client gave the episode up")
+    self._abort("client gave the episode up")
     payload = message.inner("payload")
     if payload.get("mode") == "live":
       raise errors.UserError(
@@ -92,11 +92,13 @@ class Session:
       self._episode.end(message.inner("payload"))
       self._episode = None
 
-  def _break_off(self, cause: str | None) -> None:
+  def _abort(self, cause: str | None) -> None:
     if episode := self._episode:
       self._episode = None
-      self._why_none = "The episode has ended in an error. Start the next."
-      episode.break_off(cause)
+      self._why_no_episode = (
+        "The episode has ended in an error. Start the next."
+      )
+      episode.abort(cause)
 
   def _pack(self, kind: str, payload: dict[str, Any]) -> bytes:
     return wire.pack(

@@ -1,6 +1,6 @@
 """Reads and writes the msgpack of both protocols.
 
-A client's bytes become plain values only. Arrays and pictures are decoded when
+A client's bytes become plain values only. Arrays and images are decoded when
 a field is asked for, so what the server has no use for is never touched.
 """
 
@@ -25,7 +25,7 @@ _NUMBERS = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 
 
 def pack(message: Mapping[str, Any], *, byte_keys: bool = False) -> bytes:
-  """Packs a message. openpi spells an array's keys as bytes."""
+  """Packs a message. openpi writes an array's keys as bytes."""
 
   def pack_array(array: np.ndarray) -> dict:
     fields = {
@@ -34,30 +34,33 @@ def pack(message: Mapping[str, Any], *, byte_keys: bool = False) -> bytes:
       "dtype": array.dtype.str,
       "shape": array.shape,
     }
-    return {k.encode() if byte_keys else k: v for k, v in fields.items()}
+    return {
+      name.encode() if byte_keys else name: item
+      for name, item in fields.items()
+    }
 
   return msgpack.packb(message, default=pack_array)
 
 
-def unpack(frame: bytes | str) -> "Fields":
+def unpack(packed: bytes | str) -> "Fields":
   """Reads a message."""
-  if isinstance(frame, str):
+  if isinstance(packed, str):
     raise errors.UserError("The message is text. Send msgpack, as bytes.")
-  seen = itertools.count()
+  containers = itertools.count()
 
-  def counted(container: Any) -> Any:
+  def count_container(container: Any) -> Any:
     # An empty list takes one byte to send, and sixty to hold.
-    if next(seen) > _MOST_ITEMS:
+    if next(containers) > _MOST_ITEMS:
       raise ValueError("it has too many lists and maps")
     return container
 
   try:
     message = msgpack.unpackb(
-      frame,
-      object_hook=counted,
-      list_hook=counted,
-      max_array_len=min(len(frame), _MOST_ITEMS),
-      max_map_len=min(len(frame), _MOST_ITEMS),
+      packed,
+      object_hook=count_container,
+      list_hook=count_container,
+      max_array_len=min(len(packed), _MOST_ITEMS),
+      max_map_len=min(len(packed), _MOST_ITEMS),
     )
   except (ValueError, msgpack.UnpackException) as error:
     reason = str(error) or type(error).__name__
@@ -73,7 +76,7 @@ class Fields:
 
   def __init__(self, values: Any, where: str):
     if not isinstance(values, dict):
-      raise errors.UserError(f"{where} is {_shown(values)}, not a map.")
+      raise errors.UserError(f"{where} is {_abbreviate(values)}, not a map.")
     self._values, self._where = values, where
 
   def __contains__(self, key: str) -> bool:
@@ -111,7 +114,8 @@ class Fields:
     """Returns lists of two or more texts, such as predicates."""
     rows = self._required(key)
     if not (
-      isinstance(rows, list) and all(_are_texts(it) and it[1:] for it in rows)
+      isinstance(rows, list)
+      and all(_are_texts(row) and row[1:] for row in rows)
     ):
       raise self._wrong(key, "lists of two or more texts")
     return tuple(map(tuple, rows))
@@ -132,7 +136,9 @@ class Fields:
   def vector(self, key: str, width: int | None = None) -> np.ndarray:
     """Returns finite numbers, which may have come as a list."""
     value = self._required(key)
-    if isinstance(value, list) and all(type(v) in (int, float) for v in value):
+    if isinstance(value, list) and all(
+      type(item) in (int, float) for item in value
+    ):
       vector = np.array(value, float)
     else:
       vector = self.array(key).astype(float)
@@ -144,23 +150,23 @@ class Fields:
     return vector
 
   def array(self, key: str) -> np.ndarray:
-    """Returns an array of numbers, or a decoded picture."""
+    """Returns an array of numbers, or a decoded image."""
     value = self._required(key)
     if not isinstance(value, dict):
       raise self._wrong(key, "an array")
     fields = {
-      k.decode(errors="replace") if isinstance(k, bytes) else k: v
-      for k, v in value.items()
+      name.decode(errors="replace") if isinstance(name, bytes) else name: item
+      for name, item in value.items()
     }
     data, dtype, shape = map(fields.get, ("data", "dtype", "shape"))
     if not isinstance(data, bytes):
       raise self._wrong(key, "an array")
     if "__image__" in fields and fields.get("format") != "raw":
-      return _decode_picture(key, data)
+      return _decode_image(key, data)
     if not (isinstance(dtype, str) and _NUMBERS.fullmatch(dtype)):
       raise errors.UserError(
-        f"{key!r} has the dtype {_shown(dtype)}. Only arrays of plain numbers "
-        "are read."
+        f"{key!r} has the dtype {_abbreviate(dtype)}. Only arrays of plain "
+        "numbers are read."
       )
     if not (
       isinstance(shape, list)
@@ -170,7 +176,7 @@ class Fields:
     ):
       raise errors.UserError(
         f"{key!r} has {len(data)} bytes, which do not fill the shape "
-        f"{_shown(shape)} with {dtype}."
+        f"{_abbreviate(shape)} with {dtype}."
       )
     array = np.frombuffer(data, dtype).reshape(shape)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -178,33 +184,35 @@ class Fields:
   def _required(self, key: str) -> Any:
     if key not in self:
       raise errors.UserError(
-        f"{self._where} has no {key!r}. It has {_shown(list(self._values))}."
+        f"{self._where} has no {key!r}. It has "
+        f"{_abbreviate(list(self._values))}."
       )
     return self._values[key]
 
   def _wrong(self, key: str, kind: str) -> errors.UserError:
-    value = _shown(self._values[key])
+    value = _abbreviate(self._values[key])
     return errors.UserError(f"{key!r} is {value}, and must be {kind}.")
 
 
-def _decode_picture(key: str, data: bytes) -> np.ndarray:
+def _decode_image(key: str, data: bytes) -> np.ndarray:
   try:
-    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as picture:
-      if max(picture.size) <= LARGEST_SIDE:  # Known before it is decoded.
-        return np.asarray(picture)
+    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
+      if max(image.size) <= LARGEST_SIDE:  # Known before it is decoded.
+        return np.asarray(image)
   except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
     pass
   raise errors.UserError(
-    f"{key!r} is no PNG or JPEG picture of at most {LARGEST_SIDE} pixels a "
-    "side."
+    f"{key!r} is no PNG or JPEG image of at most {LARGEST_SIDE} pixels a side."
   )
 
 
 def _are_texts(values: Any) -> bool:
-  return isinstance(values, list) and all(isinstance(v, str) for v in values)
+  return isinstance(values, list) and all(
+    isinstance(item, str) for item in values
+  )
 
 
-def _shown(value: Any) -> str:
+def _abbreviate(value: Any) -> str:
   short = reprlib.Repr()
   short.maxlevel, short.maxlist, short.maxstring = 2, 12, 60
   return short.repr(value)

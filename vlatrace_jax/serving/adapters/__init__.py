@@ -14,8 +14,14 @@ __all__ = ["adapt"]
 
 ANY_LIBERO = "libero"
 SUITES = (
-  *("libero_spatial", "libero_object", "libero_goal", "libero_10", "libero_90"),
-  *("calvin", "simpler_bridge", "robotwin"),
+  "libero_spatial",
+  "libero_object",
+  "libero_goal",
+  "libero_10",
+  "libero_90",
+  "calvin",
+  "simpler_bridge",
+  "robotwin",
 )
 
 
@@ -39,6 +45,7 @@ def adapt(
   Returns:
     The adapter.
   """
+  # Imported here, so that `vlatrace serve --help` need not load JAX.
   from vlatrace_jax import policy as policy_lib
   from vlatrace_jax.plugins import policies
   from vlatrace_jax.serving.adapters import calvin
@@ -48,30 +55,33 @@ def adapt(
 
   check(suite, max_steps, env_seed)
   policy = policies.complete(policy)
-  several = isinstance(policy, policy_lib.PerSuiteCheckpoint)
+  one_of_several = isinstance(policy, policy_lib.PerSuiteCheckpoint)
   if suite != ANY_LIBERO:
     policy = policy_lib.for_suite(policy, suite)
-  elif several or not hasattr(policy, "description"):
+  elif one_of_several or not hasattr(policy, "description"):
     raise errors.UserError(
       "--checkpoint stands for a policy for each suite. Name one as --suite."
     )
-  world = suite.partition("_")[0]
-  kind = {
+  benchmark = suite.partition("_")[0]
+  adapter_class = {
     "libero": libero.Adapter,
     "calvin": calvin.Adapter,
     "simpler": simpler.Adapter,
     "robotwin": robotwin.Adapter,
-  }[world]
+  }[benchmark]
   if env_seed is None:
-    env_seed = policy.description.env_seed if world == "libero" else 0
-  worlds = {name.partition("_")[0] for name in policy.description.suites}
-  if worlds and world not in worlds:
+    env_seed = policy.description.env_seed if benchmark == "libero" else 0
+  trained_for = {name.partition("_")[0] for name in policy.description.suites}
+  if trained_for and benchmark not in trained_for:
     logging.getLogger(__name__).warning(
       "This policy was trained for %s, and will fail in %s whatever is knocked "
       "out. Did you forget --checkpoint?",
-      *(", ".join(sorted(worlds)), suite),
+      ", ".join(sorted(trained_for)),
+      suite,
     )
-  return kind(suite, policy, max_steps, env_seed, one_of_several=several)
+  return adapter_class(
+    suite, policy, max_steps, env_seed, one_of_several=one_of_several
+  )
 
 
 def check(suite: str, max_steps: int | None, env_seed: int | None) -> None:

@@ -1,4 +1,4 @@
-"""LIBERO, whose clients send what our own world's observations hold."""
+"""LIBERO, whose clients send the observations that our own LIBERO gives."""
 
 import functools
 import hashlib
@@ -49,17 +49,18 @@ class Adapter(adapter.Adapter):
     """See `adapter.Adapter`."""
     if "suite" in task and (suite := task.text("suite")) != self.name:
       raise errors.UserError(
-        f"The client plays {suite[:80]!r}, and this server {self.name}. Start "
+        f"The client runs {suite[:80]!r}, and this server {self.name}. Start "
         "one for each --suite."
       )
     number, trial = task.count("task_id"), task.count("episode_idx")
     said = task.text("name")
-    ours = [it.instruction for it in self.tasks[number : number + 1]]
+    ours = [known.instruction for known in self.tasks[number : number + 1]]
     seed = task.count("fixture_seed") if "fixture_seed" in task else None
     return adapter.Start(
-      *(number, trial),
-      hashlib.sha256(f"{said} {seed}".encode()).hexdigest()[:16],
-      trial,
+      task=number,
+      trial=trial,
+      fingerprint=hashlib.sha256(f"{said} {seed}".encode()).hexdigest()[:16],
+      draw=trial,
       caveat="" if [said] == ours else "the client's task is not LIBERO's",
     )
 

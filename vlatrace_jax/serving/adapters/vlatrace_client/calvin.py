@@ -31,7 +31,9 @@ def targets(subtask: str) -> list[str]:
     return ["switch", "lightbulb"]
   if words[0] in ("move", "open", "close"):
     return [words[1]]
-  blocks = [it for it in _BLOCKS if it[len("block_") :] in words] or _BLOCKS
+  blocks = [
+    block for block in _BLOCKS if block[len("block_") :] in words
+  ] or _BLOCKS
   return blocks + {"slider": ["shelf"], "drawer": ["drawer"]}.get(words[-1], [])
 
 
@@ -48,18 +50,20 @@ class Calvin(probing.Probing, benchmark.CALVINBenchmark):
 
   def draw_masks(self, raw: Any, cameras: dict[str, Any]) -> dict[str, Any]:
     """See `probing.Probing`."""
-    world, masks = self._env.unwrapped, {}
-    owners = self._owners(world)
-    for camera in world.cameras:
+    simulator, masks = self._env.unwrapped, {}
+    owners = self._owners(simulator)
+    for camera in simulator.cameras:
       if (key := f"rgb_{camera.name}") in cameras:
         fixed = hasattr(camera, "viewMatrix")
-        # At the picture's size: vla-eval enlarges the wrist camera's.
+        # At the image's size: vla-eval enlarges the wrist camera's.
         height, width, _ = cameras[key].shape
         ids = pybullet.getCameraImage(
-          *(width, height, camera.viewMatrix if fixed else camera.view_matrix),
+          width,
+          height,
+          camera.viewMatrix if fixed else camera.view_matrix,
           camera.projectionMatrix if fixed else camera.projection_matrix,
           flags=pybullet.ER_SEGMENTATION_MASK_OBJECT_AND_LINKINDEX,
-          physicsClientId=world.cid,
+          physicsClientId=simulator.cid,
         )[4]
         ids = np.reshape(ids, (height, width))
         masks[key] = probing.relabel(ids, owners, _INSTANCES)
@@ -71,18 +75,23 @@ class Calvin(probing.Probing, benchmark.CALVINBenchmark):
     }
 
   @staticmethod
-  def _owners(world: Any) -> dict[int, str]:
+  def _owners(simulator: Any) -> dict[int, str]:
     """Names PyBullet's ids, which have the link, from -1, above bit 24."""
-    owners = {it.uid: it.name for it in world.scene.movable_objects}
-    robot = world.robot.robot_uid
+    owners = {
+      thing.uid: thing.name for thing in simulator.scene.movable_objects
+    }
+    robot = simulator.robot.robot_uid
     owners[robot] = "arm"
-    for body in range(pybullet.getNumBodies(world.cid)):
+    for body in range(pybullet.getNumBodies(simulator.cid)):
       # The cylinder under the robot is a body that calvin_env keeps no id of.
-      if pybullet.getBodyInfo(body, world.cid)[0] == b"link0":
+      if pybullet.getBodyInfo(body, simulator.cid)[0] == b"link0":
         owners[body] = "mount"
-    for body in [robot, *(it.uid for it in world.scene.fixed_objects)]:
-      for link in range(pybullet.getNumJoints(body, world.cid)):
-        name = pybullet.getJointInfo(body, link, world.cid)[12].decode()
+    for body in [
+      robot,
+      *(thing.uid for thing in simulator.scene.fixed_objects),
+    ]:
+      for link in range(pybullet.getNumJoints(body, simulator.cid)):
+        name = pybullet.getJointInfo(body, link, simulator.cid)[12].decode()
         part = "arm" if name.startswith("panda_link") else "gripper"
         owner = part if body == robot else _LINKS.get(name, "background")
         owners[body + ((link + 1) << 24)] = owner

@@ -33,8 +33,8 @@ class Libero(probing.Probing, benchmark.LIBEROBenchmark):
 
   def draw_masks(self, raw: Any, cameras: dict[str, Any]) -> dict[str, Any]:
     """See `probing.Probing`."""
-    world, model = self._env.env, self._env.sim.model
-    things = {**world.objects_dict, **world.fixtures_dict}
+    simulator, model = self._env.env, self._env.sim.model
+    things = {**simulator.objects_dict, **simulator.fixtures_dict}
     instances = ["background", *things, *probing.ROBOT]
     roots = {thing.root_body: name for name, thing in things.items()}
     owners = {}
@@ -44,15 +44,15 @@ class Libero(probing.Probing, benchmark.LIBEROBenchmark):
       root = model.body_id2name(model.body_rootid[body])
       owners[geom] = part or roots.get(root, "background")
     masks = {}
-    for key, picture in cameras.items():
-      height, width, _ = picture.shape
+    for key, image in cameras.items():
+      height, width, _ = image.shape
       drawn = self._env.sim.render(
         width, height, camera_name=_CAMERAS[key], segmentation=True
       )
       geoms = np.where(drawn[..., 0] == _GEOM, drawn[..., 1], -1)
-      # The same half turn that vla-eval gives the picture.
+      # The same half turn that vla-eval gives the image.
       masks[key] = probing.relabel(geoms[::-1, ::-1], owners, instances)
-    problem = world.parsed_problem
+    problem = simulator.parsed_problem
     return {
       "masks": masks,
       "instances": instances,

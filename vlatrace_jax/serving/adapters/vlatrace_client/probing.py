@@ -19,7 +19,9 @@ class Probing:
     self, starts: str, condition: str, send_masks: bool = False, **others: Any
   ):
     """Takes starts such as `0:0 0:1`, each a task and a trial."""
-    self._starts = [tuple(map(int, it.split(":"))) for it in starts.split()]
+    self._starts = [
+      tuple(map(int, start.split(":"))) for start in starts.split()
+    ]
     self._condition, self._send_masks = condition, send_masks
     self._queued = 0
     super().__init__(**others)
@@ -37,11 +39,11 @@ class Probing:
     raise NotImplementedError
 
   def draw_masks(self, raw: Any, cameras: dict[str, Any]) -> dict[str, Any]:
-    """Returns `masks`, `instances` and `targets`, for the pictures given."""
+    """Returns `masks`, `instances` and `targets`, for the images given."""
     raise NotImplementedError
 
   def get_tasks(self) -> list[dict]:
-    """Returns a task for each start. Play each once."""
+    """Returns a task for each start. Run each once."""
     tasks = self.stock_tasks()
     return [
       {
@@ -78,6 +80,6 @@ def relabel(
 ) -> np.ndarray:
   """Turns a renderer's ids into indices of instances. Others become 0."""
   found, where = np.unique(ids, return_inverse=True)
-  names = [owners.get(it, instances[0]) for it in found.tolist()]
+  names = [owners.get(found_id, instances[0]) for found_id in found.tolist()]
   values = np.array([instances.index(name) for name in names], np.uint8)
   return values[where].reshape(ids.shape)

@@ -74,9 +74,9 @@ class RoboTwin(probing.Probing, benchmark.RoboTwinBenchmark):
 
   def draw_masks(self, raw: Any, cameras: dict[str, Any]) -> dict[str, Any]:
     """See `probing.Probing`."""
-    world, robot = self._env, self._env.robot
+    simulator, robot = self._env, self._env.robot
     name = _TARGETS[self.task_name]
-    thing = getattr(world, name).actor
+    thing = getattr(simulator, name).actor
     parts = [thing]
     if hasattr(thing, "get_links"):  # The pot is jointed.
       parts = [link.entity for link in thing.get_links()]
@@ -84,7 +84,7 @@ class RoboTwin(probing.Probing, benchmark.RoboTwinBenchmark):
     for link in robot.left_entity.get_links() + robot.right_entity.get_links():
       of_hand = link.get_name() in robot.gripper_name
       owners[link.entity.per_scene_id] = "gripper" if of_hand else "arm"
-    rig = world.cameras
+    rig = simulator.cameras
     lenses = {
       "head_camera": rig.static_camera_list[
         rig.static_camera_name.index("head_camera")

@@ -30,17 +30,22 @@ class Simpler(probing.Probing, benchmark.SimplerEnvBenchmark):
 
   def draw_masks(self, raw: Any, cameras: dict[str, Any]) -> dict[str, Any]:
     """See `probing.Probing`."""
-    world = self._env.unwrapped
+    simulator = self._env.unwrapped
     # What the photograph covers is background, the sink included.
-    covered = (*_STAGE, *world.rgb_always_overlay_objects)
+    covered = (*_STAGE, *simulator.rgb_always_overlay_objects)
     owners = {
-      it.id: it.name for it in world.get_actors() if it.name not in covered
+      actor.id: actor.name
+      for actor in simulator.get_actors()
+      if actor.name not in covered
     }
     instances = ["background", *sorted(set(owners.values())), *probing.ROBOT]
-    for link in world.agent.robot.get_links():
-      of_hand = any(it in link.name for it in ("gripper", "finger", "ee_"))
+    for link in simulator.agent.robot.get_links():
+      of_hand = any(word in link.name for word in ("gripper", "finger", "ee_"))
       owners[link.id] = "gripper" if of_hand else "arm"
-    named = (world.episode_source_obj.name, world.episode_target_obj.name)
+    named = (
+      simulator.episode_source_obj.name,
+      simulator.episode_target_obj.name,
+    )
     targets = [name for name in named if name in instances]
     actors = raw["image"][_CAMERA]["Segmentation"][..., 1]
     return {
