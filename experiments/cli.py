@@ -6,6 +6,8 @@ import sys
 
 import vlatrace_jax
 from vlatrace_jax import errors
+from vlatrace_jax.experiments import sweeping
+from vlatrace_jax.probes import registry
 
 COMMANDS = {
   "trace": "Runs the whole evidence chain, and writes its report.",
@@ -15,7 +17,7 @@ COMMANDS = {
   "localize": "Measures where the action queries look.",
   "mask": "Hides the target, the robot or the background.",
   "edit": "Edits instructions and layouts.",
-  "counterfactual": "Runs LIBERO-CF's test, with controls and guidance.",
+  "counterfactual": "Runs LIBERO-CF's test, with its controls.",
   "serve": "Serves a policy to CALVIN, SimplerEnv, RoboTwin or LIBERO.",
   "report": "Rebuilds reports, and sets runs side by side.",
   "merge": "Joins the run folders of shards.",
@@ -32,18 +34,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
   name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
   if name in ("-h", "--help", "help"):
     print("Usage: vlatrace COMMAND [flags], or vlatrace COMMAND --help\n")
-    print("\n".join(f"  {word:<15} {job}" for word, job in COMMANDS.items()))
+    for word, job in _all_commands().items():
+      print(f"  {word:<15} {job}")
     return 0
   if name == "--version":
     print(vlatrace_jax.__version__)
     return 0
-  if name not in COMMANDS:
-    print(
-      f"vlatrace: {errors.unknown('command', name, COMMANDS)}", file=sys.stderr
-    )
-    return 2
-  module = importlib.import_module(f"vlatrace_jax.experiments.{name}")
-  return module.COMMAND.run(rest)
+  if name in COMMANDS:
+    module = importlib.import_module(f"vlatrace_jax.experiments.{name}")
+    return module.COMMAND.run(rest)
+  if name in registry.PROBES:
+    return sweeping.command_for(name).run(rest)
+  error = errors.unknown("command", name, _all_commands())
+  print(f"vlatrace: {error}", file=sys.stderr)
+  return 2
+
+
+def _all_commands() -> dict[str, str]:
+  """Returns `COMMANDS`, and the probes that have no module here."""
+  return COMMANDS | {
+    name: f"Runs the {name} probe."
+    for name in registry.PROBES
+    if name not in COMMANDS
+  }
 
 
 if __name__ == "__main__":

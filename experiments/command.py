@@ -4,7 +4,7 @@ Nothing here or at the top of a command's module loads JAX, so that `--help`
 answers at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import io
 import logging
@@ -12,7 +12,7 @@ import os
 import signal
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
@@ -21,11 +21,45 @@ from vlatrace_jax.experiments import cluster
 from vlatrace_jax.experiments import flagfile
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
+_DEFINERS: Mapping[type, Any] = {
+  bool: flags.DEFINE_boolean,
+  int: flags.DEFINE_integer,
+  float: flags.DEFINE_float,
+  str: flags.DEFINE_string,
+  list: flags.DEFINE_list,
+}
+
+
+class Flag(NamedTuple):
+  """A flag's definition, without its name.
+
+  Attributes:
+    kind: `bool`, `int`, `float`, `str`, or `list` for texts between commas.
+    help: What it does.
+    default: Its value if it is left out.
+  """
+
+  kind: type
+  help: str
+  default: Any = None
+
+  @classmethod
+  def of_field(cls, field: dataclasses.Field[Any], text: str) -> "Flag":
+    """Returns the flag for a dataclass's field, by the field's annotation."""
+    for kind in (bool, int, float, str):
+      if field.type in (kind, kind | None):
+        return cls(kind, text, field.default)
+    if field.type in (Sequence[str], Sequence[str] | None):
+      return cls(list, text, field.default)
+    raise TypeError(
+      f"{field.name} cannot be a flag. Annotate it as bool, int, float, str or "
+      "Sequence[str]."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-  """A binary.
+  """One of the commands of `vlatrace`.
 
   Attributes:
     name: What follows `vlatrace`.
@@ -110,6 +144,12 @@ class Command:
         "      A file of more flags, or a built-in one such as table2.",
       ]
     )
+
+
+def define(values: flags.FlagValues, by_name: Mapping[str, Flag]) -> None:
+  """Adds some flags."""
+  for name, flag in by_name.items():
+    _DEFINERS[flag.kind](name, flag.default, flag.help, flag_values=values)
 
 
 def typed(values: flags.FlagValues) -> dict[str, Any]:

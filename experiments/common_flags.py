@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 import re
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from vlatrace_jax import envs
 from vlatrace_jax import errors
-from vlatrace_jax import models
+from vlatrace_jax.experiments import command
 from vlatrace_jax.models import family
 from vlatrace_jax.models import registry
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
   from vlatrace_jax import env
   from vlatrace_jax import policy
 
-_MOST_TASKS = 10_000
+_MAX_TASKS = 10_000
 _CHECKPOINT = family.Option(
   "checkpoint",
   str,
@@ -27,11 +26,6 @@ _CHECKPOINT = family.Option(
   "folder, a Hugging Face id or a gs:// address. {suite} in it stands for each "
   "suite. Or module:factory, for a policy of your own.",
 )
-_DEFINERS: Mapping[type, Any] = {
-  str: flags.DEFINE_string,
-  int: flags.DEFINE_integer,
-  bool: flags.DEFINE_boolean,
-}
 
 
 def define_policy(
@@ -40,35 +34,25 @@ def define_policy(
   """Adds the arguments of `models.load`, or those of them that are named."""
   for option in (_CHECKPOINT, *registry.all_options()):
     if names is None or option.name in names:
-      _DEFINERS[option.kind](option.name, None, option.help, flag_values=values)
+      flag = command.Flag(option.kind, option.help)
+      command.define(values, {option.name: flag})
 
 
-def policy_options(
-  values: flags.FlagValues, checkpoint: str | None, **defaults: object
-) -> dict[str, Any]:
-  """Returns a checkpoint's options, with `defaults` for missing flags."""
-  from vlatrace_jax.plugins import factories
-
-  given = {
+def policy_options(values: flags.FlagValues) -> dict[str, Any]:
+  """Returns the options of `models.load` that were given."""
+  return {
     option.name: values[option.name].value
     for option in registry.all_options()
     if values[option.name].value is not None
   }
-  if factories.is_factory((checkpoint or "").replace(family.SUITE, "_")):
-    return given  # A factory is given only what was typed.
-  return defaults | given
 
 
-def load_policy(
-  values: flags.FlagValues, other: str | None = None, **defaults: object
-) -> policy.Policy:
-  """Opens the checkpoint or an `other`, with `defaults` for missing flags."""
-  checkpoint = other or values.checkpoint
-  if checkpoint is None:
-    checkpoint = models.DEFAULT
-  return models.load(
-    checkpoint, **policy_options(values, checkpoint, **defaults)
-  )
+def load_policy(values: flags.FlagValues, **defaults: object) -> policy.Policy:
+  """Opens the checkpoint, with `defaults` for missing flags."""
+  from vlatrace_jax.runs import opening
+
+  options = policy_options(values)
+  return opening.open_checkpoint(values.checkpoint, options, defaults)
 
 
 def define_roots(values: flags.FlagValues) -> None:
@@ -119,28 +103,21 @@ def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
   define_roots(values)
 
 
+def suite_options(values: flags.FlagValues) -> dict[str, Any]:
+  """Returns the places of LIBERO's files and starts that were given."""
+  given = values.flag_values_dict()
+  names = ("libero_root", "robosuite_root", "libero_cf_root", "starts_dir")
+  return {name: given[name] for name in names if given.get(name) is not None}
+
+
 def load_suites(
-  values: flags.FlagValues, names: Sequence[str], usual_env_seed: int = 7
+  values: flags.FlagValues, names: Sequence[str]
 ) -> list[env.Suite]:
   """Opens each named suite once."""
-  from vlatrace_jax.plugins import factories
+  from vlatrace_jax.runs import opening
 
-  places = ("libero_root", "robosuite_root", "libero_cf_root", "starts_dir")
-  given = {it: values[it].value for it in places if it in values}
-  suites: list[env.Suite] = []
-  for name in dict.fromkeys(names):
-    if factories.is_factory(name):
-      # Beside suites of ours, the places are meant for those.
-      alone = all(map(factories.is_factory, names))
-      suites.append(
-        envs.load(name, values.env_seed, **(given if alone else {}))
-      )
-      continue
-    # LIBERO-CF's evaluator has one seed for every family.
-    usual = 7 if name.startswith("libero_cf_") else usual_env_seed
-    seed = usual if values.env_seed is None else values.env_seed
-    suites.append(envs.load(name, seed, **given))
-  return suites
+  options = suite_options(values)
+  return opening.open_named_suites(names, values.env_seed, options)
 
 
 def tasks(values: flags.FlagValues) -> list[int] | None:
@@ -161,7 +138,7 @@ def numbers(values: flags.FlagValues, flag: str) -> list[int] | None:
         f"Unknown {flag[:-1].replace('_', ' ')} {text!r} in --{flag}. Use "
         "numbers from 0, such as 0,2,5-7."
       )
-    chosen += span[:_MOST_TASKS]
+    chosen += span[:_MAX_TASKS]
   return chosen
 
 

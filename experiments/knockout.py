@@ -1,5 +1,8 @@
 """Sweeps attention knockouts, and reports success rates with intervals.
 
+By default it runs baseline, prefill, gen_no_text, gen_no_image,
+prefill+gen_no_text and prefill+gen_no_image: the paper's Table 2.
+
 Run the same command again to resume it, or with more trials, tasks, suites,
 conditions or windows to add to its folder.
 """
@@ -12,32 +15,33 @@ from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import sweeping
 
-
-def _define(values: flags.FlagValues) -> None:
-  sweeping.define(
-    values, conditions=sweeping.TABLE_2, output_dir="runs/knockout"
-  )
-  flags.DEFINE_string(
-    "ranking",
-    None,
+_FLAGS = {
+  "ranking": command.Flag(
+    str,
     "A folder of `vlatrace screen`. The baseline and the top of its ranking "
     "are then the conditions.",
-    flag_values=values,
-  )
-  flags.DEFINE_integer("top", 10, "How many of those.", flag_values=values)
+  ),
+  "top": command.Flag(int, "How many of those.", default=10),
+}
+
+
+def _define(values: flags.FlagValues) -> None:
+  sweeping.define(values, output_dir="runs/knockout")
+  command.define(values, _FLAGS)
 
 
 def _main(values: flags.FlagValues) -> int:
-  conditions, typed = values.conditions, command.typed(values)
-  if values.ranking:
-    from vlatrace_jax.probes.screening import screen
+  if not values.ranking:
+    if values["top"].present:
+      raise errors.UserError("--top needs --ranking.")
+    return sweeping.run("knockout", values)
 
-    extra = typed.get("conditions", [])
-    conditions = ["baseline", *screen.top(values.ranking, values.top), *extra]
-  elif "top" in typed:
-    raise errors.UserError("--top needs --ranking.")
-  results = sweeping.run(values, sweeping.suite_names(values), conditions)
-  return sweeping.finish(results, "knockouts", "windows", "masks", "controls")
+  from vlatrace_jax.probes.screening import screen
+
+  top = screen.top(values.ranking, values.top)
+  conditions = ["baseline", *top, *(values.conditions or ())]
+  study = sweeping.read_study(values).replace(conditions=conditions)
+  return sweeping.run_probe(study, sweeping.read_probe("knockout", values))
 
 
 COMMAND = command.Command("knockout", __doc__, _define, _main)

@@ -16,14 +16,7 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _main(values: flags.FlagValues) -> int:
-  from vlatrace_jax.interventions import masking
-
-  results = sweeping.run(
-    values,
-    sweeping.suite_names(values, small=["tabletop_goal"]),
-    values.conditions or ["baseline", *masking.OF_THE_PAPER],
-  )
-  return sweeping.finish(results, "masks", "mask_drops", "windows")
+  return sweeping.run("mask", values)
 
 
 COMMAND = command.Command("mask", __doc__, _define, _main)

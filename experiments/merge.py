@@ -6,7 +6,6 @@ what they have gained since.
 
 from __future__ import annotations
 
-import pathlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -23,48 +22,27 @@ if TYPE_CHECKING:
 
 def run(*folders: files.PathLike, output_dir: files.PathLike) -> sweep.Results:
   """Does what `vlatrace merge` does, and returns all that the folder holds."""
-  from vlatrace_jax.probes import folders as reporting
-  from vlatrace_jax.runs import tables
-  from vlatrace_jax.storage import merging
-  from vlatrace_jax.storage import store
+  from vlatrace_jax.probes import reporting
 
-  sources = [files.user_path("A folder", it) for it in folders]
+  sources = [files.user_path("A folder", folder) for folder in folders]
   if not sources:
     raise errors.UserError(
       "Name the run folders: vlatrace merge runs/a runs/b --output_dir=runs/all"
     )
-  for source in sources:
-    if reporting.kind(source) != "run":
-      raise errors.UserError(f"{source} holds no episodes to merge.")
-  target = files.user_path("--output_dir", output_dir)
-  records = [store.read(source) for source in sources]
-  earlier = [store.read(source / reporting.EARLIER) for source in sources]
-  with store.writing(target) as writer:
-    merging.merge(records, writer)
-    tables.publish(tables.results(writer))
-    if any(record.entries for record in earlier):
-      with store.writing(target / reporting.EARLIER) as inner:
-        merging.merge(earlier, inner)
-        tables.publish(tables.results(inner))
-    studies = [folder / reporting.CKA for folder in (target, *sources)]
-    if study := next(filter(pathlib.Path.is_dir, studies), None):
-      merging.copy_missing(study, studies[0])
-    return reporting.publish(writer)
+  return reporting.merge_runs(
+    sources, files.user_path("output_dir", output_dir)
+  )
 
 
 def _define(values: flags.FlagValues) -> None:
-  flags.DEFINE_string(
-    "output_dir",
-    None,
-    "A new run folder, or one to add to.",
-    flag_values=values,
-  )
+  text = "A new run folder, or one to add to."
+  command.define(values, {"output_dir": command.Flag(str, text)})
 
 
 def _main(values: flags.FlagValues, *folders: str) -> int:
   command.require(values, "output_dir")
   results = run(*folders, output_dir=values.output_dir)
-  return sweeping.finish(results, "knockouts")
+  return sweeping.print_results(results, ["knockouts"])
 
 
 COMMAND = command.Command("merge", __doc__, _define, _main, "FOLDER...")

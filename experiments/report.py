@@ -13,8 +13,9 @@ from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.system import files
 
-_ELSEWHERE = "runs/report"
-_MARK = ".vlatrace-report"
+_DEFAULT_OUTPUT_DIR = "runs/report"
+# Marks a folder as holding only a report, which may be replaced.
+_MARKER = ".vlatrace-report"
 
 
 def run(
@@ -23,32 +24,33 @@ def run(
   labels: files.PathLike | None = None,
 ) -> tuple[pathlib.Path, list[str]]:
   """Does what `vlatrace report` does, and returns the page and its findings."""
-  from vlatrace_jax.probes import folders as reporting
+  from vlatrace_jax.probes import reporting
   from vlatrace_jax.report import page
+  from vlatrace_jax.storage import folder as folder_lib
 
-  sources = [files.user_path("A folder", it) for it in folders]
+  sources = [files.user_path("A folder", folder) for folder in folders]
   if not sources:
     raise errors.UserError("Name a run folder: vlatrace report runs/trace")
   for source in sources:
-    reporting.kind(source)
-  target = files.user_path("--output_dir", output_dir or _ELSEWHERE)
-  own = None if labels is None else files.user_path("--labels", labels)
+    folder_lib.kind_of(source)
+  target = files.user_path("output_dir", output_dir or _DEFAULT_OUTPUT_DIR)
+  labels_file = None if labels is None else files.user_path("labels", labels)
   with contextlib.ExitStack() as held:
     in_place = len(sources) == 1 and (output_dir is None or target in sources)
     if in_place:
       try:
-        held.enter_context(files.locked("--output_dir", sources[0]))
+        held.enter_context(files.locked("output_dir", sources[0]))
         target = sources[0]
-      except errors.UserError:  # A sweep is writing there, or nobody may.
+      except errors.UserError:  # A sweep is writing there, or it is read-only.
         if output_dir is not None:
           raise
         in_place = False
     if not in_place:
-      if not (target / _MARK).exists():
+      if not (target / _MARKER).exists():
         files.refuse_others(target, "[!.]*")
-      held.enter_context(files.locked("--output_dir", target))
-      (target / _MARK).touch()
-    return target / page.NAME, reporting.rebuild(sources, target, own)
+      held.enter_context(files.locked("output_dir", target))
+      (target / _MARKER).touch()
+    return target / page.NAME, reporting.rebuild(sources, target, labels_file)
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -56,7 +58,7 @@ def _define(values: flags.FlagValues) -> None:
     "output_dir",
     None,
     "Where to write. By default in the folder itself; for several, or one that "
-    f"is being written to, in {_ELSEWHERE}.",
+    f"is being written to, in {_DEFAULT_OUTPUT_DIR}.",
     flag_values=values,
   )
   flags.DEFINE_string(

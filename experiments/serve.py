@@ -18,98 +18,103 @@ from absl import flags
 from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
-from vlatrace_jax.experiments import localize
 from vlatrace_jax.experiments import sweeping
 from vlatrace_jax.serving import adapters
+from vlatrace_jax.system import files
 
 if TYPE_CHECKING:
   from vlatrace_jax.serving import adapter as adapter_lib
   from vlatrace_jax.serving import server as server_lib
 
 _PROTOCOLS = ("openpi", "vla-eval")
-_OF_SWEEPS = ("windows", "heads", "tasks", "trials", "max_steps", "env_seed")
-_OF_ATTENTION = (
-  *("layers", "attention_heads", "denoising_steps"),
-  *("camera", "patch_rule", "views"),
-)
-_LISTS, _COUNTS = flags.DEFINE_list, flags.DEFINE_integer
-_STRINGS = flags.DEFINE_string
+_SWEEP_FLAGS = ("windows", "heads", "tasks", "trials", "max_steps", "env_seed")
+_Flag = command.Flag
 _FLAGS = {
-  "protocol": (_STRINGS, "openpi", "openpi or vla-eval."),
-  "host": (_STRINGS, "127.0.0.1", "Where to listen. 0.0.0.0 is everywhere."),
-  "port": (_COUNTS, 8000, "0 takes any that is free."),
-  "api_key": (
-    *(_STRINGS, None),
+  "protocol": _Flag(str, "openpi or vla-eval.", default="openpi"),
+  "host": _Flag(
+    str, "Where to listen. 0.0.0.0 is everywhere.", default="127.0.0.1"
+  ),
+  "port": _Flag(int, "0 takes any that is free.", default=8000),
+  "api_key": _Flag(
+    str,
     "What clients must send. By default $VLATRACE_API_KEY, which other users "
     "of the machine cannot read, and without that none.",
   ),
-  "max_message_mb": (_COUNTS, 32, "The largest message that is read."),
-  "suite": (
-    *(_STRINGS, None),
+  "max_message_mb": _Flag(int, "The largest message that is read.", default=32),
+  "suite": _Flag(
+    str,
     f"One of {', '.join(adapters.SUITES)}. With openpi, by default any of "
     "LIBERO's.",
   ),
-  "conditions": (
-    *(_LISTS, "baseline"),
-    "Knockouts, masks, controls and guidance, as `vlatrace knockout --help` "
-    "lists them. openpi serves one.",
+  "conditions": _Flag(
+    list,
+    "As `vlatrace knockout --help` lists them, except edits and those with a "
+    "second checkpoint. openpi serves one.",
+    default="baseline",
   ),
-  "windows": (_LISTS, "all", "all, and odd widths to try at each layer."),
-  "heads": (_LISTS, "all", "all, and heads to try one at a time."),
-  "tasks": (_LISTS, None, "Task numbers, such as 0,2-4. By default all."),
-  "trials": (
-    *(_COUNTS, None),
+  "windows": _Flag(
+    list, "all, and odd widths to try at each layer.", default="all"
+  ),
+  "heads": _Flag(list, "all, and heads to try one at a time.", default="all"),
+  "tasks": _Flag(list, "Task numbers, such as 0,2-4. By default all."),
+  "trials": _Flag(
+    int,
     "Starts for each task. By default 20 in LIBERO, 24 in SimplerEnv, 100 in "
     "RoboTwin, and CALVIN's 1,000 chains.",
   ),
-  "max_steps": (
-    *(_COUNTS, None),
+  "max_steps": _Flag(
+    int,
     "When an episode, or a subtask of CALVIN, fails. By default as in the "
     "family's published evaluation.",
   ),
-  "env_seed": (_COUNTS, None, "Which set of starts, in LIBERO and RoboTwin."),
-  "seed": (_COUNTS, 0, "Decides the policy's noise."),
-  "policy_batch_size": (
-    *(_COUNTS, None),
+  "env_seed": _Flag(int, "Which set of starts, in LIBERO and RoboTwin."),
+  "seed": _Flag(int, "Decides the policy's noise.", default=0),
+  "policy_batch_size": _Flag(
+    int,
     "Requests in one call of the policy, on each device. By default it suits "
     "the model and the device.",
   ),
-  "output_dir": (_STRINGS, None, "The run folder, for vla-eval."),
-  "record_attention": (
-    *(flags.DEFINE_boolean, False),
+  "output_dir": _Flag(str, "The run folder, for vla-eval."),
+  "record_attention": _Flag(
+    bool,
     "With openpi, adds attention to each reply. With vla-eval, localizes it.",
+    default=False,
   ),
 }
 
 
 def _define(values: flags.FlagValues) -> None:
-  for name, (add, default, text) in _FLAGS.items():
-    add(name, default, text, flag_values=values)  # type: ignore[operator]
+  command.define(values, _FLAGS)
   common_flags.define_policy(values)
-  localize.define_attention(values)
-  del values.earlier_checkpoint
+  command.define(values, sweeping.ATTENTION_FLAGS)
 
 
 def _main(values: flags.FlagValues) -> int:
   _check(values)
 
-  from vlatrace_jax import sweep
   from vlatrace_jax.serving import client_files
   from vlatrace_jax.serving import server as server_lib
+  from vlatrace_jax.storage import store
   from vlatrace_jax.system import compilation
 
   server_lib.check(values.conditions, values.windows, values.heads)
   options = server_lib.Options(
-    values.host,
-    values.port,
-    values.api_key or os.environ.get(client_files.KEY_VARIABLE),
-    values.max_message_mb,
-    values.seed,
-    values.policy_batch_size,
-    localize.attention(values) if values.record_attention else None,
+    host=values.host,
+    port=values.port,
+    api_key=values.api_key or os.environ.get(client_files.KEY_VARIABLE),
+    max_message_mb=values.max_message_mb,
+    seed=values.seed,
+    policy_batch_size=values.policy_batch_size,
+    attention=sweeping.read_attention(values)
+    if values.record_attention
+    else None,
   )
   sweeps = values.protocol == "vla-eval"
-  stored = sweep.stored_settings(values.output_dir) if sweeps else {}
+  stored = {}
+  if sweeps:
+    stored = store.read_settings(
+      files.user_path("output_dir", values.output_dir)
+    )
   adapter = adapters.adapt(
     common_flags.load_policy(values, dtype=stored.get("dtype")),
     values.suite or adapters.ANY_LIBERO,
@@ -140,7 +145,7 @@ def _check(values: flags.FlagValues) -> None:
       "openpi's protocol has no episodes, so it serves one condition. Name "
       "one, or use --protocol=vla-eval."
     )
-  elif unused := [it for it in _OF_SWEEPS if it in typed]:
+  elif unused := [name for name in _SWEEP_FLAGS if name in typed]:
     raise errors.UserError(
       f"--{unused[0]} is for a sweep, and openpi's protocol has no episodes. "
       "Name layers as in gen_no_image@14w3, or use --protocol=vla-eval."
@@ -151,7 +156,7 @@ def _check(values: flags.FlagValues) -> None:
       "--output_dir.",
       file=sys.stderr,
     )
-  unused = [it for it in _OF_ATTENTION if it in typed]
+  unused = [name for name in sweeping.ATTENTION_FLAGS if name in typed]
   if unused and not values.record_attention:
     raise errors.UserError(f"--{unused[0]} needs --record_attention.")
   suite = values.suite or adapters.ANY_LIBERO
@@ -177,11 +182,13 @@ def _sweep(
     tasks=common_flags.tasks(values),
     trials=values.trials,
     flags={
-      k: v for k, v in values.flag_values_dict().items() if k != "api_key"
+      name: value
+      for name, value in values.flag_values_dict().items()
+      if name != "api_key"
     },
   ) as server:
     if config := server.client_config:
-      home, file = (shlex.quote(str(it)) for it in (config.parent, config))
+      home, file = shlex.quote(str(config.parent)), shlex.quote(str(config))
       print(
         f"Serving at {server.address}. In the simulator's environment, run:\n"
         f"  PYTHONPATH={home}:$PYTHONPATH vla-eval run --config {file}",
@@ -189,7 +196,9 @@ def _sweep(
       )
     server.wait()
   assert server.results is not None
-  return sweeping.finish(server.results, "knockouts", "masks", "chains")
+  return sweeping.print_results(
+    server.results, ["knockouts", "masks", "interventions", "chains"]
+  )
 
 
 COMMAND = command.Command("serve", __doc__, _define, _main)

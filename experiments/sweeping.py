@@ -1,8 +1,11 @@
-"""What the commands that play episodes share: flags, opening and printing."""
+"""What the probes' commands share: flags, their `Study`, and printing."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+import dataclasses
+import fnmatch
+import pathlib
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -10,23 +13,19 @@ from absl import flags
 from vlatrace_jax.experiments import cluster
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
+from vlatrace_jax.probes import registry
 
 if TYPE_CHECKING:
-  from vlatrace_jax import env
-  from vlatrace_jax import policy
-  from vlatrace_jax import sweep
+  from vlatrace_jax.probes import base
+  from vlatrace_jax.runs import study as study_lib
+  from vlatrace_jax.runs import tables
+  from vlatrace_jax.runtime import recording
 
-TABLE_2 = (
-  "baseline,prefill,gen_no_text,gen_no_image,prefill+gen_no_text,"
-  "prefill+gen_no_image"
-)
+_Flag = command.Flag
 
-_LISTS, _COUNTS = flags.DEFINE_list, flags.DEFINE_integer
-_STRINGS = flags.DEFINE_string
-# Each flag's kind, usual default and help.
-_FLAGS: dict[str, tuple[Any, Any, str]] = {
-  "conditions": (
-    *(_LISTS, None),
+_SWEEP_FLAGS = {
+  "conditions": _Flag(
+    list,
     "Knockouts: baseline, prefill, prefill_no_vl, prefill_no_image, "
     "gen_no_image, gen_no_text, gen_no_instruction, gen_no_structure, "
     "gen_structure_only, gen_no_newline, gen_no_prompt, or QUERY:KEY such as "
@@ -36,71 +35,134 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "language_only, guidance=WEIGHT and guidance_va=WEIGHT. Join any of them "
     "with +.",
   ),
-  "windows": (
-    *(_LISTS, "all"),
+  "windows": _Flag(
+    list,
     "all for every layer at once, and odd widths to try at each layer.",
+    default="all",
   ),
-  "heads": (
-    *(_LISTS, "all"),
+  "heads": _Flag(
+    list,
     "all for every head at once, and heads to try one at a time.",
+    default="all",
   ),
-  "trials": (_COUNTS, 20, "Starts for each task."),
-  "max_steps": (
-    *(_COUNTS, None),
-    "When an episode fails. By default the suite's own limit.",
+  "trials": _Flag(int, "Starts for each task.", default=20),
+  "max_steps": _Flag(
+    int, "When an episode fails. By default the suite's own limit."
   ),
-  "seed": (
-    *(_COUNTS, 0),
+  "seed": _Flag(
+    int,
     "Decides the policy's noise and the tabletop's starts, but not LIBERO's.",
+    default=0,
   ),
-  "batch_size": (
-    *(_COUNTS, None),
-    "Episodes that run at once. By default it suits the engine.",
+  "batch_size": _Flag(
+    int, "Episodes that run at once. By default it suits the engine."
   ),
-  "policy_batch_size": (
-    *(_COUNTS, None),
+  "policy_batch_size": _Flag(
+    int,
     "Episodes in one call of the policy, on each device. By default it suits "
     "the model and the device's memory.",
   ),
-  "shard": (
-    *(_STRINGS, None),
-    "I/N plays share I, from 0, of N. Shards may write to one --output_dir at "
+  "shard": _Flag(
+    str,
+    "I/N runs share I, from 0, of N. Shards may write to one --output_dir at "
     "the same time.",
   ),
-  "videos": (_COUNTS, 0, "How many episodes to film."),
-  "physics": (
-    *(_STRINGS, "auto"),
+  "videos": _Flag(int, "How many episodes get a video.", default=0),
+  "physics": _Flag(
+    str,
     "mujoco, mjx (approximate in LIBERO), warp (LIBERO), or auto: mujoco on a "
     "CPU.",
+    default="auto",
   ),
-  "renderer": (
-    *(_STRINGS, None),
+  "renderer": _Flag(
+    str,
     "What draws LIBERO: gl, as the original, or warp, which is approximate. By "
     "default the folder's, else gl.",
   ),
-  "starts_dir": (
-    *(_STRINGS, None),
-    "The --output_dir of `vlatrace settle`, if it had one.",
+  "starts_dir": _Flag(
+    str, "The --output_dir of `vlatrace settle`, if it had one."
   ),
-  "edits": (
-    *(_STRINGS, None),
+  "edits": _Flag(
+    str,
     "A CSV or JSONL list of edits. By default Table 5's, and the tabletop's.",
   ),
-  "guide_checkpoint": (
-    *(_STRINGS, None),
-    "The checkpoint that guidance_va runs without language.",
+  "guide_checkpoint": _Flag(
+    str, "The checkpoint that guidance_va runs without language."
   ),
-  "labels": (
-    *(_STRINGS, None),
+  "labels": _Flag(
+    str,
     "Your own faithful and biased predicates: a list with the columns suite, "
     "task, faithful and biased. Stored episodes are rescored, not replayed.",
   ),
-  "output_dir": (_STRINGS, None, "The run folder."),
+  "output_dir": _Flag(str, "The run folder."),
 }
-_PASSED_ON = (
-  *("windows", "heads", "trials", "max_steps", "seed", "physics"),
-  *("batch_size", "policy_batch_size", "videos", "edits", "labels"),
-  *("output_dir", "shard", "renderer"),
+# The flags of a sweep that mean nothing without rollouts under conditions.
+ROLLOUT_FLAGS = (
+  "videos",
+  "edits",
+  "guide_checkpoint",
+  "labels",
+  "shard",
+  "renderer",
+)
+
+ATTENTION_FLAGS = {
+  "layers": _Flag(
+    list, "The layers that heatmaps average, such as 0,2,5-7. By default all."
+  ),
+  "attention_heads": _Flag(
+    list, "The heads that heatmaps average, such as 0,2,5-7. By default all."
+  ),
+  "denoising_steps": _Flag(
+    list,
+    "The denoising steps that heatmaps average, such as 0,2,5-7. By default "
+    "all.",
+  ),
+  "camera": _Flag(
+    str, "The one that the report shows. All are scored.", default="main"
+  ),
+  "patch_rule": _Flag(
+    str,
+    "How the report gives patches to objects: by area, or by one pixel as the "
+    "authors' toolkit does. Both are scored.",
+    default="area",
+  ),
+  "views": _Flag(int, "How many episodes get overlays.", default=1),
+}
+LOCALIZE_FLAGS = ATTENTION_FLAGS | {
+  "earlier_checkpoint": _Flag(
+    str,
+    "One to show beside --checkpoint, such as C1, or none. By default a "
+    "built-in model's c1.",
+  )
+}
+COUNTERFACTUAL_FLAGS = {
+  "guidance": _Flag(
+    list,
+    "Weights of Counterfactual Action Guidance to add as conditions, such as "
+    "1.5,2. It is training-free unless there is a --guide_checkpoint.",
+  )
+}
+
+# The flags that go into the field of `Study` with the same name, as they are.
+_STUDY_FIELDS = (
+  "output_dir",
+  "checkpoint",
+  "env_seed",
+  "conditions",
+  "windows",
+  "heads",
+  "trials",
+  "max_steps",
+  "seed",
+  "physics",
+  "renderer",
+  "edits",
+  "labels",
+  "videos",
+  "batch_size",
+  "policy_batch_size",
+  "shard",
 )
 
 
@@ -110,122 +172,131 @@ def define(
   """Adds a sweep's flags, some with the command's own defaults."""
   common_flags.define_policy(values)
   common_flags.define_suites(values)
-  for name, (add, default, text) in _FLAGS.items():
-    if name not in without:
-      add(name, defaults.get(name, default), text, flag_values=values)
+  command.define(
+    values,
+    {
+      name: flag._replace(default=defaults.get(name, flag.default))
+      for name, flag in _SWEEP_FLAGS.items()
+      if name not in without
+    },
+  )
   if "shard" not in without:
     cluster.define(values)
 
 
-def is_small(values: flags.FlagValues) -> bool:
-  """Returns whether the checkpoint is a model of the tabletop."""
-  from vlatrace_jax.models import opening
+def define_config(values: flags.FlagValues, name: str) -> None:
+  """Adds a flag for each field of a probe that has none yet.
 
-  return bool(opening.default_suites(values.checkpoint))
-
-
-def suite_names(
-  values: flags.FlagValues,
-  small: Sequence[str] = (),
-  large: Sequence[str] = (),
-) -> list[str]:
-  """Returns `--suite`, or the command's default for the kind of checkpoint."""
-  from vlatrace_jax.models import opening
-
-  own = opening.default_suites(values.checkpoint)
-  names = values.suite or ((small or own) if own else large)
-  if not names:
-    command.require(values, "suite")
-  return list(names)
+  Args:
+    values: The command's flags.
+    name: The probe's. This imports it, and JAX with it.
+  """
+  for field in dataclasses.fields(registry.load(name)):
+    if field.name not in values:
+      text = field.metadata.get("help", f"An option of the {name} probe.")
+      command.define(values, {field.name: _Flag.of_field(field, text)})
 
 
-def load(
-  values: flags.FlagValues,
-  names: Sequence[str],
-  conditions: Sequence[str],
-  follow_folder: bool = True,
-) -> tuple[policy.Policy, list[env.Suite]]:
-  """Opens the checkpoint, which may download gigabytes, after other checks."""
-  tasks = common_flags.tasks(values)
+def command_for(name: str) -> command.Command:
+  """Returns the command of a listed probe that has no module here."""
+  probe_type = registry.load(name)
 
-  from vlatrace_jax import policy as policy_lib
-  from vlatrace_jax import sweep
-  from vlatrace_jax.interventions import edit_lists
-  from vlatrace_jax.interventions import labels as labels_lib
-  from vlatrace_jax.runs import plan
-  from vlatrace_jax.runs import planning
-  from vlatrace_jax.storage import shards
+  def define_flags(values: flags.FlagValues) -> None:
+    without = ROLLOUT_FLAGS if probe_type.has_own_folder else ()
+    define(values, without, output_dir=f"runs/{name}")
+    define_config(values, name)
+
+  return command.Command(
+    name, probe_type.__doc__, define_flags, lambda values: run(name, values)
+  )
+
+
+def read_study(values: flags.FlagValues) -> study_lib.Study:
+  """Returns the study that a command's flags describe."""
+  tasks = common_flags.tasks(values)  # Before the slow import.
+
+  from vlatrace_jax.runs import study as study_lib
+
+  given = values.flag_values_dict()
+  return study_lib.Study(
+    **{
+      name: given[name] for name in _STUDY_FIELDS if given.get(name) is not None
+    },
+    checkpoint_options=common_flags.policy_options(values),
+    second_checkpoint=given.get("guide_checkpoint"),
+    suites=values.suite or (),
+    suite_options=common_flags.suite_options(values),
+    tasks=tasks,
+    flags=given,
+  )
+
+
+def read_probe(
+  name: str, values: flags.FlagValues, **fields: Any
+) -> base.Probe:
+  """Returns a probe, with each field from the flag of its name if it is set."""
+  probe_type = registry.load(name)
+  given = values.flag_values_dict()
+  if ATTENTION_FLAGS.keys() <= given.keys():
+    given["attention"] = read_attention(values)
+  for field in dataclasses.fields(probe_type):
+    if given.get(field.name) is not None:
+      fields.setdefault(field.name, given[field.name])
+  return probe_type(**fields)
+
+
+def read_attention(values: flags.FlagValues) -> recording.Attention:
+  """Reads `ATTENTION_FLAGS`."""
+  from vlatrace_jax.runtime import recording
+
+  return recording.Attention(
+    layers=common_flags.numbers(values, "layers") or (),
+    heads=common_flags.numbers(values, "attention_heads") or (),
+    denoising_steps=common_flags.numbers(values, "denoising_steps") or (),
+    camera=values.camera,
+    patch_rule=values.patch_rule,
+    views=values.views,
+  )
+
+
+def run(name: str, values: flags.FlagValues) -> int:
+  """Runs a probe as a command's flags describe it."""
+  return run_probe(read_study(values), read_probe(name, values))
+
+
+def run_probe(study: study_lib.Study, probe: base.Probe) -> int:
+  """Runs a probe, and prints what it found."""
+  from vlatrace_jax import tracing
   from vlatrace_jax.system import compilation
 
-  given = values.flag_values_dict()
-  labels_lib.check(
-    conditions, *(given.get(it) or ["all"] for it in ("windows", "heads"))
-  )
-  sweep.check_counts(
-    seed=values.seed,
-    batch_size=values.batch_size,
-    policy_batch_size=values.policy_batch_size,
-    videos=given.get("videos", 0),
-  )
-  shards.Shard.parse(given.get("shard"))
-  if given.get("edits"):
-    edit_lists.read_or_built_in(values.edits)
-  suites = common_flags.load_suites(values, names)
-  for suite in suites:
-    suite.choose_physics(values.physics)
-    planning.with_renderer(suite, given.get("renderer"))
-    # Which recording is wanted may depend on the checkpoint.
-    if values.starts_dir is None or values.env_seed is not None:
-      plan.Part.of(suite, tasks, values.trials, values.max_steps)
-  stored = sweep.stored_settings(values.output_dir) if follow_folder else {}
-  opened = common_flags.load_policy(values, dtype=stored.get("dtype"))
-  described = policy_lib.for_suite(opened, suites[0].name).description
   compilation.keep_programs()
-  return opened, common_flags.load_suites(values, names, described.env_seed)
-
-
-def arguments(values: flags.FlagValues) -> dict[str, Any]:
-  """Returns the arguments of `sweep.run` that flags give."""
-  given = values.flag_values_dict()
-  passed = {name: given[name] for name in _PASSED_ON if name in given}
-  if given.get("guide_checkpoint"):
-    passed["guide"] = beside(values, values.guide_checkpoint)
-  return passed | {"tasks": common_flags.tasks(values), "flags": given}
-
-
-def beside(values: flags.FlagValues, checkpoint: str) -> policy.Policy:
-  """Opens a second checkpoint with the flags and precision of the first."""
-  from vlatrace_jax import sweep
-
-  stored = sweep.stored_settings(values.output_dir)
-  return common_flags.load_policy(values, checkpoint, dtype=stored.get("dtype"))
-
-
-def run(
-  values: flags.FlagValues,
-  names: Sequence[str],
-  conditions: Sequence[str],
-  **others: Any,
-) -> sweep.Results:
-  """Runs the sweep that the flags describe."""
-  from vlatrace_jax import sweep
-
-  opened, suites = load(values, names, conditions)
-  return sweep.run(
-    opened, suites, conditions=conditions, **arguments(values) | others
-  )
-
-
-def finish(results: sweep.Results, *tables: str) -> int:
-  """Prints those of some tables that a report has, its findings and notes."""
-  from vlatrace_jax.report import page
-
-  for name in tables:
-    if name in results.shown:
-      print(f"\n{results.shown[name].caption}", end="")
-      command.print_table(results.shown[name].rows)
-  report = f"Report: {results.folder / page.NAME}"
-  if not results.shown:
-    report = "Other shards are still running. The last writes the report."
-  print("", *results.findings, *results.notes, report, sep="\n")
+  results = tracing.run_probe(study, probe)
+  if results is not None:
+    return print_results(results, probe.printed_tables)
+  content = probe.folder_report(study.folder)
+  _print_tables(content.tables, probe.printed_tables)
+  _print_ending(study.folder, [*content.findings, *content.notes])
   return 0
+
+
+def print_results(results: tables.Results, names: Sequence[str] = ()) -> int:
+  """Prints some of a report's tables if it has them, its findings and notes."""
+  if not results.shown:
+    waiting = "Other shards are still running. The last writes the report."
+    print("", *results.notes, waiting, sep="\n")
+    return 0
+  _print_tables(results.shown, names)
+  _print_ending(results.folder, [*results.findings, *results.notes])
+  return 0
+
+
+def _print_tables(shown: Mapping[str, Any], patterns: Sequence[str]) -> None:
+  for pattern in patterns:
+    for name in fnmatch.filter(shown, pattern):
+      if not shown[name].folded or name == pattern:
+        print(f"\n{shown[name].caption}", end="")
+        command.print_table(shown[name].rows)
+
+
+def _print_ending(folder: pathlib.Path, sentences: Sequence[str]) -> None:
+  print("", *sentences, f"Report: {folder / 'report.html'}", sep="\n")

@@ -141,7 +141,7 @@ def test_bad_input_is_named_and_nothing_is_written(
     ("localize --checkpoint=openvla-tiny --camera=wrist", "--camera 'wrist'"),
     ("counterfactual --guidance=high", "a weight such as"),
     ("counterfactual --guide_checkpoint=pi05-tiny/c1", "need each other"),
-    ("screen --conditions=target_black", "Only knockouts are screened"),
+    ("screen --conditions=target_black", "cannot be screened"),
     ("screen --methods=fast", "method 'fast'"),
     ("trace --probes=masks", "Did you mean 'mask'"),
     ("trace --masks=arm", "condition 'arm'"),

@@ -16,7 +16,7 @@ from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.interventions import edit_lists
 from vlatrace_jax.interventions import editing
-from vlatrace_jax.storage import store
+from vlatrace_jax.probes import reporting
 
 HEADER = "id,task,type,instruction,object,replacement,goal,dx,colour"
 CLEAN = (
@@ -150,7 +150,7 @@ def test_a_users_list_is_never_overwritten(tmp_path):
   (tmp_path / "tasks.csv").rename(tmp_path / "edits.csv")
   written = sweep.run(*opened, edits=tmp_path / "edits.csv", **given).tables
   assert (tmp_path / "edits.csv").read_text() == CLEAN
-  assert written.keys() <= set(store.TABLES)
+  assert written.keys() <= set(reporting.table_names())
 
 
 def edited(suite, task, *changes, physics="mujoco"):

@@ -177,7 +177,7 @@ def test_a_name_in_a_studys_manifest_is_never_imported(lab):
   run = lab.with_name("run")
   run.mkdir()
   known = {"my_lab:policy": {"run": str(run), "step": 1}}
-  (member,) = checkpoint_list.members([run], None, known, {})
+  (member,) = checkpoint_list.find([run], None, known, {})
   with pytest.raises(errors.UserError, match="Restore its manifest"):
     member.open()
   assert "my_lab" not in sys.modules
@@ -200,7 +200,7 @@ def test_cka_takes_a_factory(lab):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_cka_gives_a_factory_any_precision_that_was_typed(dtype, lab):
-  (member,) = checkpoint_list.members(
+  (member,) = checkpoint_list.find(
     ["my_lab:Encoder"], None, {}, {"dtype": dtype}
   )
   with pytest.raises(errors.UserError, match="--dtype does not apply"):

@@ -105,7 +105,7 @@ def test_a_new_kind_is_screened(tiny, tmp_path):
 )
 def test_a_screen_refuses_what_needs_more_than_a_frame(label):
   with pytest.raises(errors.UserError, match="cannot be screened: it needs"):
-    screen.check([label], ["exact"], frames=1)
+    screen.run(None, None, conditions=[label], output_dir="unused")
 
 
 def test_an_object_is_run_and_reported_without_being_listed(tiny, tmp_path):

@@ -13,7 +13,7 @@ from vlatrace_jax import envs
 from vlatrace_jax import stats
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import starts
-from vlatrace_jax.probes import folders
+from vlatrace_jax.probes import reporting
 from vlatrace_jax.report import curves
 from vlatrace_jax.runs import tables
 from vlatrace_jax.storage import store
@@ -97,7 +97,7 @@ def test_curves_plot_each_rate_at_its_layer_and_leave_gaps_open(folder):
 def test_the_report_has_rates_and_curves_and_keeps_text_as_text(folder):
   record = store.read(folder)
   record.manifest.runs[0]["origins"]["checkpoint"] = "<script>{{ 7 * 7 }}"
-  results = folders.publish(record)
+  results = reporting.publish(record)
   page = (folder / store.REPORT).read_text()
   assert "&lt;script&gt;{{ 7 * 7 }}" in page
   assert "<script>" not in page and "<b>" not in page

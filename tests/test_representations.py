@@ -233,7 +233,7 @@ def test_a_study_of_format_1_opens_without_its_checkpoints(
     ({"samples": ["tabletop_gaol"]}, "Did you mean 'tabletop_goal'"),
     ({"sample_count": 3}, "sample_count=3"),
     ({"labels": ["a"]}, "1 names for 3 checkpoints"),
-    ({"anchor": "c9"}, "Unknown --anchor"),
+    ({"anchor": "c9"}, "Unknown anchor"),
     ({"template": "A photo"}, "lacks {}"),
     ({"checkpoint": ["/no/such/step"]}, "does not exist"),
     ({"checkpoint": ["openvla-libero"]}, "one checkpoint for each suite"),

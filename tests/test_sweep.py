@@ -257,7 +257,7 @@ def test_what_would_alter_stored_episodes_is_refused(
 def test_auto_physics_follows_the_folder(policy, tmp_path):
   run(policy, tmp_path, physics="warp", trials=1, tasks=[0])
   run(policy, tmp_path, trials=2, tasks=[0])
-  assert sweep.stored_settings(tmp_path)["physics"] == "warp"
+  assert store.read_settings(tmp_path)["physics"] == "warp"
 
 
 def test_a_second_writer_is_refused(policy, stored):

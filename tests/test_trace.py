@@ -14,6 +14,7 @@ import pytest
 
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
+from vlatrace_jax.probes import reporting
 from vlatrace_jax.report import latex
 from vlatrace_jax.runtime.rollout import slots
 from vlatrace_jax.storage import store
@@ -61,7 +62,7 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
   assert played == [2 * 13, 2]
   assert ["all", "28", "1400"] in [row.split() for row in estimate.splitlines()]
   assert "Memory: about" in estimate and "Time: about" in estimate
-  assert set(sweep.read(folder).tables) == {*store.TABLES} - {
+  assert set(sweep.read(folder).tables) == {*reporting.table_names()} - {
     "chains",
     "subtasks",
   }

@@ -22,9 +22,9 @@ _MOVED = {
   "experiments.training.course": "experiments.training.trainer",
   "extending": None,
   "extending.problems": "plugins.problems",
-  "report.folders": "probes.folders",
+  "report.folders": "probes.reporting",
   "representations": None,
-  "representations.study": "probes.representations.study",
+  "representations.study": "probes.representations.analysis",
   "screening": None,
   "screening.screen": "probes.screening.screen",
 }

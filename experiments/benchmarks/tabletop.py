@@ -64,7 +64,7 @@ def time_sweep(trials: int = 20) -> Sweep:
       trials=trials,
       output_dir=folder,
     )
-    physics = sweep.stored_settings(folder)["physics"]
+    physics = store.read_settings(pathlib.Path(folder))["physics"]
   return Sweep(
     len(results.episodes),
     int(results.episodes["steps"].sum()),

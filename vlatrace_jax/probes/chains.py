@@ -8,13 +8,13 @@ import numpy as np
 import pandas
 
 from vlatrace_jax import stats
-from vlatrace_jax.probes import knockouts
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import wording
 from vlatrace_jax.storage import store
 
 SUITE = "calvin"
+TABLE_NAMES = ("chains", "subtasks")
 
 _LENGTHS = range(1, 6)
 _SUBTASK_COLUMNS = "condition subtask attempts successes rate ci_low ci_high"
@@ -24,28 +24,32 @@ def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
   """Returns `chains.csv` and `subtasks.csv`, if they have rows."""
   chains, subtasks = [], []
   for (label, suite), entries in run.cells.items():
-    if suite != SUITE or not (judged := run_lib.judged(entries)):
+    if suite != SUITE or not (episodes := run_lib.without_errors(entries)):
       continue
-    lengths = np.array([_length(it) for it in judged])
-    drops = [_length(a) - _length(b) for a, b in run.pairs(label, suite)]
+    lengths = np.array([_length(entry) for entry in episodes])
+    drops = [
+      _length(before) - _length(after)
+      for before, after in run.pairs(label, suite)
+    ]
     chains.append(
       {
         "condition": label,
-        "chains": len(judged),
+        "chains": len(episodes),
         **{f"at_least_{n}": (lengths >= n).mean() for n in _LENGTHS},
         **_mean("length", lengths.tolist(), least=0),
         **_mean("drop", drops if label != run_lib.BASELINE else [], least=-5),
       }
     )
-    tried = collections.defaultdict(list)
-    for entry, length in zip(judged, lengths, strict=True):
-      if len(chain := entry.start.split()) == len(_LENGTHS):  # If it was sent.
+    outcomes_by_subtask = collections.defaultdict(list)
+    for entry, length in zip(episodes, lengths, strict=True):
+      chain = entry.start.split()
+      if len(chain) == len(_LENGTHS):  # Not every client sends its subtasks.
         for place, name in enumerate(chain[: length + 1]):
-          tried[name].append(place < length)
-    subtasks += [
-      (label, name, len(won), sum(won), *run_lib.share(sum(won), won))
-      for name, won in sorted(tried.items())
-    ]
+          outcomes_by_subtask[name].append(place < length)
+    for name, outcomes in sorted(outcomes_by_subtask.items()):
+      attempts, successes = len(outcomes), sum(outcomes)
+      rate = run_lib.rate_with_interval(successes, attempts)
+      subtasks.append((label, name, attempts, successes, *rate))
   if not chains:
     return {}
   return {
@@ -62,7 +66,8 @@ def sections(found: Mapping[str, pandas.DataFrame]) -> list[page.Section]:
   rows = [["condition", "chains", *headings, "mean length", "drop"]]
   rows += [
     [
-      *(row["condition"], str(row["chains"])),
+      row["condition"],
+      str(row["chains"]),
       *(wording.percent(row[f"at_least_{n}"]) for n in _LENGTHS),
       *(_with_ends(row, name) for name in ("length", "drop")),
     ]
@@ -70,11 +75,11 @@ def sections(found: Mapping[str, pandas.DataFrame]) -> list[page.Section]:
   ]
   table = found["subtasks"]
   counts = {
-    (it.condition, it.subtask): f"{it.successes}/{it.attempts}"
-    for it in table.itertuples()
+    (row.condition, row.subtask): f"{row.successes}/{row.attempts}"
+    for row in table.itertuples()
   }
   names = sorted(set(table["subtask"]))
-  each = [["condition", *names]] + [
+  by_subtask = [["condition", *names]] + [
     [label, *(counts.get((label, name), "") for name in names)]
     for label in found["chains"]["condition"]
   ]
@@ -91,12 +96,12 @@ def sections(found: Mapping[str, pandas.DataFrame]) -> list[page.Section]:
       "subtasks",
       "Successes and attempts of each subtask (Table 16's). Conditions that "
       "get further attempt more, so these are not paired.",
-      each,
+      by_subtask,
       folded=True,
     ),
   ]
   blocks = blocks if names else blocks[:-1]
-  return [page.Section("CALVIN's chains", blocks, stage=knockouts.STAGE)]
+  return [page.Section("CALVIN's chains", blocks, stage=page.PATHWAYS)]
 
 
 def _length(entry: store.Entry) -> int:

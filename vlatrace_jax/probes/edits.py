@@ -1,97 +1,203 @@
-"""The report's section on edits of the instruction and of the layout."""
+"""Edits of the instruction and the layout, scored on both goals."""
 
 import collections
 from collections.abc import Mapping, Sequence
+import dataclasses
 import functools
+import logging
 import math
 from typing import Any
 
 from matplotlib import figure as figure_lib
 import pandas
 
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax.interventions import edit_lists
 from vlatrace_jax.interventions import editing
-from vlatrace_jax.probes import masks
+from vlatrace_jax.probes import base
 from vlatrace_jax.report import bars
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import wording
+from vlatrace_jax.runs import opening
+from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.storage import store
 
+# The heading of each rate, by its column.
 _RATES = {"unedited": "unedited", "old": "old goal", "new": "new goal"}
 
+_log = logging.getLogger(__name__)
 
-def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
-  """Returns the rows of `edit_rates.csv`, if there are any."""
-  rows = []
-  labels = run.labels("edit")
-  for (label, suite), entries in run.cells.items():
-    if label not in labels:
-      continue
-    stored = run.manifest.edits[run.manifest.conditions[label]][suite]
-    unedited = run_lib.group_by_task(it for it, _ in run.pairs(label, suite))
-    for task, every in run_lib.group_by_task(entries).items():
-      edit, played = stored[str(task)], run_lib.judged(every)
-      usual = unedited.get(task, [])
-      scored = played if editing.NEW in edit["goals"] else []
-      rows.append(
-        {"condition": label, "suite": suite, "task": task}
-        | {"edit": _described(edit, run.task(suite, task)["instruction"])}
-        | {"episodes": len(played), "errors": len(every) - len(played)}
-        | bars.rate("unedited", usual, lambda it: it.outcome == "success")
-        | bars.rate("old", played, lambda it: editing.OLD in it.reached)
-        | bars.rate("new", scored, lambda it: editing.NEW in it.reached)
-        | {"same_goal": edit["goals"].get("new") == edit["goals"]["old"]}
-        | {"touched_first": _touched_first(played), "remark": edit["remark"]}
+
+@dataclasses.dataclass(frozen=True)
+class Edits(base.Probe):
+  """Edits instructions or layouts, and scores both the old goal and the new."""
+
+  kinds = ("edit",)
+  table_names = ("edit_rates",)
+  printed_tables = ("edits",)
+  tabletop_suites = ("tabletop_goal",)
+  libero_suites = ("libero_10",)
+
+  def with_defaults(self, study: study_lib.Study) -> study_lib.Study:
+    """Runs every edit of the list, in the suites and tasks that it names."""
+    if not study.suites and study.edits:
+      names = [edit.suite for edit in edit_lists.read_or_built_in(study.edits)]
+      if all(names):
+        study = study.replace(suites=list(dict.fromkeys(names)))
+    completed = super().with_defaults(study)
+    if study.conditions:
+      return completed
+    suites = opening.open_suites(completed)
+    labels, tasks = _listed_edits(study, suites)
+    if not labels:
+      raise errors.UserError(
+        f"No edit of {study.edits or 'the built-in list'} is for these tasks "
+        f"of {', '.join(completed.suites)}. Change {errors.option('suite')} or "
+        f"{errors.option('tasks')}, or give {errors.option('edits')}."
       )
-  return {"edit_rates": pandas.DataFrame(rows)} if rows else {}
+    # Task numbers hold for every suite, so each suite must have them all.
+    if max(tasks) < min(len(suite.tasks) for suite in suites):
+      completed = completed.replace(tasks=tasks)
+    return completed.replace(conditions=["baseline", *labels])
+
+  def for_trace(self, traced: opening.OpenedStudy) -> opening.OpenedStudy:
+    """See `base.Probe`."""
+    base.require_described_objects(traced)
+    labels, _ = _listed_edits(traced.study, traced.suites)
+    if not labels:
+      raise base.NotApplicableError(
+        f"no edit is for these tasks; see {errors.option('edits')}"
+      )
+    return super().for_trace(traced).replace(conditions=["baseline", *labels])
+
+  @classmethod
+  def tables(cls, run: run_lib.Run) -> base.Tables:
+    """See `base.Probe`."""
+    labels = run.labels(*cls.kinds)
+    rows = [
+      row
+      for label, suite in run.cells
+      if label in labels
+      for row in _rate_rows(run, label, suite)
+    ]
+    return {"edit_rates": pandas.DataFrame(rows)} if rows else {}
+
+  @classmethod
+  def sections(
+    cls, run: run_lib.Run, tables: base.Tables
+  ) -> list[page.Section]:
+    """See `base.Probe`."""
+    if "edit_rates" not in tables:
+      return []
+    records = tables["edit_rates"].to_dict("records")
+    blocks: list[page.Block] = [
+      "An edited episode goes on until both goals have held or its steps run "
+      "out, so each rate is what a run with that goal alone would give. "
+      "Unedited is the baseline on the same starts.",
+      _lay_out(run, records),
+      page.Figure(
+        "edits",
+        "The same rates, with 95% intervals.",
+        functools.partial(_figure, records),
+      ),
+    ]
+    return [
+      page.Section(
+        "Input editing",
+        blocks,
+        findings=_finding(records),
+        panels=comparisons.panels(run, run.labels(*cls.kinds)),
+        stage=page.BEHAVIOUR,
+      )
+    ]
 
 
-def sections(
-  run: run_lib.Run, found: Mapping[str, pandas.DataFrame]
-) -> list[page.Section]:
-  """Returns the section, if the run has edits."""
-  if "edit_rates" not in found:
-    return []
-  records = found["edit_rates"].to_dict("records")
+def _listed_edits(
+  study: study_lib.Study, suites: Sequence[env.Suite]
+) -> tuple[list[str], list[int]]:
+  """Returns a label for each edit of the chosen tasks, and those tasks."""
+  edits = edit_lists.read_or_built_in(study.edits)
+  names = [suite.name for suite in suites]
+  for edit in edits if study.edits else ():
+    if edit.suite not in ("", *names):
+      _log.warning(
+        "The edit at %s is left out: it is for %s.", edit.place, edit.suite
+      )
+  labels, all_tasks = [], set()
+  for name, edited in editing.resolve(edits, suites).items():
+    tasks = {task for _, task in edited}
+    if study.tasks is not None:
+      tasks &= set(study.tasks)
+    if tasks:
+      labels.append(f"edit={name}")
+      all_tasks |= tasks
+  return labels, sorted(all_tasks)
+
+
+def _rate_rows(
+  run: run_lib.Run, label: str, suite: str
+) -> list[dict[str, Any]]:
+  """Returns a row of `edit_rates.csv` for each task of a cell."""
+  edits = run.manifest.edits[run.manifest.conditions[label]][suite]
+  baselines = run_lib.group_by_task(
+    baseline for baseline, _ in run.pairs(label, suite)
+  )
+  rows = []
+  for task, entries in run_lib.group_by_task(run.cells[label, suite]).items():
+    edit, episodes = edits[str(task)], run_lib.without_errors(entries)
+    goals = edit["goals"]
+    unedited = [run_lib.succeeded(entry) for entry in baselines.get(task, [])]
+    old = [editing.OLD in (entry.reached or ()) for entry in episodes]
+    new = [editing.NEW in (entry.reached or ()) for entry in episodes]
+    rows.append(
+      {
+        "condition": label,
+        "suite": suite,
+        "task": task,
+        "edit": _described(edit, run.task(suite, task)["instruction"]),
+        "episodes": len(episodes),
+        "errors": len(entries) - len(episodes),
+        **bars.rate("unedited", unedited),
+        **bars.rate("old", old),
+        **bars.rate("new", new if editing.NEW in goals else []),
+        "same_goal": goals.get(editing.NEW) == goals[editing.OLD],
+        "touched_first": _touched_first(episodes),
+        "remark": edit["remark"],
+      }
+    )
+  return rows
+
+
+def _lay_out(
+  run: run_lib.Run, records: Sequence[Mapping[Any, Any]]
+) -> page.Table:
   rows = [["condition", "task", "edit", *_RATES.values(), "touched first"]]
   anchors = {}
-  for row in records:
-    cell = (row["condition"], row["suite"])
-    if cell in run.drops:
-      anchors[len(rows), 0] = comparisons.anchor(run, *cell)
-    unplayed = f" ({row['errors']} starts unplayable)" if row["errors"] else ""
+  for record in records:
+    label, suite = record["condition"], record["suite"]
+    if (label, suite) in run.drops:
+      anchors[len(rows), 0] = comparisons.anchor(run, label, suite)
+    description = record["edit"]
+    if record["errors"]:
+      description += f" ({record['errors']} starts unplayable)"
     rows.append(
       [
-        *(row["condition"], f"{row['suite']} {row['task']}"),
-        row["edit"] + unplayed,
-        *(bars.text(row, name) for name in _RATES),
-        row["touched_first"],
+        label,
+        f"{suite} {record['task']}",
+        description,
+        *(bars.text(record, name) for name in _RATES),
+        record["touched_first"],
       ]
     )
-  blocks: list[page.Block] = [
-    "An edited episode goes on until both goals have held or its steps run "
-    "out, so each rate is what a run with that goal alone would give. Unedited "
-    "is the baseline on the same starts.",
-    page.Table(
-      "edits", "Success under each edit (Table 5).", rows, False, anchors
-    ),
-    page.Figure(
-      "edits",
-      "The same rates, with 95% intervals.",
-      functools.partial(_figure, records),
-    ),
-  ]
-  panels = comparisons.panels(run, run.labels("edit"))
-  return [
-    page.Section(
-      "Input editing", blocks, _finding(records), panels, masks.STAGE
-    )
-  ]
+  caption = "Success under each edit (Table 5)."
+  return page.Table("edits", caption, rows, anchors=anchors)
 
 
-def _described(edit: Mapping[str, Any], usual: str) -> str:
-  parts = [edit["instruction"]] if edit["instruction"] != usual else []
+def _described(edit: Mapping[str, Any], original: str) -> str:
+  parts = [edit["instruction"]] if edit["instruction"] != original else []
   for change in edit["changes"]:
     how = {
       "move": f" by ({change['offset'][0]:g}, {change['offset'][1]:g}) m",
@@ -106,12 +212,11 @@ def _described(edit: Mapping[str, Any], usual: str) -> str:
 
 def _touched_first(entries: Sequence[store.Entry]) -> str:
   def first(touched: Mapping[str, int]) -> str:
-    step = min(touched.values(), default=0)
-    return (
-      " and ".join(it for it in touched if touched[it] == step) or "nothing"
-    )
+    earliest = min(touched.values(), default=0)
+    names = [name for name, step in touched.items() if step == earliest]
+    return " and ".join(names) or "nothing"
 
-  counts = collections.Counter(first(it.touched or {}) for it in entries)
+  counts = collections.Counter(first(entry.touched or {}) for entry in entries)
   return ", ".join(f"{name} ({count})" for name, count in counts.most_common())
 
 
@@ -131,13 +236,14 @@ def _finding(records: Sequence[Mapping[Any, Any]]) -> list[str]:
   ]
   if not rows:
     return []
-  played = range(sum(row["episodes"] for row in rows))
-  new, old = (
-    run_lib.share(round(sum(it[name] * it["episodes"] for it in rows)), played)
-    for name in ("new", "old")
-  )
+  episodes = sum(row["episodes"] for row in rows)
+
+  def pooled(goal: str) -> str:
+    reached = round(sum(row[goal] * row["episodes"] for row in rows))
+    return wording.percent(*run_lib.rate_with_interval(reached, episodes))
+
   return [
     f"Edits that ask for another goal: the policy reaches it in "
-    f"{wording.percent(*new)} of {len(played)} episodes, and the old goal in "
-    f"{wording.percent(*old)}."
+    f"{pooled('new')} of {episodes} episodes, and the old goal in "
+    f"{pooled('old')}."
   ]

@@ -1,75 +1,103 @@
-"""The report's second stage: knockouts at all layers and in windows."""
+"""Attention knockouts, at all layers and in windows of layers."""
 
 import collections
+import dataclasses
 import functools
+from typing import Any
 
 from vlatrace_jax.interventions import labels as labels_lib
-from vlatrace_jax.probes import counterfactuals
+from vlatrace_jax.probes import base
+from vlatrace_jax.probes import chains
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import curves
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import wording
+from vlatrace_jax.runs import opening
+from vlatrace_jax.runs import study as study_lib
 
-STAGE = "Stage 2: causal pathways"
+# With the baseline, these are the conditions of the paper's Table 2.
+_PAPER_CONDITIONS = (
+  "prefill",
+  "gen_no_text",
+  "gen_no_image",
+  "prefill+gen_no_text",
+  "prefill+gen_no_image",
+)
 
-_KINDS_WITH_A_SECTION = {"mask", "edit", *counterfactuals.KINDS}
 
+@dataclasses.dataclass(frozen=True)
+class Knockouts(base.Probe):
+  """Sweeps attention knockouts, and reports success rates with intervals."""
 
-def sections(run: run_lib.Run) -> list[page.Section]:
-  """Returns those that the run has conditions for."""
-  labels = list(dict.fromkeys(label for label, _ in run.cells))
-  windowed = [it for it in labels if labels_lib.curve_point(it)]
-  whole = [
-    it
-    for it in labels
-    if not (labels_lib.kinds_in(it) or labels_lib.curve_point(it))
-  ]
-  found = []
-  if set(whole) - {run_lib.BASELINE} or whole == labels != []:
-    caption = "Success, its 95% interval and the counts (Tables 2 and 6)."
-    blocks: list[page.Block] = [
-      comparisons.rates(run, whole, "knockouts", caption, folded=False),
-      *comparisons.drops(run, whole, "knockout_drops", folded=False),
+  table_names = chains.TABLE_NAMES
+  printed_tables = (
+    "knockouts",
+    "windows",
+    "masks",
+    "controls",
+    "interventions",
+  )
+
+  def conditions(self, study: study_lib.Study) -> list[str]:
+    """See `base.Probe`."""
+    return list(_PAPER_CONDITIONS)
+
+  def for_trace(self, traced: opening.OpenedStudy) -> opening.OpenedStudy:
+    """Takes the trace's own conditions, windows, heads and videos."""
+    study = traced.study
+    return (
+      super()
+      .for_trace(traced)
+      .replace(
+        conditions=["baseline", *(study.conditions or _PAPER_CONDITIONS)],
+        windows=study.windows,
+        heads=study.heads,
+        videos=study.videos,
+      )
+    )
+
+  @classmethod
+  def tables(cls, run: run_lib.Run) -> base.Tables:
+    """See `base.Probe`."""
+    return chains.tables(run)
+
+  @classmethod
+  def sections(
+    cls, run: run_lib.Run, tables: base.Tables
+  ) -> list[page.Section]:
+    """See `base.Probe`. A layer curve may be of any kind of intervention."""
+    labels = run.all_labels
+    windowed = [label for label in labels if labels_lib.curve_point(label)]
+    at_all_layers = [
+      label
+      for label in labels
+      if label not in windowed and not labels_lib.kinds_in(label)
     ]
-    rows = [row for (label, _), row in run.drops.items() if label in whole]
-    findings = wording.overall(rows, "Knockouts at all layers")
-    panels = comparisons.panels(run, whole)
-    title = "Knockouts at all layers" if whole[1:] or rows else "Success"
-    found.append(page.Section(title, blocks, findings, panels, STAGE))
-  if windowed:
-    found.append(_windows(run, windowed))
-  others = [
-    label
-    for label in labels
-    if labels_lib.kinds_in(label) - _KINDS_WITH_A_SECTION
-    and label not in windowed
-  ]
-  if others:
-    found.append(_other_kinds(run, others))
-  return found
+    sections = []
+    if set(at_all_layers) - {run_lib.BASELINE} or labels == [run_lib.BASELINE]:
+      sections.append(_all_layers_section(run, at_all_layers))
+    if windowed:
+      sections.append(_windows_section(run, windowed))
+    return sections + chains.sections(tables)
 
 
-def _other_kinds(run: run_lib.Run, labels: list[str]) -> page.Section:
-  """Shows the conditions whose kind has no section of its own."""
-  caption = "Success, its 95% interval and the counts."
-  shown = [label for label, _ in run.cells if label == run_lib.BASELINE][
-    :1
-  ] + labels
-  rows = [row for (label, _), row in run.drops.items() if label in labels]
+def _all_layers_section(run: run_lib.Run, labels: list[str]) -> page.Section:
+  caption = "Success, its 95% interval and the counts (Tables 2 and 6)."
+  drops = run.drops_of(labels)
   return page.Section(
-    title="Other interventions",
+    "Knockouts at all layers" if len(labels) > 1 or drops else "Success",
     blocks=[
-      comparisons.rates(run, shown, "interventions", caption, folded=False),
-      *comparisons.drops(run, labels, "intervention_drops", folded=False),
+      comparisons.rates(run, labels, "knockouts", caption, folded=False),
+      *comparisons.drops(run, labels, "knockout_drops", folded=False),
     ],
-    findings=wording.overall(rows, "Other interventions"),
+    findings=wording.overall(drops, "Knockouts at all layers"),
     panels=comparisons.panels(run, labels),
-    stage=STAGE,
+    stage=page.PATHWAYS,
   )
 
 
-def _windows(run: run_lib.Run, labels: list[str]) -> page.Section:
+def _windows_section(run: run_lib.Run, labels: list[str]) -> page.Section:
   blocks: list[page.Block] = [
     "Layers count from 0, and a window is clipped at the ends. Bars and bands "
     "are 95% intervals. A filled point differs from the baseline after "
@@ -77,9 +105,11 @@ def _windows(run: run_lib.Run, labels: list[str]) -> page.Section:
   ]
   for suite in run.suites(labels):
     marks = {
-      label: curves.Mark(comparisons.anchor(run, label, suite), row.decided)
-      for (label, of), row in run.drops.items()
-      if of == suite
+      row.condition: curves.Mark(
+        comparisons.anchor(run, row.condition, suite), row.decided
+      )
+      for row in run.drops.values()
+      if row.suite == suite
     }
     blocks.append(
       page.Figure(
@@ -105,34 +135,42 @@ def _windows(run: run_lib.Run, labels: list[str]) -> page.Section:
   ]
   return page.Section(
     "Knockouts in a window of layers",
-    *(blocks, _where(run), comparisons.panels(run, labels), STAGE),
+    blocks,
+    findings=_layer_findings(run),
+    panels=comparisons.panels(run, labels),
+    stage=page.PATHWAYS,
   )
 
 
-def _where(run: run_lib.Run) -> list[str]:
+def _layer_findings(run: run_lib.Run) -> list[str]:
   """Names the narrowest windows that matter, for the strongest series."""
-  by_curve: dict = collections.defaultdict(dict)
+  # Rows of paired.csv by their middle layer, for each width, series and suite.
+  by_curve: dict[tuple, dict[int, Any]] = collections.defaultdict(dict)
   for (label, suite), row in run.drops.items():
     if point := labels_lib.curve_point(label):
       by_curve[point.width, point.series, suite][point.center] = row
-  rows = [row for curve in by_curve.values() for row in curve.values()]
-  telling = {
-    key: [center for center, row in curve.items() if row.decided]
+  with_effect = {
+    key: curve
     for key, curve in by_curve.items()
     if any(row.decided for row in curve.values())
   }
-  if not telling:
+  if not with_effect:
+    rows = [row for curve in by_curve.values() for row in curve.values()]
     return wording.overall(rows, "Windows of layers")
-  narrowest = min(width for width, *_ in telling)
-  tops = {
-    key: wording.strongest(by_curve[key].values())
-    for key in telling
-    if key[0] == narrowest
+  narrowest = min(width for width, _, _ in with_effect)
+  strongest_rows = {
+    (width, series, suite): wording.strongest(curve.values())
+    for (width, series, suite), curve in with_effect.items()
+    if width == narrowest
   }
-  key = max(tops, key=lambda it: abs(tops[it].drop))
+  key, strongest = max(
+    strongest_rows.items(), key=lambda item: abs(item[1].drop)
+  )
+  _, series, _ = key
+  layers = [center for center, row in by_curve[key].items() if row.decided]
   where = "layer" if narrowest == 1 else f"{narrowest} layers around"
   return [
-    f"Layers: {key[1]} has an effect when it is limited to {where} "
-    f"{wording.span(telling[key])}. The largest, {tops[key].condition}, "
-    f"{wording.effect(tops[key])}."
+    f"Layers: {series} has an effect when it is limited to {where} "
+    f"{wording.span(layers)}. The largest, {strongest.condition}, "
+    f"{wording.effect(strongest)}."
   ]

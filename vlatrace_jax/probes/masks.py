@@ -1,63 +1,102 @@
-"""The report's section on visual masks."""
+"""Visual masks, which hide the target, the robot or the background."""
 
+from collections.abc import Sequence
+import dataclasses
 import functools
 import math
 
 from matplotlib import figure as figure_lib
 import numpy as np
 
-from vlatrace_jax.interventions import labels as labels_lib
+from vlatrace_jax.interventions import masking
+from vlatrace_jax.probes import base
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import style
 from vlatrace_jax.report import wording
+from vlatrace_jax.runs import opening
+from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.storage import artifacts
-
-STAGE = "Stage 3: behaviour"
 
 _COLUMNS = 5
 
 
-def sections(run: run_lib.Run) -> list[page.Section]:
-  """Returns the section, if the run has masks."""
-  labels = [it for it in run.labels("mask") if not labels_lib.curve_point(it)]
-  if not labels:
-    return []
-  caption = "Success with a region hidden in every camera (Table 4)."
-  blocks: list[page.Block] = [
-    comparisons.rates(run, labels, "masks", caption, folded=False),
-    *comparisons.drops(run, labels, "mask_drops", folded=False),
-  ]
-  for suite in run.suites(labels):
-    shown = [
-      it for it in (run_lib.BASELINE, *labels) if (it, suite) in run.cells
+@dataclasses.dataclass(frozen=True)
+class Masks(base.Probe):
+  """Hides the target, the robot or the background, and reports success rates.
+
+  Attributes:
+    masks: Their labels. By default the paper's 14.
+  """
+
+  masks: Sequence[str] = masking.OF_THE_PAPER
+
+  kinds = ("mask",)
+  printed_tables = ("masks", "mask_drops", "windows")
+  tabletop_suites = ("tabletop_goal",)
+
+  def conditions(self, study: study_lib.Study) -> list[str]:
+    """See `base.Probe`."""
+    return list(self.masks)
+
+  def for_trace(self, traced: opening.OpenedStudy) -> opening.OpenedStudy:
+    """See `base.Probe`."""
+    base.require_described_objects(traced)
+    return super().for_trace(traced)
+
+  @classmethod
+  def sections(
+    cls, run: run_lib.Run, tables: base.Tables
+  ) -> list[page.Section]:
+    """See `base.Probe`."""
+    labels = run.labels(*cls.kinds, windowed=False)
+    if not labels:
+      return []
+    caption = "Success with a region hidden in every camera (Table 4)."
+    blocks: list[page.Block] = [
+      comparisons.rates(run, labels, "masks", caption, folded=False),
+      *comparisons.drops(run, labels, "mask_drops", folded=False),
     ]
-    blocks.append(_by_task(run, shown, suite))
-    seen: dict[str, np.ndarray] = {}
-    for label in shown:
-      stills = artifacts.stills(
-        run.record.folder, run.cells[label, suite][0].key
+    for suite in run.suites(labels):
+      shown = [
+        label
+        for label in (run_lib.BASELINE, *labels)
+        if (label, suite) in run.cells
+      ]
+      blocks.append(_by_task(run, shown, suite))
+      blocks += _first_images(run, shown, suite)
+    return [
+      page.Section(
+        "Visual masking",
+        blocks,
+        findings=wording.overall(run.drops_of(labels), "Visual masks"),
+        panels=comparisons.panels(run, labels),
+        stage=page.BEHAVIOUR,
       )
-      seen |= {label: stills[0]} if stills else {}
-    if seen:
-      blocks.append(
-        page.Figure(
-          f"seen_{suite}",
-          f"What the policy saw at the start of the first episode of {suite}.",
-          functools.partial(_sheet, seen),
-        )
-      )
-  rows = [row for (label, _), row in run.drops.items() if label in labels]
-  findings = wording.overall(rows, "Visual masks")
-  panels = comparisons.panels(run, labels)
-  return [page.Section("Visual masking", blocks, findings, panels, STAGE)]
+    ]
+
+
+def _first_images(
+  run: run_lib.Run, labels: list[str], suite: str
+) -> list[page.Figure]:
+  images = {}
+  for label in labels:
+    first_episode = run.cells[label, suite][0]
+    if stills := artifacts.stills(run.record.folder, first_episode.key):
+      images[label] = stills[0]
+  figure = page.Figure(
+    f"seen_{suite}",
+    f"What the policy saw at the start of the first episode of {suite}.",
+    functools.partial(_draw_sheet, images),
+  )
+  return [figure] if images else []
 
 
 def _by_task(run: run_lib.Run, labels: list[str], suite: str) -> page.Table:
   table = run.by_task[run.by_task["suite"] == suite]
   rates = table.pivot(index="condition", columns="task", values="rate")
-  targets = [run.task(suite, it).get("targets", ()) for it in rates.columns]
+  targets = [run.task(suite, task).get("targets", ()) for task in rates.columns]
   rows = [
     ["condition", *(f"task {task}" for task in rates.columns)],
     ["target", *map(" ".join, targets)],
@@ -77,16 +116,19 @@ def _by_task(run: run_lib.Run, labels: list[str], suite: str) -> page.Table:
   return page.Table(f"masks_{suite}", caption, rows, folded=True)
 
 
-def _sheet(seen: dict[str, np.ndarray]) -> figure_lib.Figure:
-  height, width, _ = next(iter(seen.values())).shape
-  cameras, columns = height // width, min(_COLUMNS, len(seen))
+def _draw_sheet(images: dict[str, np.ndarray]) -> figure_lib.Figure:
+  height, width, _ = next(iter(images.values())).shape
+  cameras, columns = height // width, min(_COLUMNS, len(images))
   side = 2.0 / cameras if cameras > 1 else 1.6
   figure, grid = style.panels(
-    math.ceil(len(seen) / columns), columns, side * cameras, side + 0.15
+    math.ceil(len(images) / columns),
+    columns,
+    width=side * cameras,
+    height=side + 0.15,
   )
   for axes in grid.flat:
     axes.set_axis_off()
-  for axes, (label, picture) in zip(grid.flat, seen.items(), strict=False):
-    axes.imshow(np.hstack(np.split(picture, cameras)), interpolation="nearest")
+  for axes, (label, image) in zip(grid.flat, images.items(), strict=False):
+    axes.imshow(np.hstack(np.split(image, cameras)), interpolation="nearest")
     axes.set_title(label)
   return figure

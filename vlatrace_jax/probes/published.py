@@ -123,6 +123,8 @@ def _setup(
       else (SAME if trials == {row.trials} else DIFFERENT)
     ),
     "pooling": (
-      pooling if whole and run_lib.judged(entries) == entries else DIFFERENT
+      pooling
+      if whole and run_lib.without_errors(entries) == entries
+      else DIFFERENT
     ),
   }

@@ -1,6 +1,6 @@
 """Rates with intervals, as columns of a table and as points in a figure."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib import figure as figure_lib
@@ -10,20 +10,20 @@ from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import style
 from vlatrace_jax.report import wording
 
-_ENDS = ("", "_low", "_high")
+# Of the columns that hold a rate and the ends of its interval.
+_SUFFIXES = ("", "_low", "_high")
 
 
-def rate(
-  name: str, among: Sequence[Any], counts: Callable[[Any], bool]
-) -> dict[str, float]:
+def rate(name: str, outcomes: Sequence[bool]) -> dict[str, float]:
   """Returns the columns `NAME`, `NAME_low` and `NAME_high`."""
-  values = run_lib.share(sum(map(counts, among)), among)
-  return {name + end: it for end, it in zip(_ENDS, values, strict=True)}
+  values = run_lib.rate_with_interval(sum(outcomes), len(outcomes))
+  columns = [name + suffix for suffix in _SUFFIXES]
+  return dict(zip(columns, values, strict=True))
 
 
 def text(row: Mapping[Any, Any], name: str) -> str:
-  """Returns those columns as a cell."""
-  return wording.percent(*(row[name + end] for end in _ENDS))
+  """Returns a rate and its interval as a table's cell."""
+  return wording.percent(*(row[name + suffix] for suffix in _SUFFIXES))
 
 
 def figure(
@@ -33,17 +33,22 @@ def figure(
 ) -> figure_lib.Figure:
   """Draws a line for each row, given each panel's columns with their titles."""
   drawn, (grid,) = style.panels(
-    1, len(panels), 7.5 / len(panels), 0.36 * len(rows) + 0.3, sharey=True
+    1,
+    len(panels),
+    width=7.5 / len(panels),
+    height=0.36 * len(rows) + 0.3,
+    sharey=True,
   )
-  places = np.arange(len(rows))
+  heights = np.arange(len(rows))
   for axes, (title, columns) in zip(grid, panels.items(), strict=True):
     for number, (name, label) in enumerate(columns.items()):
       value, low, high = (
-        100 * np.array([row[name + end] for row in rows]) for end in _ENDS
+        100 * np.array([row[name + suffix] for row in rows])
+        for suffix in _SUFFIXES
       )
       axes.errorbar(
         value,
-        places + 0.24 * (number - (len(columns) - 1) / 2),
+        heights + 0.24 * (number - (len(columns) - 1) / 2),
         xerr=np.maximum([value - low, high - value], 0),
         **style.series(number) | {"markersize": 5},
         linestyle="none",
@@ -53,7 +58,7 @@ def figure(
     axes.set(
       xlim=(-3, 103), ylim=(len(rows) - 0.5, -0.5), xlabel=f"{title} (%)"
     )
-    axes.set_yticks(places, names)
-    axes.hlines(places[1:] - 0.5, -3, 103, color="0.9", linewidth=0.6)
+    axes.set_yticks(heights, names)
+    axes.hlines(heights[1:] - 0.5, -3, 103, color="0.9", linewidth=0.6)
   style.legend_below(drawn)
   return drawn

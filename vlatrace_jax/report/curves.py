@@ -1,7 +1,7 @@
 """Success against the knocked-out layer: the paper's Figures 4 and 14."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 import math
 from typing import Any, NamedTuple
 
@@ -28,11 +28,13 @@ def draw(
   summary: pandas.DataFrame, suite: str, marks: Mapping[str, Mark]
 ) -> figure_lib.Figure:
   """Returns a panel for each windowed condition of a suite."""
-  rows = {r.condition: r for r in summary.itertuples() if r.suite == suite}
+  rows = {
+    row.condition: row for row in summary.itertuples() if row.suite == suite
+  }
   series = _series(rows)
   columns = min(_COLUMNS, len(series))
   lines = math.ceil(len(series) / columns)
-  figure, grid = style.panels(lines, columns, 3.4, 2.7)
+  figure, grid = style.panels(lines, columns, width=3.4, height=2.7)
   for spare in grid.flat[len(series) :]:
     spare.remove()
   for axes, name in zip(grid.flat, series, strict=False):
@@ -55,8 +57,10 @@ def draw_by_task(
   tasks: dict[int, dict[str, Any]] = collections.defaultdict(dict)
   for row in by_task[by_task["suite"] == suite].itertuples():
     tasks[row.task][row.condition] = row
-  series = _series({k: v for rows in tasks.values() for k, v in rows.items()})
-  figure, grid = style.panels(max(len(tasks), 1), max(len(series), 1), 2.6, 1.9)
+  series = _series(label for rows in tasks.values() for label in rows)
+  figure, grid = style.panels(
+    max(len(tasks), 1), max(len(series), 1), width=2.6, height=1.9
+  )
   for line, task in zip(grid, sorted(tasks), strict=False):
     for axes, name in zip(line, series, strict=False):
       _draw_panel(axes, tasks[task], name, series, {})
@@ -69,10 +73,10 @@ def draw_by_task(
   return figure
 
 
-def _series(rows: Mapping[str, Any]) -> dict[str, dict[int, dict[int, str]]]:
+def _series(labels: Iterable[str]) -> dict[str, dict[int, dict[int, str]]]:
   """Returns the windowed labels, by series, width and centre."""
   series: dict = collections.defaultdict(lambda: collections.defaultdict(dict))
-  for label in rows:
+  for label in labels:
     if point := labels_lib.curve_point(label):
       series[point.series][point.width][point.center] = label
   return series
@@ -86,11 +90,16 @@ def _draw_panel(
   marks: Mapping[str, Mark],
 ) -> None:
   widths = sorted({width for curves in series.values() for width in curves})
-  last = max(max(c) for curves in series.values() for c in curves.values())
-  _draw_level(axes, rows.get("baseline"), "baseline", "0.3", "--")
-  _draw_level(axes, rows.get(name), "all layers", "#882255", ":")
+  last = max(
+    max(curve) for curves in series.values() for curve in curves.values()
+  )
+  _draw_level(axes, rows.get("baseline"), "baseline", colour="0.3", dashes="--")
+  _draw_level(axes, rows.get(name), "all layers", colour="#882255", dashes=":")
   for width, labels in sorted(series[name].items()):
-    if points := {at: rows[it] for at, it in labels.items() if it in rows}:
+    points = {
+      center: rows[label] for center, label in labels.items() if label in rows
+    }
+    if points:
       _draw_curve(axes, points, width, widths.index(width), marks)
   axes.set(title=name, xlim=(-0.5, last + 0.5), ylim=(-4, 104))
   style.layer_axis(axes, "middle layer")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-_SPELLED = {
+_COMMANDS = {
   "\\": r"\textbackslash{}",
   "~": r"\textasciitilde{}",
   "^": r"\textasciicircum{}",
@@ -11,7 +11,9 @@ _SPELLED = {
   "|": r"\textbar{}",
   "π": r"$\pi$",
 }
-_ESCAPES = str.maketrans(_SPELLED | {it: f"\\{it}" for it in "&%$#_{}"})
+_ESCAPES = str.maketrans(
+  _COMMANDS | {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}
+)
 
 
 def escape(text: str) -> str:
@@ -26,9 +28,17 @@ def table(rows: Sequence[Sequence[str]], caption: str) -> str:
     " & ".join(f"{{{escape(cell)}}}" for cell in row) + r" \\" for row in rows
   )
   lines = [
-    *(r"\begin{table}", r"\centering"),
+    r"\begin{table}",
+    r"\centering",
     rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}",
-    *(r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"),
-    *(rf"\caption{{{escape(caption)}}}", r"\end{table}", ""),
+    r"\hline",
+    head,
+    r"\hline",
+    *body,
+    r"\hline",
+    r"\end{tabular}",
+    rf"\caption{{{escape(caption)}}}",
+    r"\end{table}",
+    "",
   ]
   return "\n".join(lines)

@@ -22,6 +22,10 @@ from vlatrace_jax.system import lists
 
 NAME = "report.html"
 FIGURES, TABLES = "figures", "tables"
+# The stages of the paper's evidence chain, for `Section.stage`.
+REPRESENTATIONS = "Stage 1: representations"
+PATHWAYS = "Stage 2: causal pathways"
+BEHAVIOUR = "Stage 3: behaviour"
 
 _TEMPLATE = pathlib.Path(__file__).with_name("page.html")
 _DPI = 130
@@ -111,6 +115,35 @@ class Section:
   stage: str = ""
 
 
+class Content(NamedTuple):
+  """A page, or one folder's part of it.
+
+  Attributes:
+    sections: Its body.
+    notes: What a reader must know first.
+  """
+
+  sections: Sequence[Section]
+  notes: Sequence[str] = ()
+
+  @property
+  def findings(self) -> list[str]:
+    """The sentences that open the page."""
+    return [text for section in self.sections for text in section.findings]
+
+  @property
+  def blocks(self) -> list[Block]:
+    """Those of all its sections."""
+    return [block for section in self.sections for block in section.blocks]
+
+  @property
+  def tables(self) -> dict[str, Table]:
+    """Its tables, by name."""
+    return {
+      block.name: block for block in self.blocks if isinstance(block, Table)
+    }
+
+
 class _Drawn(NamedTuple):
   png: str
   width: int
@@ -135,41 +168,33 @@ def strip(frames: Sequence[np.ndarray]) -> str:
 
 
 def publish(
-  folder: pathlib.Path,
-  title: str,
-  sections: Sequence[Section],
-  *,
-  notes: Sequence[str],
+  folder: pathlib.Path, title: str, content: Content
 ) -> list[pathlib.Path]:
-  """Replaces a folder's report.
-
-  Args:
-    folder: Where to write.
-    title: The page's.
-    sections: Its body.
-    notes: What a reader must know first.
-
-  Returns:
-    The files of its figures and tables.
-  """
+  """Replaces a folder's report, and returns its figures' and tables' files."""
   written: list[pathlib.Path] = []
   drawn = {}
-  for block in (block for section in sections for block in section.blocks):
+  for block in content.blocks:
     if isinstance(block, Figure):
       drawn[block.name] = _save_figure(folder, block, written)
     elif isinstance(block, Table):
       _save_table(folder / TABLES, block, written)
-  panels = {it.anchor: it for section in sections for it in section.panels}
+  panels = {
+    panel.anchor: panel
+    for section in content.sections
+    for panel in section.panels
+  }
   # The baseline's frames are in many panels, and in the file once.
-  strips = dict.fromkeys(s.jpeg for it in panels.values() for s in it.strips)
+  strips = dict.fromkeys(
+    frames.jpeg for panel in panels.values() for frames in panel.strips
+  )
   template = jinja2.Environment(
     autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
   ).from_string(_TEMPLATE.read_text(encoding="utf-8"))
   text = template.render(
     title=title,
-    findings=[text for section in sections for text in section.findings],
-    notes=notes,
-    sections=sections,
+    findings=content.findings,
+    notes=content.notes,
+    sections=content.sections,
     drawn=drawn,
     panels=panels.values(),
     strips={jpeg: number for number, jpeg in enumerate(filter(None, strips))},
@@ -187,27 +212,31 @@ def facts(name: str, caption: str, values: Mapping[str, Any]) -> Table:
 def _save_table(
   folder: pathlib.Path, table: Table, written: list[pathlib.Path]
 ) -> None:
-  written += [folder / f"{table.name}.{kind}" for kind in ("csv", "tex")]
-  lists.write(written[-2], pandas.DataFrame(table.rows), header=False)
-  files.write_text(written[-1], latex.table(table.rows, table.caption))
+  csv, tex = folder / f"{table.name}.csv", folder / f"{table.name}.tex"
+  lists.write(csv, pandas.DataFrame(table.rows), header=False)
+  files.write_text(tex, latex.table(table.rows, table.caption))
+  written += [csv, tex]
 
 
 def _save_figure(
   folder: pathlib.Path, figure: Figure, written: list[pathlib.Path]
 ) -> _Drawn:
   png = folder / FIGURES / f"{figure.name}.png"
-  stamps: dict[pathlib.Path, dict[str, None]] = {
+  # Without dates in their metadata, equal figures are equal files.
+  outputs: dict[pathlib.Path, dict[str, None]] = {
     png: {},
     png.with_suffix(".pdf"): {"CreationDate": None},
   }
-  stamps |= {folder / figure.svg: {"Date": None}} if figure.svg else {}
+  outputs |= {folder / figure.svg: {"Date": None}} if figure.svg else {}
   with matplotlib.rc_context(style.SETTINGS):
     drawn = figure.draw()
-    for file, stamp in stamps.items():
+    for file, metadata in outputs.items():
       with files.replacing(file) as scratch:
-        drawn.savefig(scratch, format=file.suffix[1:], dpi=_DPI, metadata=stamp)
-      drawn.set_layout_engine("none")  # It is laid out now.
-  written += stamps
+        drawn.savefig(
+          scratch, format=file.suffix[1:], dpi=_DPI, metadata=metadata
+        )
+      drawn.set_layout_engine("none")  # Keep this layout for the other formats.
+  written += outputs
   points = []
   for axes in drawn.axes:
     to_figure = axes.transData + drawn.transFigure.inverted()

@@ -15,9 +15,8 @@ _STATISTICS = (
   "Rates have Wilson intervals. Conditions share their starts and noise, so a "
   "drop has Tango's paired interval and McNemar's exact test. Every interval "
   "is for one figure at 95%, and for these tasks, not others like them. An "
-  "effect "
-  "is called decided at 5% after Holm's correction for all {} comparisons of "
-  "this run. Undecided does not mean absent."
+  "effect is called decided at 5% after Holm's correction for all {} "
+  "comparisons of this run. Undecided does not mean absent."
 )
 _OF_LIBERO = (
   "LIBERO runs on MuJoCo 4.2, not the 3.2.3 of published results, and episodes "
@@ -29,14 +28,14 @@ _OF_CLIENTS = (
   "own LIBERO class does not for fixtures."
 )
 _OF_TABLETOP = (
-  "The tabletop is a small stand-in world. Its results say nothing about other "
-  "robots, and its touches are computed from positions."
+  "The tabletop is a small stand-in environment. Its results say nothing "
+  "about other robots, and its touches are computed from positions."
 )
 
 
 def checkpoint(run: run_lib.Run) -> str:
   """Returns the end of the path of a run's checkpoint."""
-  origin = _last(run).get("origins", {}).get("checkpoint", "checkpoint")
+  origin = _last_command(run).get("origins", {}).get("checkpoint", "checkpoint")
   return "/".join(origin.rstrip("/").split("/")[-2:])[-32:]
 
 
@@ -47,13 +46,13 @@ def is_served(run: run_lib.Run) -> bool:
 
 def sections(run: run_lib.Run) -> list[page.Section]:
   """Returns the last section of a run's report."""
-  worlds = {name.partition("_")[0] for name in run.manifest.suites}
+  benchmarks = {name.partition("_")[0] for name in run.manifest.suites}
   limits = [_STATISTICS.format(len(run.paired))] if len(run.paired) else []
   if is_served(run):
     limits.append(_OF_CLIENTS)
-  elif worlds & {"libero", "own"}:
+  elif benchmarks & {"libero", "own"}:
     limits.append(_OF_LIBERO)
-  limits += [_OF_TABLETOP] if "tabletop" in worlds else []
+  limits += [_OF_TABLETOP] if "tabletop" in benchmarks else []
   if run.manifest.settings.get("dtype") == "bfloat16":
     limits.append("In bfloat16, actions differ slightly from the original's.")
   made = page.facts("made", "All of it is in manifest.json.", _facts(run))
@@ -73,38 +72,40 @@ def side_by_side(runs: Mapping[str, run_lib.Run]) -> page.Section:
     ]
     for cell in cells
   ]
-  facts = [_facts(run) for run in runs.values()]
-  settings = [["what", *runs]] + [
-    [name, *values]
-    for name in dict.fromkeys(name for it in facts for name in it)
-    if len(set(values := [str(it.get(name, "")) for it in facts])) > 1
-  ]
+  facts_by_run = [_facts(run) for run in runs.values()]
+  settings = [["what", *runs]]
+  for name in dict.fromkeys(name for facts in facts_by_run for name in facts):
+    values = [str(facts.get(name, "")) for facts in facts_by_run]
+    if len(set(values)) > 1:
+      settings.append([name, *values])
   return page.Section(
     "Side by side",
     [
       page.Table(
-        "side_by_side", "Success in each run.", rates, len(rates) > 40
+        "side_by_side", "Success in each run.", rates, folded=len(rates) > 40
       ),
       page.Table("differences", "How the runs differ.", settings),
     ],
   )
 
 
-def _last(run: run_lib.Run) -> Mapping[str, Any]:
-  # The command that played episodes knows its renderer; a later one may not.
-  number = max((it.run for it in run.record.entries.values()), default=-1)
+def _last_command(run: run_lib.Run) -> Mapping[str, Any]:
+  # The command that ran episodes knows its renderer; a later one may not.
+  number = max((entry.run for entry in run.record.entries.values()), default=-1)
   return run.manifest.runs[number] if run.manifest.runs else {}
 
 
 def _facts(run: run_lib.Run) -> dict[str, Any]:
-  manifest, last = run.manifest, _last(run)
+  manifest, last = run.manifest, _last_command(run)
   shown = ("max_steps", "env_seed", "unnorm_key", "resize", "checkpoint")
   return {
-    **{f"{what} from": it for what, it in last.get("origins", {}).items()},
+    **{
+      f"{what} from": origin for what, origin in last.get("origins", {}).items()
+    },
     "checkpoint digest": manifest.checkpoint_digest,
     **manifest.settings,
     **{
-      name: ", ".join(f"{it} {suite[it]}" for it in shown if it in suite)
+      name: ", ".join(f"{key} {suite[key]}" for key in shown if key in suite)
       for name, suite in manifest.suites.items()
     },
     "episodes": len(run.record.entries),

@@ -4,7 +4,8 @@ import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
 import functools
 import math
-from typing import Any
+import pathlib
+from typing import Any, NamedTuple
 
 import pandas
 
@@ -23,28 +24,52 @@ _TASK_COLUMNS = "condition suite task episodes successes rate ci_low ci_high"
 
 
 class Run:
-  """One folder.
+  """One run folder, with the statistics that every section shares.
+
+  A cell is one condition in one suite, and is named by `(label, suite)`.
 
   Attributes:
-    record: What it holds.
+    record: What the folder holds.
     manifest: Its manifest.
-    cells: The episodes of each complete condition and suite.
+    cells: The episodes of each complete cell.
     results: Its rates and notes.
-    prefix: What tells its figures and panels from those of other runs.
+    rates: The rows of `summary.csv`, by cell.
+    report_dir: Where its report is written.
+    prefix: Keeps its files apart from other runs' in a report on several.
   """
 
-  def __init__(self, record: store.Record, prefix: str = ""):
-    self.record, self.manifest, self.prefix = record, record.manifest, prefix
+  def __init__(
+    self,
+    record: store.Record,
+    *,
+    report_dir: pathlib.Path | None = None,
+    prefix: str = "",
+  ):
+    self.record = record
+    self.manifest = record.manifest
     self.cells, _ = tables.complete_cells(record)
     self.results = tables.results(record)
     self.rates = _by_cell(self.results.summary)
+    self.report_dir = report_dir or record.folder
+    self.prefix = prefix
 
-  def labels(self, *kinds: str) -> list[str]:
-    """Returns the labels that have a rate and a term of one of some kinds."""
+  @property
+  def all_labels(self) -> list[str]:
+    """The labels that have a rate."""
+    return list(dict.fromkeys(label for label, _ in self.cells))
+
+  def labels(self, *kinds: str, windowed: bool = True) -> list[str]:
+    """Returns those with an intervention of one of some kinds.
+
+    Args:
+      *kinds: Values of `Intervention.kind`.
+      windowed: Whether to include those that are points of a layer curve.
+    """
     return [
       label
-      for label in dict.fromkeys(label for label, _ in self.cells)
-      if labels_lib.kinds_in(label).intersection(kinds)
+      for label in self.all_labels
+      if not labels_lib.kinds_in(label).isdisjoint(kinds)
+      and (windowed or not labels_lib.curve_point(label))
     ]
 
   def suites(self, labels: Collection[str]) -> list[str]:
@@ -61,75 +86,101 @@ class Run:
     self, label: str, suite: str
   ) -> list[tuple[store.Entry, store.Entry]]:
     """Returns the baseline's episode beside each of a cell's, but no errors."""
-    usual = self._baselines.get(suite, {})
+    baselines = self._baselines.get(suite, {})
     return [
-      (usual[it.task, it.trial], it)
-      for it in judged(self.cells[label, suite])
-      if (it.task, it.trial) in usual
+      (baselines[entry.task, entry.trial], entry)
+      for entry in without_errors(self.cells[label, suite])
+      if (entry.task, entry.trial) in baselines
     ]
 
   @functools.cached_property
   def paired(self) -> pandas.DataFrame:
     """The rows of `paired.csv`. All its tests are corrected together."""
-    digests, counts = self.manifest.conditions, {}
-    for label, suite in self.cells:
-      if digests[label] != digests.get(BASELINE):
-        pairs = self.pairs(label, suite)
-        changes = [_won(before) - _won(after) for before, after in pairs]
-        tasks = len({it.task for it, _ in pairs})
-        if pairs:
-          counted = (changes.count(1), changes.count(-1), len(pairs))
-          counts[label, suite] = (counted, tasks)
-    tests = {
-      (digests[label], suite): stats.paired(*counted).p
-      for (label, suite), (counted, _) in counts.items()
+    digests = self.manifest.conditions
+    counts_by_cell = {
+      (label, suite): _count_changes(pairs)
+      for label, suite in self.cells
+      if digests[label] != digests.get(BASELINE)
+      and (pairs := self.pairs(label, suite))
     }
-    adjusted = dict(zip(tests, stats.holm([*tests.values()]), strict=True))
+    # Labels with the same digest share their episodes, and so are one test.
+    tests = {
+      (digests[label], suite): stats.paired(
+        counts.lost, counts.gained, counts.pairs
+      )
+      for (label, suite), counts in counts_by_cell.items()
+    }
+    corrected = stats.holm([test.p for test in tests.values()])
+    p_holm_by_test = dict(zip(tests, corrected, strict=True))
     rows = []
-    for (label, suite), ((lost, gained, count), tasks) in counts.items():
-      p_holm, needed = adjusted[digests[label], suite], math.nan
-      if p_holm >= stats.ALPHA and lost != gained:
-        wanted = stats.pairs_needed(lost, gained, count, len(tests))
-        needed = math.ceil(max(wanted, count + 1) / tasks)
+    for (label, suite), counts in counts_by_cell.items():
+      drop, drop_low, drop_high, p = tests[digests[label], suite]
+      p_holm = p_holm_by_test[digests[label], suite]
+      decided = p_holm < stats.ALPHA
       rows.append(
-        (
-          *(label, suite, count, lost, gained),
-          *stats.paired(lost, gained, count),
-          *(p_holm, p_holm < stats.ALPHA, needed),
-        )
+        {
+          "condition": label,
+          "suite": suite,
+          "pairs": counts.pairs,
+          "lost": counts.lost,
+          "gained": counts.gained,
+          "drop": drop,
+          "drop_low": drop_low,
+          "drop_high": drop_high,
+          "p": p,
+          "p_holm": p_holm,
+          "decided": decided,
+          "trials_needed": (
+            math.nan if decided else _trials_needed(counts, len(tests))
+          ),
+        }
       )
     return pandas.DataFrame(rows, columns=_PAIRED_COLUMNS.split())
 
   @functools.cached_property
   def drops(self) -> dict[tuple[str, str], Any]:
-    """The same rows, by label and suite."""
+    """The rows of `paired.csv`, by cell."""
     return _by_cell(self.paired)
+
+  def drops_of(self, labels: Collection[str]) -> list[Any]:
+    """Returns the rows of `paired.csv` for some labels, in every suite."""
+    return [row for (label, _), row in self.drops.items() if label in labels]
 
   @functools.cached_property
   def by_task(self) -> pandas.DataFrame:
     """The rows of `tasks.csv`."""
-    rows = [
-      (*cell, task, len(some), won := sum(map(_won, some)), *share(won, some))
-      for cell, entries in self.cells.items()
-      for task, some in group_by_task(judged(entries)).items()
-    ]
+    rows = []
+    for (label, suite), entries in self.cells.items():
+      for task, episodes in group_by_task(without_errors(entries)).items():
+        successes = sum(map(succeeded, episodes))
+        rate = rate_with_interval(successes, len(episodes))
+        rows.append((label, suite, task, len(episodes), successes, *rate))
     return pandas.DataFrame(rows, columns=_TASK_COLUMNS.split())
 
   @functools.cached_property
   def _baselines(self) -> dict[str, dict[tuple[int, int], store.Entry]]:
     return {
-      suite: {(it.task, it.trial): it for it in judged(entries)}
+      suite: {
+        (entry.task, entry.trial): entry for entry in without_errors(entries)
+      }
       for (label, suite), entries in self.cells.items()
       if label == BASELINE
     }
 
 
-def judged(entries: Iterable[store.Entry]) -> list[store.Entry]:
-  """Leaves out errors."""
+def without_errors(entries: Iterable[store.Entry]) -> list[store.Entry]:
+  """Returns the episodes that ended in success or failure."""
   return [entry for entry in entries if entry.outcome != "error"]
 
 
-def group_by_task(entries: Iterable[store.Entry]) -> dict[int, list]:
+def succeeded(entry: store.Entry) -> bool:
+  """Returns whether an episode was a success."""
+  return entry.outcome == "success"
+
+
+def group_by_task(
+  entries: Iterable[store.Entry],
+) -> dict[int, list[store.Entry]]:
   """Groups episodes by their task."""
   groups = collections.defaultdict(list)
   for entry in entries:
@@ -137,15 +188,38 @@ def group_by_task(entries: Iterable[store.Entry]) -> dict[int, list]:
   return groups
 
 
-def share(count: int, among: Sequence[Any]) -> tuple[float, float, float]:
+def rate_with_interval(count: int, total: int) -> tuple[float, float, float]:
   """Returns a rate and its interval, or NaN if there is nothing to count."""
-  if not among:
+  if not total:
     return math.nan, math.nan, math.nan
-  return count / len(among), *stats.wilson(count, len(among))
+  return count / total, *stats.wilson(count, total)
 
 
-def _won(entry: store.Entry) -> bool:
-  return entry.outcome == "success"
+class _Counts(NamedTuple):
+  """Of a cell's pairs, how many successes were lost and gained."""
+
+  lost: int
+  gained: int
+  pairs: int
+  tasks: int
+
+
+def _count_changes(pairs: Sequence[tuple[store.Entry, store.Entry]]) -> _Counts:
+  changes = [succeeded(before) - succeeded(after) for before, after in pairs]
+  return _Counts(
+    lost=changes.count(1),
+    gained=changes.count(-1),
+    pairs=len(pairs),
+    tasks=len({entry.task for entry, _ in pairs}),
+  )
+
+
+def _trials_needed(counts: _Counts, tests: int) -> float:
+  """Returns the trials for each task that would decide an effect this large."""
+  if counts.lost == counts.gained:
+    return math.nan
+  pairs = stats.pairs_needed(counts.lost, counts.gained, counts.pairs, tests)
+  return math.ceil(max(pairs, counts.pairs + 1) / counts.tasks)
 
 
 def _by_cell(table: pandas.DataFrame) -> dict[tuple[str, str], Any]:

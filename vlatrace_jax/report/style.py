@@ -32,7 +32,7 @@ def series(number: int) -> dict[str, Any]:
 
 
 def panels(
-  rows: int, columns: int, width: float, height: float, **shared: Any
+  rows: int, columns: int, *, width: float, height: float, **shared: Any
 ) -> tuple[figure_lib.Figure, np.ndarray]:
   """Returns a figure and its grid of axes, each of a size in inches."""
   size = (max(5.5, columns * width + 0.8), rows * height + 0.8)

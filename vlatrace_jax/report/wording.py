@@ -24,7 +24,7 @@ def drop(row: Any) -> str:
 
 def effect(row: Any) -> str:
   """Says what a condition did, as in `lowers success on ... by 20 points`."""
-  low, high = sorted(abs(100 * it) for it in (row.drop_low, row.drop_high))
+  low, high = sorted(abs(100 * end) for end in (row.drop_low, row.drop_high))
   if row.decided:
     return (
       f"{'lowers' if row.drop > 0 else 'raises'} success on {row.suite} by "
@@ -49,7 +49,8 @@ def overall(rows: Sequence[Any], what: str) -> list[str]:
   """Sums up some rows of `paired.csv` in a finding, if there are any."""
   if not rows:
     return []
-  decided, top = sum(row.decided for row in rows), strongest(rows)
+  decided = sum(row.decided for row in rows)
+  top = strongest(rows)
   if len(rows) == 1:
     return [f"{what}: {top.condition} {effect(top)}."]
   count = f"{decided} of {len(rows)} comparisons show"
@@ -62,10 +63,10 @@ def overall(rows: Sequence[Any], what: str) -> list[str]:
 
 def span(numbers: Iterable[int]) -> str:
   """Returns numbers as `0 to 3, 5`."""
-  runs: list[list[int]] = []
+  ranges: list[list[int]] = []  # Each is its first number, and any last one.
   for number in sorted(numbers):
-    if runs and runs[-1][-1] == number - 1:
-      runs[-1][1:] = [number]
+    if ranges and ranges[-1][-1] == number - 1:
+      ranges[-1][1:] = [number]
     else:
-      runs.append([number])
-  return ", ".join(" to ".join(map(str, run)) for run in runs)
+      ranges.append([number])
+  return ", ".join(" to ".join(map(str, ends)) for ends in ranges)

@@ -1,253 +1,264 @@
-"""Plays what a run folder lacks, and publishes results as they come."""
+"""Rolls out what a run folder lacks, and publishes results as they come."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 import contextlib
 import functools
 import itertools
-import logging
 import time
 from typing import Any
 
 from vlatrace_jax import env
+from vlatrace_jax.runs import bookkeeping
+from vlatrace_jax.runs import goal_labels
+from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
+from vlatrace_jax.runs import planning
 from vlatrace_jax.runs import progress
+from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import shards
 from vlatrace_jax.storage import store
+from vlatrace_jax.storage import videos
+from vlatrace_jax.system import files
 
-# Tables and the report are rewritten whole, so each waits this many times as
-# long as it last took. The journal has every episode at once.
-_PATIENCE = 20
-_FIRST_REPORT_AFTER = 120  # Seconds.
+# Writes a folder's report, and returns its results with the report's tables.
+Report = Callable[[store.Record], tables.Results]
 
-_log = logging.getLogger(__name__)
+_SECONDS_BEFORE_FIRST_REPORT = 120
 
 
-class Job:
-  """The work that one plan has left in one folder.
+def run(
+  opened: opening.OpenedStudy, *, report: Report | None
+) -> tables.Results:
+  """Runs a sweep, skipping what its folder holds.
 
-  Attributes:
-    episodes: How many of the plan's are in its shard.
-    missing: Those that the folder lacks.
-    replays: Stored episodes that must be played again, to be filmed or to have
-      their attention recorded.
+  Args:
+    opened: What to run.
+    report: If given, it is called now and then, and by the last shard to end.
+
+  Returns:
+    All that the folder holds.
   """
+  study = opened.study
+  if study.videos:
+    videos.encoder()
+  plan = planning.prepare(opened, store.read_settings(study.folder))
+  with shards.writing(study.folder, study.own_shard) as writer:
+    job = _Job(study, plan, writer, report)
+    try:
+      job.run()
+    except BaseException:
+      with contextlib.suppress(Exception):  # The first fault is the one to see.
+        job.leave()
+      raise
+    return job.leave()
+
+
+class _Job:
+  """The work that one plan has left in one folder."""
 
   def __init__(
     self,
+    study: study_lib.Study,
     plan: plan_lib.Plan,
     writer: store.Writer,
-    films: int,
-    shard: shards.Shard,
+    report: Report | None,
   ):
-    self._plan, self._writer = plan, writer
-    keys, folder = list(plan.keys()), writer.folder
-    filmed = artifacts.first_ones(keys, films)
-    # Each condition's first episode, and the baseline's beside it.
-    firsts = {key[:2]: key for key in reversed(keys)}.values()
-    baseline = plan.digests.get("baseline", "")
-    self._keepers: list[artifacts.ArtifactWriter] = [
-      artifacts.Videos(
-        folder,
-        {key: plan.distinct[key.condition_digest].label for key in filmed},
-      ),
-      artifacts.Stills(
-        folder,
-        [*firsts, *(key._replace(condition_digest=baseline) for key in firsts)],
-      ),
-    ]
-    if plan.attention:
-      viewed = artifacts.first_ones(keys, plan.attention["views"])
-      self._keepers.append(artifacts.Recordings(folder, plan.attention, viewed))
-    keys = list(filter(shard.holds, keys))
-    self.episodes = len(keys)
-    self.missing = [key for key in keys if key not in writer.entries]
-    self.replays = [
-      key
-      for key in keys
-      if key in writer.entries
-      and any(it.lacks(writer.entries[key]) for it in self._keepers)
-    ]
-    self._open: list[tuple[acting.Actor, env.Env]] = []
-    self._setup: dict[str, Any] = {}
-    self._patience = _PATIENCE * shard.total  # Shards take turns to publish.
-    self._unpublished = False
-    self._tables_due = 0.0
-    self._report_due = time.monotonic() + _FIRST_REPORT_AFTER
+    """Adds the plan to the folder's manifest, or refuses the folder."""
+    self._study, self._plan = study, plan
+    self._writer, self._report = writer, report
+    shard = study.own_shard
+    with writer.lock():
+      plan.check_fits(writer)
+    self._books = bookkeeping.Bookkeeper(
+      writer,
+      list(plan.keys()),
+      plan.distinct,
+      attention=plan.attention,
+      videos=study.videos,
+      shard=shard,
+    )
+    progress.announce(plan, self._books, shard)
+    self._run_number = self._add_to_manifest(shard)
+    self._open_environments: list[tuple[acting.Actor, env.Env]] = []
+    self._setup: dict[str, Any] = {}  # The batch sizes and renderer in use.
+    self._report_throttle = bookkeeping.Throttle(
+      shard, first_after=_SECONDS_BEFORE_FIRST_REPORT
+    )
     self._cells_reported = 0
 
-  def run(
-    self,
-    actors: Mapping[str, acting.Actor],
-    slots: int | None,
-    number: int,
-    report: Callable[[store.Record], object],
-  ) -> None:
-    """Does the work.
-
-    Args:
-      actors: One for each suite.
-      slots: How many episodes run at once, if not the engine's default.
-      number: This command's place among the manifest's `runs`.
-      report: Is called now and then.
-    """
-    self._slots, self._number, self._report = slots, number, report
-    meter = progress.Meter(len(self.replays) + len(self.missing))
+  def run(self) -> None:
+    """Rolls out the missing episodes and the replays."""
+    books, plan = self._books, self._plan
+    meter = progress.Meter(len(books.replays) + len(books.missing))
     # Suites that share a policy share its batches too.
     by_actor = itertools.groupby(
-      self._plan.parts, lambda part: actors[part.suite.name]
+      plan.suites, lambda part: plan.actors[part.name]
     )
     try:
-      for actor, (*parts,) in by_actor:
-        with self._plan.holding_weights(self._writer, parts):
-          self._play(actor, parts, meter)
+      for actor, group in by_actor:
+        parts = list(group)
+        with plan.holding_weights(self._writer, parts):
+          self._roll_out(actor, parts, meter)
     finally:
       meter.close()
       with self._writer.lock():
-        self._note_setup()
-        tables.publish(tables.results(self._writer))
+        self._save_setup()
+        books.publish()
 
-  def _play(
+  def leave(self) -> tables.Results:
+    """Returns the results. The last shard to leave writes the report."""
+    with self._writer.lock():
+      self._writer.leave()
+      if self._report is None or self._writer.other_shards_active:
+        return tables.results(self._writer)
+      return self._report(self._writer)
+
+  def _add_to_manifest(self, shard: shards.Shard) -> int:
+    """Returns this command's place among the manifest's `runs`."""
+    study, plan, writer = self._study, self._plan, self._writer
+    # Read the weights before taking the lock, which other shards wait for.
+    _ = plan.checkpoint_digest
+    with writer.lock():
+      writer.join()
+      if shard.total > 1:
+        # Check again: another shard may have written the manifest meanwhile.
+        plan.check_fits(writer)
+      plan.add_to_manifest(
+        writer,
+        flags=dict(study.flags),
+        shard=str(shard),
+        policy_batch_size=plan.actors[plan.suites[0].name].batch_size,
+      )
+      writer.manifest.labels = {}
+      if study.labels is not None:
+        file = files.user_path("labels", study.labels)
+        writer.manifest.labels = goal_labels.read(file, writer.manifest.suites)
+      writer.save_manifest()
+      return len(writer.manifest.runs) - 1
+
+  def _roll_out(
     self,
     actor: acting.Actor,
-    parts: Sequence[plan_lib.Part],
+    parts: Sequence[plan_lib.SuitePlan],
     meter: progress.Meter,
   ) -> None:
     scenes = (scene for part in parts for scene in self._scenes(actor, part))
-    seed = self._plan.settings["seed"]
-    with contextlib.ExitStack() as cleaning:
-      cleaning.callback(actor.release)
-      for keeper in self._keepers:
-        cleaning.callback(keeper.discard)
-      rounds = rollout.run_scenes(actor, scenes, seed=seed)
-      cleaning.enter_context(contextlib.closing(rounds))
-      for endings, under_way in rounds:
+    with contextlib.ExitStack() as cleanup:
+      cleanup.callback(actor.release)
+      for artifact_writer in self._books.artifact_writers:
+        cleanup.callback(artifact_writer.discard)
+      rounds = rollout.run_scenes(
+        actor, scenes, seed=self._plan.settings["seed"]
+      )
+      cleanup.enter_context(contextlib.closing(rounds))
+      for finished, under_way in rounds:
         if not self._setup.get("renderer"):
-          self._note_setup()
-        self._store([self._entry(ending) for ending in endings])
-        meter.update(len(endings), under_way)
+          self._save_setup()
+        self._books.add([self._entry(result) for result in finished])
+        self._publish_if_due()
+        meter.update(len(finished), under_way)
 
   def _scenes(
-    self, actor: acting.Actor, part: plan_lib.Part
+    self, actor: acting.Actor, part: plan_lib.SuitePlan
   ) -> Iterator[rollout.SceneEpisodes]:
-    # Worlds are built for all requested tasks, to be the same on a resume.
+    # An environment is built for all the tasks that were asked for, even those
+    # that are done, so that it is the same on a resume.
     for tasks in part.suite.group_by_scene(part.tasks):
-      if keys := [
+      keys = [
         key
-        for key in self.replays + self.missing
-        if key.suite == part.suite.name and key.task in tasks
-      ]:
+        for key in self._books.replays + self._books.missing
+        if key.suite == part.name and key.task in tasks
+      ]
+      if keys:
         yield rollout.SceneEpisodes(
-          part.suite,
-          functools.partial(self._opened, actor, part, tasks),
-          functools.partial(self._episodes, actor, part.suite, keys),
-          part.max_steps,
+          suite=part.suite,
+          open=functools.partial(self._environment, actor, part, tasks),
+          episodes=functools.partial(self._episodes, actor, part.suite, keys),
+          max_steps=part.max_steps,
         )
 
   @contextlib.contextmanager
-  def _opened(
-    self, actor: acting.Actor, part: plan_lib.Part, tasks: Sequence[int]
+  def _environment(
+    self, actor: acting.Actor, part: plan_lib.SuitePlan, tasks: Sequence[int]
   ) -> Iterator[env.Env]:
-    with contextlib.closing(self._plan.open(part, tasks, self._slots)) as world:
-      self._open.append((actor, world))
+    environment = self._plan.open_environment(
+      part, tasks, slots=self._study.batch_size
+    )
+    with contextlib.closing(environment):
+      self._open_environments.append((actor, environment))
       try:
-        yield world
+        yield environment
       finally:
-        self._look_at_setup()
-        self._open = [it for it in self._open if it[1] is not world]
+        self._read_setup()
+        self._open_environments = [
+          (other_actor, other)
+          for other_actor, other in self._open_environments
+          if other is not environment
+        ]
 
   def _episodes(
     self,
     actor: acting.Actor,
     suite: env.Suite,
     keys: Sequence[store.Key],
-    world: env.Env,
+    environment: env.Env,
   ) -> Iterator[rollout.Episode]:
-    stage = artifacts.Stage(actor, suite, world)
+    context = artifacts.RolloutContext(actor, suite, environment)
     for key in keys:
       episode = self._plan.episode(key)
-      for keeper in self._keepers:
-        episode = keeper.attach(key, episode, stage)
+      for artifact_writer in self._books.artifact_writers:
+        episode = artifact_writer.attach(key, episode, context)
       yield episode
 
-  def _look_at_setup(self) -> None:
-    for actor, world in self._open:
-      self._setup |= {
-        "batch_size": world.slots,
-        "policy_batch_size": actor.batch_size,
-      }
-      if renderer := dict(world.describe()):
-        self._setup["renderer"] = renderer
-
-  def _note_setup(self) -> None:
-    before = dict(self._setup)
-    self._look_at_setup()
-    if self._setup != before or not self._open:
-      with self._writer.lock():
-        self._writer.manifest.runs[self._number] |= self._setup
-        self._writer.save_manifest()
-
-  def _store(self, entries: Sequence[store.Entry]) -> None:
-    self._writer.add(entries)
-    for entry in entries:
-      as_stored = self._ends_as_stored(entry)
-      for keeper in self._keepers:
-        if as_stored:
-          keeper.finish(entry)
-        else:
-          keeper.drop(entry.key)
-    self._unpublished |= bool(entries)
-    if self._unpublished and time.monotonic() >= self._tables_due:
-      with self._writer.lock():
-        self._publish()
-
-  def _entry(self, ending: rollout.EpisodeResult) -> store.Entry:
-    episode, suite = ending.episode, ending.suite
-    x, y, z = ending.hand.tolist()
+  def _entry(self, result: rollout.EpisodeResult) -> store.Entry:
+    episode, suite, verdict = result.episode, result.suite, result.verdict
+    x, y, z = result.hand.tolist()
     return store.Entry(
-      knockout=self._plan.digests[episode.condition.label],
+      knockout=episode.condition.digest,
       suite=suite.name,
       task=episode.task,
       trial=episode.trial,
-      outcome=ending.outcome,
-      steps=ending.steps,
+      outcome=result.outcome,
+      steps=result.steps,
       hand_x=x,
       hand_y=y,
       hand_z=z,
-      device=ending.device,
-      error=ending.error,
+      device=result.device,
+      error=result.error,
       start=suite.fingerprint(episode.task, episode.trial),
-      run=self._number,
-      reached=ending.verdict.reached if ending.verdict else None,
-      touched=ending.verdict.touched if ending.verdict else None,
+      run=self._run_number,
+      reached=verdict.reached if verdict else None,
+      touched=verdict.touched if verdict else None,
     )
 
-  def _ends_as_stored(self, played: store.Entry) -> bool:
-    stored = self._writer.entries[played.key]
-    alike = (stored.outcome, stored.steps) == (played.outcome, played.steps)
-    if not alike:
-      _log.warning(
-        "The replay of %s task %d trial %d under %s ended otherwise than the "
-        "stored episode (%s after %d steps), which stays as it is. The "
-        "replay's video and attention are not kept. `vlatrace selftest` checks "
-        "whether episodes repeat on this machine.",
-        *played.key[1:],
-        self._plan.distinct[played.knockout].label,
-        stored.outcome,
-        stored.steps,
-      )
-    return alike
+  def _read_setup(self) -> None:
+    for actor, environment in self._open_environments:
+      self._setup["batch_size"] = environment.slots
+      self._setup["policy_batch_size"] = actor.batch_size
+      if renderer := dict(environment.describe()):
+        self._setup["renderer"] = renderer
 
-  def _publish(self) -> None:
-    started = time.monotonic()
-    results = tables.results(self._writer)
-    tables.publish(results)
-    self._unpublished, now = False, time.monotonic()
-    self._tables_due = now + self._patience * (now - started)
-    if len(results.summary) != self._cells_reported and now >= self._report_due:
-      self._report(self._writer)
-      self._cells_reported = len(results.summary)
-      self._report_due = now + self._patience * (time.monotonic() - now)
+  def _save_setup(self) -> None:
+    """Adds to the manifest what is known only once an environment is open."""
+    before = dict(self._setup)
+    self._read_setup()
+    if self._setup != before or not self._open_environments:
+      with self._writer.lock():
+        self._writer.manifest.runs[self._run_number] |= self._setup
+        self._writer.save_manifest()
+
+  def _publish_if_due(self) -> None:
+    results = self._books.publish_if_due()
+    if results is None or self._report is None:
+      return
+    cells = len(results.summary)
+    if cells != self._cells_reported and self._report_throttle.is_due:
+      with self._writer.lock():
+        started = time.monotonic()
+        self._report(self._writer)
+        self._report_throttle.ran_since(started)
+      self._cells_reported = cells

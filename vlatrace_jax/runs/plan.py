@@ -8,17 +8,19 @@ from typing import Any
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax import policy
+from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import editing
+from vlatrace_jax.runs import study as study_lib
+from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.storage import manifest as manifest_lib
 from vlatrace_jax.storage import store
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class SuitePlan:
   """One suite's share of a sweep.
 
   Attributes:
@@ -34,182 +36,179 @@ class Part:
   max_steps: int
 
   @classmethod
-  def of(
-    cls,
-    suite: env.Suite,
-    tasks: Sequence[int] | None,
-    trials: int,
-    max_steps: int | None,
-  ) -> "Part":
-    """Checks a request. None stands for all tasks, and the suite's limit."""
-    errors.check_count("trials", trials)
-    if max_steps is None:
-      max_steps = suite.max_steps
-    errors.check_count("max_steps", max_steps)
-    chosen = env.choose_tasks(suite, tasks)
-    for task in chosen:
-      if trials > (most := suite.trials(task)):
+  def of(cls, suite: env.Suite, study: study_lib.Study) -> "SuitePlan":
+    """Returns what a study asks of a suite, or refuses it."""
+    max_steps = suite.max_steps if study.max_steps is None else study.max_steps
+    tasks = env.choose_tasks(suite, study.tasks)
+    for task in tasks:
+      if study.trials > (starts := suite.trials(task)):
         raise errors.UserError(
-          f"trials={trials} is more than the {most} starts that {suite.name} "
-          f"has for task {task}. Use {most} or fewer."
+          f"{errors.option('trials')}={study.trials} is more than the {starts} "
+          f"starts that {suite.name} has for task {task}. Use {starts} or "
+          "fewer."
         )
-    return cls(suite, chosen, int(trials), int(max_steps))
+    return cls(
+      suite,
+      tasks,
+      trials=int(study.trials),
+      max_steps=errors.check_count("max_steps", max_steps),
+    )
 
-  def caveats(self, task: int) -> list[str]:
-    """Returns why a task's results cannot be compared with published ones."""
-    cut = manifest_lib.step_caveats(self.max_steps, self.suite.max_steps)
-    return [*self.suite.caveats(task), *cut]
+  @property
+  def name(self) -> str:
+    """The suite's."""
+    return self.suite.name
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-  """A sweep.
+  """A sweep that has been checked. Get one from `planning.prepare`.
 
   Attributes:
-    parts: Its suites.
-    conditions: Its conditions.
-    policies: The one that plays each suite.
-    pattern: Their checkpoints' name, if each suite has its own.
-    own_settings: What else alters an episode, by the flag that sets it.
-    attention: What is recorded, as `recording.Attention.resolve` has it.
+    suites: What it asks of each.
+    conditions: One for each label.
+    policies: The one that runs each suite, by the suite's name.
+    actors: What calls each of those.
+    pattern: The checkpoints' name, if each suite has its own.
+    run_settings: What alters an episode beside the policy, such as `seed`.
+    attention: What is recorded, as `recording.Attention.resolve` returns it.
   """
 
-  parts: Sequence[Part]
+  suites: Sequence[SuitePlan]
   conditions: Sequence[conditions_lib.Condition]
-  policies: Mapping[str, policy.Policy]
+  policies: Mapping[str, policy_lib.Policy]
+  actors: Mapping[str, acting.Actor]
   pattern: str | None
-  own_settings: Mapping[str, Any]
+  run_settings: Mapping[str, Any]
   attention: Mapping[str, Any]
 
   def __post_init__(self) -> None:
-    first = self._described
-    for name, other in self.policies.items():
-      changes = errors.changed_flags(
-        self._split(first)[0], self._split(other.description)[0]
-      )
-      if changes or other.description.stack != first.stack:
+    shared, _ = self._split_settings(self.description)
+    for name, policy in self.policies.items():
+      others, _ = self._split_settings(policy.description)
+      changes = errors.changed_flags(shared, others)
+      if changes or policy.description.stack != self.description.stack:
         raise errors.UserError(
           f"The checkpoint for {name} is not like the first of {self.pattern} "
           f"({changes or 'its layers differ'}). Give it a run of its own."
         )
 
-  @property
-  def settings(self) -> dict[str, Any]:
-    """All that alters an episode in every suite, by the flag that sets it."""
-    return self._split(self._described)[0] | dict(self.own_settings)
-
-  @property
-  def origins(self) -> dict[str, str]:
-    """Where the model's files came from."""
-    if self.pattern is None:
-      return dict(self._described.origins)
-    shared = {
-      name: origin
-      for name, origin in self._described.origins.items()
-      if name in (policy.KEPT_DEFAULTS, policy.RATES_SOURCE)
-    }
-    return {"checkpoint": self.pattern, **shared} | {
-      f"checkpoint for {name}": it.description.origins["checkpoint"]
-      for name, it in self.policies.items()
-    }
-
-  @functools.cached_property
-  def checkpoint_digest(self) -> str:
-    """What the manifest says of the weights, which are read for it."""
-    if self.pattern is not None:
-      return store.ONE_FOR_EACH_SUITE
-    return self.policies[self.parts[0].suite.name].digest
-
-  def caveats(self, part: Part, task: int) -> list[str]:
-    """Returns those of a task, and of the engine that plays it."""
-    of_engine: Any = getattr(part.suite, "engine_caveats", lambda _: [])
-    return [*part.caveats(task), *of_engine(self.own_settings["physics"])]
-
-  def suite_settings(self, part: Part) -> dict[str, Any]:
-    """Returns all else that alters the episodes of one suite."""
-    _, own = self._split(self.policies[part.suite.name].description)
-    return {"max_steps": part.max_steps, "env_seed": part.suite.env_seed, **own}
-
-  @property
-  def _described(self) -> policy.Description:
-    return self.policies[self.parts[0].suite.name].description
-
-  def _split(self, described: policy.Description) -> tuple[dict, dict]:
-    several = self.pattern is not None
-    return manifest_lib.policy_settings(described, one_of_several=several)
-
-  @functools.cached_property
-  def digests(self) -> dict[str, str]:
-    """The digest of each label's condition."""
-    return {condition.label: condition.digest for condition in self.conditions}
+  # The episodes.
 
   @functools.cached_property
   def distinct(self) -> dict[str, conditions_lib.Condition]:
     """The first condition with each effect, by its digest."""
-    first: dict[str, conditions_lib.Condition] = {}
-    for condition in self.conditions:
-      first.setdefault(condition.digest, condition)
-    return first
+    return first_of_each_digest(self.conditions)
 
   def keys(self) -> Iterator[store.Key]:
     """Yields every episode once, a condition at a time within each suite."""
-    for part in self.parts:
-      name = part.suite.name
+    for part in self.suites:
       for digest, condition in self.distinct.items():
         for task in part.tasks:
-          if condition.applies_to(name, task):
+          if condition.applies_to(part.name, task):
             for trial in range(part.trials):
-              yield store.Key(digest, name, task, trial)
+              yield store.Key(digest, part.name, task, trial)
 
   def episode(self, key: store.Key) -> rollout.Episode:
-    """Returns what is played for a key."""
+    """Returns what is rolled out for a key."""
     condition = self.distinct[key.condition_digest]
     return rollout.Episode(condition, key.task, key.trial)
 
   def edited_tasks(
-    self, part: Part, tasks: Sequence[int]
+    self, part: SuitePlan, tasks: Sequence[int]
   ) -> list[tuple[int, task_lib.TaskSpec]]:
     """Returns each way in which the conditions change some tasks."""
     edited = []
     for condition in self.distinct.values():
       for task in tasks:
-        if condition.applies_to(part.suite.name, task):
+        if condition.applies_to(part.name, task):
           for trial in range(part.trials):
             spec = condition.task_spec(part.suite, task, trial)
             if spec is not None and (task, spec) not in edited:
               edited.append((task, spec))
     return edited
 
-  def open(
-    self, part: Part, tasks: Sequence[int], slots: int | None
+  def open_environment(
+    self, part: SuitePlan, tasks: Sequence[int], slots: int | None
   ) -> env.Env:
-    """Builds the world of some tasks, for all their edits too."""
-    edited = self.edited_tasks(part, tasks)
-    given: dict[str, Any] = {"edited": edited} if edited else {}
-    physics = self.own_settings["physics"]
+    """Builds the environment of tasks that share a scene, with their edits."""
+    options: dict[str, Any] = {}
+    if edited := self.edited_tasks(part, tasks):
+      options["edited"] = edited
     if slots is None and hasattr(part.suite, "slots_for"):
       # Stored episodes count too, so that a resumed run has the same shapes.
-      slots = part.suite.slots_for(
-        len(self.distinct) * len(tasks) * part.trials
-      )
-    return part.suite.open(tasks, physics=physics, slots=slots, **given)
+      episodes = len(self.distinct) * len(tasks) * part.trials
+      slots = part.suite.slots_for(episodes)
+    physics = self.run_settings["physics"]
+    return part.suite.open(tasks, physics=physics, slots=slots, **options)
 
-  def check_playable(self) -> None:
-    """Refuses what a suite would be found to lack in mid-sweep."""
-    for part in self.parts:
-      part.suite.check_ready(part.tasks, self._described.cameras)
-    suites = {part.suite.name: part.suite for part in self.parts}
+  def check_runnable(self) -> None:
+    """Refuses now what a suite would be found to lack in mid-sweep."""
+    for part in self.suites:
+      part.suite.check_ready(part.tasks, self.description.cameras)
+    suites = {part.name: part.suite for part in self.suites}
     for key in self.keys():
-      episode = self.episode(key) if key.trial == 0 else None
-      if episode and (self.attention or episode.condition.needs_instance_masks):
-        suite = suites[key.suite]
-        env.targets(suite, key.task, episode.edited_task(suite))
+      if key.trial == 0:
+        episode, suite = self.episode(key), suites[key.suite]
+        if self.attention or episode.condition.needs_instance_masks:
+          env.targets(suite, key.task, episode.edited_task(suite))
+
+  # What the manifest says of them.
+
+  @property
+  def description(self) -> policy_lib.Description:
+    """That of the first suite's policy."""
+    return self.policies[self.suites[0].name].description
+
+  @property
+  def settings(self) -> dict[str, Any]:
+    """All that alters an episode in every suite, by its option's name."""
+    shared, _ = self._split_settings(self.description)
+    return shared | dict(self.run_settings)
+
+  def suite_settings(self, part: SuitePlan) -> dict[str, Any]:
+    """Returns all else that alters the episodes of one suite."""
+    _, own = self._split_settings(self.policies[part.name].description)
+    return {"max_steps": part.max_steps, "env_seed": part.suite.env_seed, **own}
+
+  @property
+  def origins(self) -> dict[str, str]:
+    """Where the model's files came from."""
+    if self.pattern is None:
+      return dict(self.description.origins)
+    origins = {"checkpoint": self.pattern}
+    for name in (policy_lib.KEPT_DEFAULTS, policy_lib.RATES_SOURCE):
+      if name in self.description.origins:
+        origins[name] = self.description.origins[name]
+    for name, policy in self.policies.items():
+      origins[f"checkpoint for {name}"] = policy.description.origins[
+        "checkpoint"
+      ]
+    return origins
+
+  @functools.cached_property
+  def checkpoint_digest(self) -> str:
+    """What the manifest says of the weights, which are read for it."""
+    if self.pattern is not None:
+      return store.ONE_FOR_EACH_SUITE
+    return self.policies[self.suites[0].name].digest
+
+  def caveats(self, part: SuitePlan, task: int) -> list[str]:
+    """Returns why a task's results cannot be compared with published ones."""
+    caveats = list(part.suite.caveats(task))
+    caveats += manifest_lib.step_caveats(part.max_steps, part.suite.max_steps)
+    if hasattr(part.suite, "engine_caveats"):
+      caveats += part.suite.engine_caveats(self.run_settings["physics"])
+    return caveats
 
   def check_fits(self, record: store.Record) -> None:
     """Refuses whatever would alter an episode that a folder holds."""
-    self._intent.check_fits(record)
-    parts = {part.suite.name: part for part in self.parts}
-    starts = {key[1:]: entry.start for key, entry in record.entries.items()}
+    self._manifest_update.check_fits(record)
+    parts = {part.name: part for part in self.suites}
+    starts = {
+      (entry.suite, entry.task, entry.trial): entry.start
+      for entry in record.entries.values()
+    }
     for (name, task, trial), start in starts.items():
       part = parts.get(name)
       if not part or task not in part.tasks or trial >= part.suite.trials(task):
@@ -217,73 +216,114 @@ class Plan:
       if start != part.suite.fingerprint(task, trial):
         raise errors.UserError(
           f"Trial {trial} of {name} task {task} would not start as it did in "
-          f"{record.folder}: its scene or its recorded starts (--starts_dir) "
-          "have changed. Choose another --output_dir."
+          f"{record.folder}: its scene or its recorded starts "
+          f"({errors.option('starts_dir')}) have changed. Choose another "
+          f"{errors.option('output_dir')}."
         )
 
-  def enter(self, record: store.Record, **run: Any) -> None:
+  def add_to_manifest(self, record: store.Record, **about_run: Any) -> None:
     """Adds the plan to the manifest of a folder that it fits."""
-    self._intent.enter(record, self.checkpoint_digest, **run)
+    skipped: dict[str, dict[str, list[int]]] = {}
     for digest, condition in self.distinct.items():
-      if stored := editing.as_stored(condition.interventions):
+      for part in self.suites:
+        for task in part.tasks:
+          if not condition.applies_to(part.name, task):
+            by_suite = skipped.setdefault(digest, {})
+            by_suite.setdefault(part.name, []).append(task)
+    if skipped:
+      about_run["skipped_tasks"] = skipped
+    self._manifest_update.apply(record, self.checkpoint_digest, **about_run)
+    for digest, condition in self.distinct.items():
+      for name, tasks in editing.as_stored(condition.interventions).items():
         edits = record.manifest.edits.setdefault(digest, {})
-        for name, tasks in stored.items():
-          edits.setdefault(name, {}).update(tasks)
-
-  @functools.cached_property
-  def _intent(self) -> manifest_lib.ManifestUpdate:
-    suites = {}
-    for part in self.parts:
-      name = part.suite.name
-      suites[name] = manifest_lib.Suite(
-        self.suite_settings(part),
-        part.suite.tasks,
-        {task: _task_as_stored(part.suite, task) for task in part.tasks},
-        {task: self.caveats(part, task) for task in part.tasks},
-        self.policies[name].description.published_rates.get(name),
-      )
-    return manifest_lib.ManifestUpdate(
-      *(self.settings, self.digests, suites, self.parts[0].trials),
-      *(self.attention, self.origins),
-    )
+        edits.setdefault(name, {}).update(tasks)
 
   @contextlib.contextmanager
   def holding_weights(
-    self, writer: store.Writer, parts: Sequence[Part]
+    self, writer: store.Writer, parts: Sequence[SuitePlan]
   ) -> Iterator[None]:
     """Reads and checks some suites' own checkpoint, and frees it afterwards."""
     if self.pattern is None:
       yield
       return
-    model = self.policies[parts[0].suite.name]
+    policy = self.policies[parts[0].name]
     try:
-      wanted = {"checkpoint": model.digest}
+      digest = policy.digest
       with writer.lock():
-        for name in (part.suite.name for part in parts):
-          stored = writer.manifest.suites[name]
-          if any(key.suite == name for key in writer.entries) or (
-            "checkpoint" in stored and writer.other_shards_active
-          ):
-            before = {"checkpoint": stored.get("checkpoint")}
-            writer.refuse_changes(before, wanted, f" of {name}")
-          stored |= wanted
+        for part in parts:
+          manifest_lib.set_suite_checkpoint(writer, part.name, digest)
         writer.save_manifest()
       yield
     finally:
-      model.release()
+      policy.release()
+
+  @functools.cached_property
+  def _manifest_update(self) -> manifest_lib.ManifestUpdate:
+    suites = {}
+    for part in self.suites:
+      published_rates = self.policies[part.name].description.published_rates
+      suites[part.name] = manifest_lib.SuiteUpdate(
+        settings=self.suite_settings(part),
+        tasks=part.suite.tasks,
+        asked={task: _task_as_stored(part.suite, task) for task in part.tasks},
+        caveats={task: self.caveats(part, task) for task in part.tasks},
+        published_rate=published_rates.get(part.name),
+      )
+    return manifest_lib.ManifestUpdate(
+      settings=self.settings,
+      digests={
+        condition.label: condition.digest for condition in self.conditions
+      },
+      suites=suites,
+      trials=self.suites[0].trials,
+      attention=self.attention,
+      origins=self.origins,
+    )
+
+  def _split_settings(
+    self, description: policy_lib.Description
+  ) -> tuple[dict[str, Any], dict[str, Any]]:
+    return manifest_lib.policy_settings(
+      description, one_of_several=self.pattern is not None
+    )
+
+
+def first_of_each_digest(
+  conditions: Sequence[conditions_lib.Condition],
+) -> dict[str, conditions_lib.Condition]:
+  """Returns one condition for each effect, since only that one is run."""
+  first: dict[str, conditions_lib.Condition] = {}
+  for condition in conditions:
+    first.setdefault(condition.digest, condition)
+  return first
+
+
+def with_renderer(suite: env.Suite, name: str | None) -> env.Suite:
+  """Returns a suite drawn by a renderer, or refuses one that has no choice."""
+  if name is None:
+    return suite
+  if not hasattr(suite, "with_renderer"):
+    raise errors.UserError(
+      f"{errors.option('renderer')}={name} is for LIBERO, and {suite.name} "
+      "draws its own images. Leave it out."
+    )
+  return suite.with_renderer(name)
 
 
 def _task_as_stored(suite: env.Suite, task: int) -> dict[str, Any]:
-  stored: dict[str, Any] = {"instruction": suite.tasks[task].instruction}
-  stored |= {"targets": [], "goals": {}}
+  targets, goals = [], {}
   if isinstance(suite, env.ProbedSuite):
-    brief, owners = suite.brief(task), suite.scenery(task).owners
-    targets = [owners.get(name, name) for name in brief.targets]
-    stored["targets"] = list(dict.fromkeys(filter(None, targets)))
-    for goal in brief.goals if brief.first_goal_ends else ():
-      subject = goal.predicates[0][1]
-      stored["goals"][goal.name] = {
-        "label": goal.label,
-        "subject": owners.get(subject, subject),
-      }
-  return stored
+    spec, owners = suite.brief(task), suite.scenery(task).owners
+    targets = [owners.get(name, name) for name in spec.targets]
+    if spec.first_goal_ends:  # A counterfactual task.
+      for goal in spec.goals:
+        subject = goal.predicates[0][1]
+        goals[goal.name] = {
+          "label": goal.label,
+          "subject": owners.get(subject, subject),
+        }
+  return {
+    "instruction": suite.tasks[task].instruction,
+    "targets": list(dict.fromkeys(filter(None, targets))),
+    "goals": goals,
+  }

@@ -1,10 +1,19 @@
-"""Shows how far a sweep is: a bar on a terminal, lines in a log."""
+"""Says what a sweep will run, and how far it is."""
 
 import logging
 import sys
 import time
 
+import jax
+import numpy as np
 import tqdm
+
+from vlatrace_jax import devices
+from vlatrace_jax import env
+from vlatrace_jax import errors
+from vlatrace_jax.runs import bookkeeping
+from vlatrace_jax.runs import plan as plan_lib
+from vlatrace_jax.storage import shards
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -12,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class Meter:
-  """Counts episodes. Those under way count by their steps towards the limit."""
+  """Counts episodes: as a bar on a terminal, or else as lines in a log."""
 
   def __init__(self, total: int):
     self._total, self._finished = total, 0
@@ -25,7 +34,7 @@ class Meter:
       )
 
   def update(self, finished: int, under_way: float) -> None:
-    """Adds newly finished episodes."""
+    """Adds newly finished episodes. Those under way count by their steps."""
     self._finished += finished
     now, done = time.monotonic(), self._finished + under_way
     elapsed = now - self._started
@@ -46,3 +55,81 @@ class Meter:
     """Clears the bar."""
     if self._bar is not None:
       self._bar.close()
+
+
+def announce(
+  plan: plan_lib.Plan, books: bookkeeping.Bookkeeper, shard: shards.Shard
+) -> None:
+  """Logs a sweep's settings and size, and warns of likely mistakes."""
+  origins = plan.origins
+  _log.info(
+    "Checkpoint: %s", origins.get("checkpoint", plan.description.family)
+  )
+  for name, origin in origins.items():
+    if name != "checkpoint":
+      _log.info("  %s: %s", name, origin)
+  settings = [
+    f"{name}={value}"
+    for name, value in plan.settings.items()
+    if name not in origins
+  ]
+  _log.info("  %s", " ".join(settings))
+  _log.info("  devices: %d x %s", jax.local_device_count(), devices.kind())
+  _warn_of_idle_seed(plan)
+  _log.info("%s", _size(plan, books, shard))
+  for part in plan.suites:
+    _announce_suite(plan, part)
+
+
+def _size(
+  plan: plan_lib.Plan, books: bookkeeping.Bookkeeper, shard: shards.Shard
+) -> str:
+  conditions, trials = len(plan.distinct), plan.suites[0].trials
+  tasks = sum(len(part.tasks) for part in plan.suites)
+  total = len(list(plan.keys()))
+  up_to = "up to " if total < conditions * tasks * trials else ""
+  of_shard = (
+    f"Of the {books.total} in shard {shard}, " if shard.total > 1 else ""
+  )
+  replays = f", {len(books.replays)} to replay" if books.replays else ""
+  return (
+    f"{total} episodes: {conditions} distinct conditions "
+    f"({len(plan.conditions)} labels) x {up_to}{tasks} tasks x {trials} trials."
+    f" {of_shard}{books.total - len(books.missing)} are stored, "
+    f"{len(books.missing)} to run{replays}."
+  )
+
+
+def _warn_of_idle_seed(plan: plan_lib.Plan) -> None:
+  draws_noise = np.prod(plan.description.noise_shape) > 0
+  draws_starts = any(
+    isinstance(part.suite, env.SeededSuite) for part in plan.suites
+  )
+  if plan.settings["seed"] and not (draws_noise or draws_starts):
+    _log.warning(
+      "%s changes nothing here: this policy draws no noise, and these starts "
+      "are fixed. Use %s or more %s for other episodes.",
+      errors.option("seed"),
+      errors.option("env_seed"),
+      errors.option("trials"),
+    )
+
+
+def _announce_suite(plan: plan_lib.Plan, part: plan_lib.SuitePlan) -> None:
+  benchmarks = {name.partition("_")[0] for name in plan.description.suites}
+  if benchmarks and part.name.partition("_")[0] not in benchmarks:
+    _log.warning(
+      "%s was trained for %s, and will fail in %s whatever is knocked out. Did "
+      "you forget %s?",
+      plan.origins["checkpoint"],
+      ", ".join(sorted(benchmarks)),
+      part.name,
+      errors.option("checkpoint"),
+    )
+  if unnorm_key := plan.suite_settings(part).get("unnorm_key"):
+    _log.info("  %s: unnorm_key=%s", part.name, unnorm_key)
+  caveats = [text for task in part.tasks for text in plan.caveats(part, task)]
+  for caveat in dict.fromkeys(caveats):
+    _log.warning(
+      "%s will not be comparable with published results: %s.", part.name, caveat
+    )

@@ -3,20 +3,34 @@
 import collections
 from collections.abc import Mapping
 import dataclasses
+import math
 import operator
 import pathlib
+from typing import Any
 
 import pandas
 
 from vlatrace_jax import policy
 from vlatrace_jax import stats
-from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import lists
 
-_EPISODE_COLUMNS = (
-  "condition suite task trial outcome steps hand_x hand_y hand_z device error "
-  "start touched reached"
+# The episodes of each label in each suite.
+Cells = dict[tuple[str, str], list[store.Entry]]
+
+# The columns of `episodes.csv` that are as in the journal.
+_STORED_COLUMNS = (
+  "suite",
+  "task",
+  "trial",
+  "outcome",
+  "steps",
+  "hand_x",
+  "hand_y",
+  "hand_z",
+  "device",
+  "error",
+  "start",
 )
 _SUMMARY_COLUMNS = (
   "condition suite episodes successes rate ci_low ci_high errors tasks "
@@ -24,11 +38,12 @@ _SUMMARY_COLUMNS = (
 )
 # A published rate has its own error, so a near miss draws no warning.
 _PUBLISHED_SLACK = 0.05
+_ROWS_IN_REPR = 12
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Results:
-  """A run folder, read.
+  """What a run folder holds.
 
   Attributes:
     folder: Where it is.
@@ -36,6 +51,9 @@ class Results:
     summary: The rows of `summary.csv`: a rate for each complete cell.
     notes: What a reader of those rates must know.
     tables: The rows of its other CSV files, by their names without the ending.
+    findings: The sentences that open the report, if one was written.
+    shown: The report's tables, by their names under `tables/`. Each has a
+      `caption`, and `rows` of texts.
   """
 
   folder: pathlib.Path
@@ -45,13 +63,31 @@ class Results:
   tables: Mapping[str, pandas.DataFrame] = dataclasses.field(
     default_factory=dict
   )
+  findings: tuple[str, ...] = ()
+  shown: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+  def __repr__(self) -> str:
+    lines = [f"Results in {self.folder}: {len(self.episodes)} episodes"]
+    rows = list(self.summary.head(_ROWS_IN_REPR).itertuples())
+    names = [f"{row.condition} on {row.suite}" for row in rows]
+    width = max(map(len, names), default=0)
+    for name, row in zip(names, rows, strict=True):
+      lines.append(f"  {name:<{width}}  {cell(row)}")
+    if hidden := len(self.summary) - len(rows):
+      lines.append(f"  ...and {hidden} more in .summary")
+    if self.tables:
+      lines.append(f"Tables: {', '.join(self.tables)}")
+    return "\n".join([*lines, *self.notes])
 
 
 def results(record: store.Record) -> Results:
   """Tabulates what a folder holds."""
   cells, pending = complete_cells(record)
   summary = pandas.DataFrame(
-    [_summarize(record, *key, entries) for key, entries in cells.items()],
+    [
+      _summarize(record, label, suite, entries)
+      for (label, suite), entries in cells.items()
+    ],
     columns=_SUMMARY_COLUMNS.split(),
   )
   notes = _notes(record, summary, cells, pending)
@@ -60,14 +96,11 @@ def results(record: store.Record) -> Results:
 
 def publish(tabulated: Results) -> None:
   """Replaces both CSV files."""
-  for name, table in [
-    (store.EPISODES, tabulated.episodes),
-    (store.SUMMARY, tabulated.summary),
-  ]:
-    lists.write(tabulated.folder / name, table)
+  lists.write(tabulated.folder / store.EPISODES, tabulated.episodes)
+  lists.write(tabulated.folder / store.SUMMARY, tabulated.summary)
 
 
-def cell(row: pandas.Series) -> str:
+def cell(row: Any) -> str:
   """Returns a row of the summary as a text."""
   text = "no rate"
   if row.episodes:
@@ -81,26 +114,22 @@ def cell(row: pandas.Series) -> str:
 
 
 def _episodes(record: store.Record) -> pandas.DataFrame:
-  by_knockout = collections.defaultdict(list)
-  plain = operator.attrgetter(*_EPISODE_COLUMNS.split()[1:-2])
+  as_stored = operator.attrgetter(*_STORED_COLUMNS)
+  by_digest = collections.defaultdict(list)
   for key in sorted(record.entries):
     entry = record.entries[key]
-    by_knockout[key.condition_digest].append(
-      (
-        *plain(entry),
-        " ".join(entry.touched or ()),
-        ";".join(entry.reached or ()),
-      )
+    touched = " ".join(entry.touched or ())
+    reached = ";".join(entry.reached or ())
+    by_digest[key.condition_digest].append(
+      (*as_stored(entry), touched, reached)
     )
   rows = [
-    (label, *entry)
-    for label, knockout in record.manifest.conditions.items()
-    for entry in by_knockout[knockout]
+    (label, *row)
+    for label, digest in record.manifest.conditions.items()
+    for row in by_digest[digest]
   ]
-  return pandas.DataFrame(rows, columns=_EPISODE_COLUMNS.split())
-
-
-Cells = dict[tuple[str, str], list[store.Entry]]
+  columns = ["condition", *_STORED_COLUMNS, "touched", "reached"]
+  return pandas.DataFrame(rows, columns=columns)
 
 
 def complete_cells(record: store.Record) -> tuple[Cells, set[tuple[str, str]]]:
@@ -113,21 +142,21 @@ def complete_cells(record: store.Record) -> tuple[Cells, set[tuple[str, str]]]:
     record: The folder.
   """
   manifest = record.manifest
-  asked = collections.defaultdict(set)
+  requests = collections.defaultdict(set)
   for run in manifest.runs:
-    for suite, tasks in run["tasks"].items():
+    for suite in run["tasks"]:
       for label in run["conditions"]:
-        asked[manifest.conditions[label], suite].add(
-          (tuple(tasks), run["trials"])
-        )
+        digest = manifest.conditions[label]
+        tasks = manifest.tasks_asked(run, digest, suite)
+        requests[digest, suite].add((tuple(tasks), run["trials"]))
   cells, pending = {}, set()
-  for label, knockout in manifest.conditions.items():
+  for label, digest in manifest.conditions.items():
     for suite in manifest.suites:
       counted = set()
-      for tasks, trials in asked[knockout, suite]:
+      for asked, trials in requests[digest, suite]:
         keys = {
-          store.Key(knockout, suite, task, trial)
-          for task in manifest.applicable_tasks(knockout, suite, tasks)
+          store.Key(digest, suite, task, trial)
+          for task in asked
           for trial in range(trials)
         }
         if keys <= record.entries.keys():
@@ -141,19 +170,26 @@ def complete_cells(record: store.Record) -> tuple[Cells, set[tuple[str, str]]]:
 
 def _summarize(
   record: store.Record, label: str, suite: str, entries: list[store.Entry]
-) -> tuple:
+) -> dict[str, Any]:
   outcomes = collections.Counter(entry.outcome for entry in entries)
-  successes, judged = outcomes["success"], len(entries) - outcomes["error"]
-  rate = [float("nan")] * 3
-  if judged:
-    rate = [successes / judged, *stats.wilson(successes, judged)]
+  successes, episodes = outcomes["success"], len(entries) - outcomes["error"]
+  rate = low = high = math.nan
+  if episodes:
+    rate, (low, high) = successes / episodes, stats.wilson(successes, episodes)
   tasks = {entry.task for entry in entries}
   caveats = record.manifest.suites[suite]["caveats"]
-  comparable = not any(tasks.intersection(of) for of in caveats.values())
-  return (
-    *(label, suite, judged, successes, *rate),
-    *(outcomes["error"], len(tasks), comparable),
-  )
+  return {
+    "condition": label,
+    "suite": suite,
+    "episodes": episodes,
+    "successes": successes,
+    "rate": rate,
+    "ci_low": low,
+    "ci_high": high,
+    "errors": outcomes["error"],
+    "tasks": len(tasks),
+    "comparable": all(map(tasks.isdisjoint, caveats.values())),
+  }
 
 
 def _notes(
@@ -162,64 +198,21 @@ def _notes(
   cells: Cells,
   pending: set[tuple[str, str]],
 ) -> list[str]:
+  manifest = record.manifest
   notes = []
-  origins = (record.manifest.runs or [{}])[-1].get("origins", {})
-  if kept := origins.get(policy.KEPT_DEFAULTS):
+  if kept := _last_origins(manifest).get(policy.KEPT_DEFAULTS):
     notes.append(f"{kept}.")
-  source = origins.get(policy.RATES_SOURCE)
-  credit = f" ({source})" if source else ""
-  for name, suite in record.manifest.suites.items():
-    for caveat, tasks in suite["caveats"].items():
-      which = f" (tasks {', '.join(map(str, tasks))})"
-      notes.append(
-        f"* {name}{which if len(tasks) < suite['task_count'] else ''} is not "
-        f"comparable with published results: {caveat}."
-      )
-    starts = {
-      tuple((entry.task, entry.trial) for entry in entries)
-      for (label, of), entries in cells.items()
-      if of == name and "edit" not in labels_lib.kinds_in(label)
-    }
-    if len(starts) > 1:
-      notes.append(
-        f"The conditions of {name} ran different tasks or trials, so their "
-        "rates are not paired. Rerun with all of them to level that."
-      )
-    for played in starts:
-      trials = collections.Counter(task for task, _ in played)
-      if len(trials) < suite["task_count"]:
-        notes.append(
-          f"Rates of {name} cover {len(trials)} of its {suite['task_count']} "
-          "tasks."
-        )
-      if len(set(trials.values())) > 1:
-        notes.append(f"Rates of {name} weigh its tasks by unequal trials.")
-  for row in summary[summary["condition"] == "baseline"].itertuples():
-    published = record.manifest.suites[row.suite]["published_rate"]
-    if (
-      row.comparable
-      and published
-      and row.ci_high < published - _PUBLISHED_SLACK
-    ):
-      notes.append(
-        f"The baseline on {row.suite} is {row.rate:.1%}, far below the "
-        f"{published:.1%} published for this checkpoint{credit}. Find out "
-        "why before you trust a knockout; start with `vlatrace doctor`."
-      )
-  for label, digest in record.manifest.conditions.items():
-    for name, tasks in record.manifest.edits.get(digest, {}).items():
-      notes += [
-        f"{label} on {name} task {task} is scored against the old goal only: "
-        f"{edit['remark']}."
-        for task, edit in tasks.items()
-        if edit["remark"]
-      ]
-  causes = collections.Counter(
-    e.error for e in record.entries.values() if e.error
-  )
+  for suite in manifest.suites:
+    notes += _caveat_notes(manifest, suite)
+    notes += _coverage_notes(manifest, suite, cells)
+  notes += _baseline_notes(manifest, summary)
+  notes += _edit_notes(manifest)
+  causes = collections.Counter(entry.error for entry in record.entries.values())
   notes += [
-    f"Episodes that ended in an error are left out of the rates ({cause}: {n})."
-    for cause, n in sorted(causes.items())
+    "Episodes that ended in an error are left out of the rates "
+    f"({cause}: {count})."
+    for cause, count in sorted(causes.items())
+    if cause
   ]
   if pending:
     notes.append(
@@ -227,14 +220,89 @@ def _notes(
       "requests only; run the same command again, or its other shards, to go "
       "on."
     )
-  return list(dict.fromkeys(notes + _mixed_setups(record)))
+  return list(dict.fromkeys(notes + _mixed_setup_notes(record)))
 
 
-def _mixed_setups(record: store.Record) -> list[str]:
+def _last_origins(manifest: store.Manifest) -> Mapping[str, str]:
+  return manifest.runs[-1].get("origins", {}) if manifest.runs else {}
+
+
+def _caveat_notes(manifest: store.Manifest, name: str) -> list[str]:
+  suite, notes = manifest.suites[name], []
+  for caveat, tasks in suite["caveats"].items():
+    subject = name
+    if len(tasks) < suite["task_count"]:
+      subject += f" (tasks {', '.join(map(str, tasks))})"
+    notes.append(
+      f"* {subject} is not comparable with published results: {caveat}."
+    )
+  return notes
+
+
+def _coverage_notes(
+  manifest: store.Manifest, name: str, cells: Cells
+) -> list[str]:
+  """Notes rates that are not over the same starts, or not over all tasks."""
+  task_count, notes = manifest.suites[name]["task_count"], []
+  start_lists = dict.fromkeys(
+    tuple((entry.task, entry.trial) for entry in entries)
+    for (label, suite), entries in cells.items()
+    # An edit is for some tasks only, and its table says which.
+    if suite == name and manifest.conditions[label] not in manifest.edits
+  )
+  if len(start_lists) > 1:
+    notes.append(
+      f"The conditions of {name} ran different tasks or trials, so their rates "
+      "are not paired. Rerun with all of them to level that."
+    )
+  for starts in start_lists:
+    trials = collections.Counter(task for task, _ in starts)
+    if len(trials) < task_count:
+      notes.append(
+        f"Rates of {name} cover {len(trials)} of its {task_count} tasks."
+      )
+    if len(set(trials.values())) > 1:
+      notes.append(f"Rates of {name} weigh its tasks by unequal trials.")
+  return notes
+
+
+def _baseline_notes(
+  manifest: store.Manifest, summary: pandas.DataFrame
+) -> list[str]:
+  source = _last_origins(manifest).get(policy.RATES_SOURCE)
+  credit = f" ({source})" if source else ""
+  notes = []
+  for row in summary[summary["condition"] == "baseline"].itertuples():
+    published = manifest.suites[row.suite]["published_rate"]
+    if (
+      row.comparable
+      and published
+      and row.ci_high < published - _PUBLISHED_SLACK
+    ):
+      notes.append(
+        f"The baseline on {row.suite} is {row.rate:.1%}, far below the "
+        f"{published:.1%} published for this checkpoint{credit}. Find out why "
+        "before you trust a knockout; start with `vlatrace doctor`."
+      )
+  return notes
+
+
+def _edit_notes(manifest: store.Manifest) -> list[str]:
+  return [
+    f"{label} on {suite} task {task} is scored against the old goal only: "
+    f"{edit['remark']}."
+    for label, digest in manifest.conditions.items()
+    for suite, edits in manifest.edits.get(digest, {}).items()
+    for task, edit in edits.items()
+    if edit["remark"]
+  ]
+
+
+def _mixed_setup_notes(record: store.Record) -> list[str]:
   """Notes what changed between runs without being a reason to refuse one."""
   seen = collections.defaultdict(set)
-  for entry in record.entries.values():
-    run = record.manifest.runs[entry.run]
+  for number in {entry.run for entry in record.entries.values()}:
+    run = record.manifest.runs[number]
     seen["kind of device"].add(run.get("device", ""))
     seen["renderer"].add(run["renderer"].get("renderer", ""))
     for package in ("vlatrace-jax", "mujoco-core"):

@@ -1,25 +1,22 @@
-"""A sweep over the wire: which condition each episode gets, and its record."""
+"""A served sweep: which condition each episode gets, and its record."""
 
 from collections.abc import Callable, Mapping, Sequence
-import copy
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.runs import bookkeeping
+from vlatrace_jax.runs import plan
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
-from vlatrace_jax.runtime import rollout
 from vlatrace_jax.serving import adapter as adapter_lib
-from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import store
-from vlatrace_jax.system import files
 
 
 class Claim(NamedTuple):
-  """An episode that one client is playing.
+  """An episode that one client is running.
 
   Attributes:
     key: Its name in the folder.
@@ -42,15 +39,14 @@ class Claim(NamedTuple):
 
 
 class Ledger:
-  """The episodes that a folder lacks. Any thread may call it.
+  """Hands a folder's missing episodes to clients. Any thread may call it.
 
   Attributes:
     adapter: The benchmark.
     seed: Decides the policy's noise.
-    attention: What is recorded, as `recording.Attention.resolve` has it.
+    attention: What is recorded, as `recording.Attention.resolve` returns it.
     conditions: The first of each effect, by its digest.
-    total: How many episodes are asked for.
-    changed: Set whenever one has been stored.
+    books: Stores the episodes, and publishes their tables.
   """
 
   def __init__(
@@ -66,46 +62,30 @@ class Ledger:
     self.seed, self._digests = manifest.settings["seed"], manifest.conditions
     self._run, self._suite = manifest.runs[-1], manifest.suites[adapter.name]
     self._tasks = self._run["tasks"][adapter.name]
-    self.conditions: dict[str, conditions_lib.Condition] = {}
-    for condition in conditions:
-      self.conditions.setdefault(self._digests[condition.label], condition)
+    self.conditions = plan.first_of_each_digest(conditions)
     keys = [
       store.Key(digest, adapter.name, task, trial)
       for digest in self.conditions
       for task in self._tasks
       for trial in range(self._run["trials"])
     ]
-    self._viewed = artifacts.first_ones(keys, attention.get("views", 0))
-    recorded = artifacts.Recordings(writer.folder, attention, self._viewed)
-    self._waiting = {
-      key
-      for key in keys
-      if key not in writer.entries
-      or (attention and recorded.lacks(writer.entries[key]))
-    }
-    self._playing: set[store.Key] = set()
-    self._starts = {
-      (it.task, it.trial): it.start
-      for it in writer.entries.values()
-      if it.suite == adapter.name
-    }
-    self._stills = artifacts.Stills(
-      writer.folder, [key for key in keys if key[2:] == keys[0][2:]]
+    self.books = bookkeeping.Bookkeeper(
+      writer, keys, self.conditions, attention=attention
     )
-    self._lock, self.changed = threading.RLock(), threading.Event()
-    self.total = len(keys)
+    self._lock = self.books.lock
+    self._waiting = {*self.books.missing, *self.books.replays}
+    self._running: set[store.Key] = set()
+    # The fingerprint of each task and trial that has been begun.
+    self._starts = {
+      (entry.task, entry.trial): entry.start
+      for entry in writer.entries.values()
+      if entry.suite == adapter.name
+    }
 
   def missing(self) -> set[store.Key]:
     """Returns the episodes that have not ended."""
     with self._lock:
-      return self._waiting | self._playing
-
-  def snapshot(self) -> store.Record:
-    """Returns the folder as it is now."""
-    writer = self._writer
-    with self._lock:
-      manifest = copy.deepcopy(writer.manifest)
-      return store.Record(writer.folder, manifest, dict(writer.entries))
+      return self._waiting | self._running
 
   def needs_masks(self, condition: conditions_lib.Condition) -> bool:
     """Returns whether a condition's episodes need instance masks."""
@@ -119,36 +99,44 @@ class Ledger:
         raise errors.unknown("condition", label[:80], self._run["conditions"])
       digests = [self._digests[label]]
     with self._lock:
-      place = (start.task, self._trial_of(start))
-      keys = [store.Key(it, self.adapter.name, *place) for it in digests]
-      key = next((it for it in keys if it in self._waiting), None)
+      task, trial = start.task, self._trial_of(start)
+      keys = [
+        store.Key(digest, self.adapter.name, task, trial) for digest in digests
+      ]
+      key = next((key for key in keys if key in self._waiting), None)
       if key is None:
         raise errors.UserError(
-          f"Task {place[0]}, trial {place[1]} has been played under "
+          f"Task {task}, trial {trial} has been played under "
           f"{label or 'every condition'} already, so this is not counted."
         )
-      self._starts[place] = start.fingerprint
+      self._starts[task, trial] = start.fingerprint
       self._waiting.remove(key)
-      self._playing.add(key)
+      self._running.add(key)
       condition = self.conditions[key.condition_digest]
-      watched = rollout.Episode(condition, *place)
-      stage: Any = None  # Stills need none.
       return Claim(
-        *(key, start, condition, self.needs_masks(condition)),
-        any(self.needs_masks(self.conditions[it]) for it in digests),
-        key in self._viewed,
-        self._stills.attach(key, watched, stage).observers,
+        key=key,
+        start=start,
+        condition=condition,
+        needs_masks=self.needs_masks(condition),
+        may_need_masks=any(
+          self.needs_masks(self.conditions[digest]) for digest in digests
+        ),
+        viewed=key in self.books.recordings.viewed,
+        observers=self.books.stills.observers(key),
       )
 
   def release(self, claim: Claim) -> None:
-    """Leaves an episode to be played later."""
+    """Leaves an episode to be run later."""
+    _, suite, task, trial = claim.key
     with self._lock:
-      self._playing.remove(claim.key)
+      self._running.remove(claim.key)
       self._waiting.add(claim.key)
-      place = claim.key[2:]
-      taken = [*self._playing, *self._writer.entries]
-      if not any(key[1:] == claim.key[1:] for key in taken):
-        del self._starts[place]
+      # Unless another condition has used this start, the next may differ.
+      if not any(
+        (key.suite, key.task, key.trial) == (suite, task, trial)
+        for key in [*self._running, *self._writer.entries]
+      ):
+        del self._starts[task, trial]
 
   def note(self, claim: Claim, caveat: str) -> None:
     """Marks a task as not comparable with published results."""
@@ -162,7 +150,7 @@ class Ledger:
     """Keeps what a client says that its task is about, for the report."""
     with self._lock:
       task = self._suite["tasks"][str(claim.key.task)]
-      if new := [it for it in targets if it not in task["targets"]]:
+      if new := [name for name in targets if name not in task["targets"]]:
         task["targets"] = sorted(task["targets"] + new)
         self._writer.save_manifest()
 
@@ -177,17 +165,10 @@ class Ledger:
     reached: list[str] | None = None,
     recorder: recording.Recorder | None = None,
   ) -> None:
-    """Stores an episode, unless it was only played again to be recorded."""
-    key, writer = claim.key, self._writer
-    if recorder:
-      kept = {"sums": recorder.sums(steps)}
-      kept |= {"view": recorder.view()} if claim.viewed else {}
-      for kind, arrays in kept.items():
-        file = artifacts.attention_file(
-          writer.folder, self.attention, key, kind
-        )
-        files.write_arrays(file, arrays, compressed=kind == "view")
+    """Stores an episode, or only the attention of one that was replayed."""
+    key = claim.key
     position: Any = [None] * 3 if hand is None else hand.tolist()
+    x, y, z = position
     entry = store.Entry(
       knockout=key.condition_digest,
       suite=key.suite,
@@ -195,27 +176,31 @@ class Ledger:
       trial=key.trial,
       outcome=outcome,
       steps=steps,
-      **dict(zip(("hand_x", "hand_y", "hand_z"), position, strict=True)),
+      hand_x=x,
+      hand_y=y,
+      hand_z=z,
       device=self._run["device"],
       error=error,
       start=claim.start.fingerprint,
-      run=len(writer.manifest.runs) - 1,
+      run=len(self._writer.manifest.runs) - 1,
       reached=reached,
     )
+    if claim.start.caveat:
+      self.note(claim, claim.start.caveat)
+    if recorder:
+      self.books.recordings.track(key, recorder)
+    self.books.add([entry])
     with self._lock:
-      if claim.start.caveat:
-        self.note(claim, claim.start.caveat)
-      writer.add([entry])
-      self._stills.finish(entry)
-      self._playing.remove(key)
-    self.changed.set()
+      self._running.remove(key)
 
   def _trial_of(self, start: adapter_lib.Start) -> int:
     task, trial, trials = start.task, start.trial, self._run["trials"]
     if trial is None:  # Starts are then numbered as they first arrive.
-      known = [self._starts.get((task, it)) for it in range(trials)] + [None]
-      own = start.fingerprint
-      trial = known.index(own if own in known else None)
+      known = [self._starts.get((task, number)) for number in range(trials)]
+      if start.fingerprint in known:
+        trial = known.index(start.fingerprint)
+      else:
+        trial = [*known, None].index(None)
     if task not in self._tasks or trial >= trials:
       raise errors.UserError(
         f"Task {task}, trial {trial} is not in this sweep, which has {trials} "
@@ -226,6 +211,6 @@ class Ledger:
       raise errors.UserError(
         f"Task {task}, trial {trial} does not start as it did before, so its "
         "conditions could not be compared. Use the same client and settings, "
-        "or another --output_dir."
+        f"or another {errors.option('output_dir')}."
       )
     return trial

@@ -1,4 +1,4 @@
-"""Says what a sweep over the wire asks of a run folder."""
+"""Says what a served sweep asks of a run folder."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,34 +21,40 @@ def enter(
   flags: Mapping[str, Any],
 ) -> None:
   """Adds a run to the manifest, unless it would alter a stored episode."""
-  described, digest = adapter.policy.description, adapter.policy.digest
+  description, digest = adapter.policy.description, adapter.policy.digest
   shared, own = manifest_lib.policy_settings(
-    described, one_of_several=adapter.one_of_several
+    description, one_of_several=adapter.one_of_several
   )
   if adapter.one_of_several:
     own["checkpoint"], digest = digest, store.ONE_FOR_EACH_SUITE
   most_steps = max(map(adapter.step_limit, range(len(adapter.tasks))))
   # Earlier clients have named the targets of these.
   known = writer.manifest.suites.get(adapter.name, {}).get("tasks", {})
-  suite = manifest_lib.Suite(
-    {"max_steps": most_steps, "env_seed": adapter.env_seed, **own},
-    adapter.tasks,
-    {it: known.get(str(it)) or _unplayed(adapter, it) for it in tasks},
-    {it: _caveats(adapter, it) for it in tasks},
-    described.published_rates.get(adapter.name),
+  suite = manifest_lib.SuiteUpdate(
+    settings={"max_steps": most_steps, "env_seed": adapter.env_seed, **own},
+    tasks=adapter.tasks,
+    asked={
+      task: known.get(str(task)) or _new_task(adapter, task) for task in tasks
+    },
+    caveats={task: _caveats(adapter, task) for task in tasks},
+    published_rate=description.published_rates.get(adapter.name),
   )
-  intent = manifest_lib.ManifestUpdate(
-    shared | {"seed": seed, "physics": provenance.CLIENTS_PHYSICS},
-    *(digests, {adapter.name: suite}, trials, attention, described.origins),
+  update = manifest_lib.ManifestUpdate(
+    settings=shared | {"seed": seed, "physics": provenance.CLIENTS_PHYSICS},
+    digests=digests,
+    suites={adapter.name: suite},
+    trials=trials,
+    attention=attention,
+    origins=description.origins,
   )
-  intent.check_fits(writer)
+  update.check_fits(writer)
   renderer = {"renderer": "the client's"}
-  intent.enter(
+  update.apply(
     writer, digest, flags=dict(flags), shard="0/1", renderer=renderer
   )
 
 
-def _unplayed(adapter: adapter_lib.Adapter, task: int) -> dict[str, Any]:
+def _new_task(adapter: adapter_lib.Adapter, task: int) -> dict[str, Any]:
   instruction = adapter.tasks[task].instruction
   return {"instruction": instruction, "targets": [], "goals": {}}
 

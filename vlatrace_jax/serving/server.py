@@ -20,7 +20,7 @@ from vlatrace_jax.conformance import gate
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
-from vlatrace_jax.probes import folders
+from vlatrace_jax.probes import reporting
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
@@ -37,8 +37,7 @@ from vlatrace_jax.system import files
 
 __all__ = ["Options", "Server", "openpi", "vla_eval"]
 
-# Tables are rewritten whole, so they wait this many times as long as they took.
-_PATIENCE = 20
+_SECONDS_BETWEEN_TABLES = 10
 _NOT_IN_A_SERVER = (base.Need.EDITABLE_TASK, base.Need.SECOND_POLICY)
 
 _log = logging.getLogger(__name__)
@@ -84,7 +83,7 @@ class Server:
   _batcher: batcher_lib.Batcher
   _ledger: ledger_lib.Ledger | None = None
   client_config: pathlib.Path | None = None
-  results: folders.Results | None = None
+  results: tables.Results | None = None
 
   @property
   def address(self) -> str:
@@ -112,15 +111,11 @@ class Server:
     if ledger is None:
       threading.Event().wait()
     elif ledger.missing():
-      due = 0.0
       while ledger.missing() or self._door.idle_seconds() < linger:
         time.sleep(0.25)
-        if ledger.changed.is_set() and (started := time.monotonic()) >= due:
-          ledger.changed.clear()
-          tables.publish(tables.results(ledger.snapshot()))
-          done = ledger.total - len(ledger.missing())
-          _log.info("%d of %d episodes.", done, ledger.total)
-          due = started + max(10, _PATIENCE * (time.monotonic() - started))
+        if ledger.books.publish_if_due(min_wait=_SECONDS_BETWEEN_TABLES):
+          total = ledger.books.total
+          _log.info("%d of %d episodes.", total - len(ledger.missing()), total)
 
 
 @contextlib.contextmanager
@@ -188,7 +183,8 @@ def vla_eval(
   Yields:
     The server.
   """
-  folder = files.user_path("--output_dir", output_dir)
+  folder = files.user_path("output_dir", output_dir)
+  reporting.refuse_overwriting(folder)
   adapter = adapter.resuming(store.read_settings(folder))
   chosen = _conditions(adapter, conditions, windows, heads)
   tasks = env.choose_tasks(cast(env.Suite, adapter), tasks)
@@ -213,7 +209,10 @@ def vla_eval(
     writer.save_manifest()
     _log.info(
       "%d episodes: %d distinct conditions x %d tasks x %d trials. %d to run.",
-      *(ledger.total, len(ledger.conditions), len(tasks), trials),
+      ledger.books.total,
+      len(ledger.conditions),
+      len(tasks),
+      trials,
       len(ledger.missing()),
     )
     server._ledger = ledger
@@ -229,13 +228,9 @@ def vla_eval(
       yield server
     finally:
       server._door.close()
-      tabulated = tables.results(writer)
-      tables.publish(tabulated)
-      server.results = (
-        folders.publish(writer)
-        if report
-        else folders.Results(**vars(tabulated))
-      )
+      server.results = ledger.books.publish()
+      if report:
+        server.results = reporting.publish(writer)
 
 
 def check(

@@ -1,11 +1,12 @@
 """What a run folder keeps of some episodes beside their outcome."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
 import dataclasses
 import hashlib
 import json
 import pathlib
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 import zipfile
 
 import numpy as np
@@ -21,125 +22,131 @@ from vlatrace_jax.storage import store
 from vlatrace_jax.storage import videos
 from vlatrace_jax.system import files
 
-_MOST_STILLS = 6
+_MAX_STILLS = 6
 
 
-class Stage(NamedTuple):
-  """Where an episode is about to be played."""
+class RolloutContext(NamedTuple):
+  """What an episode is about to be rolled out with."""
 
   actor: acting.Actor
   suite: env.Suite
-  world: env.Env
+  environment: env.Env
 
 
-class ArtifactWriter(Protocol):
+class ArtifactWriter(abc.ABC):
   """Attaches itself to episodes, and stores what it saw as they end."""
 
-  def lacks(self, stored: store.Entry) -> bool:
-    """Returns whether a stored episode must be played again for it."""
+  def __init__(self, folder: pathlib.Path):
+    self._folder = folder
+    self._running: dict[store.Key, Any] = {}
 
+  def lacks(self, stored: store.Entry) -> bool:
+    """Returns whether a stored episode must be replayed for it."""
+    return False
+
+  @abc.abstractmethod
   def attach(
-    self, key: store.Key, episode: rollout.Episode, stage: Stage
+    self, key: store.Key, episode: rollout.Episode, context: RolloutContext
   ) -> rollout.Episode:
-    """Returns the episode, watched if it is wanted."""
+    """Returns the episode, with its callbacks if it wants this one."""
 
   def finish(self, entry: store.Entry) -> None:
-    """Stores what it has of an episode."""
+    """Stores what it has of an episode, if anything."""
+    if entry.key in self._running:
+      self._write(entry, self._running[entry.key])
+      del self._running[entry.key]
 
   def drop(self, key: store.Key) -> None:
     """Forgets what it has of an episode."""
+    self._running.pop(key, None)
 
   def discard(self) -> None:
     """Cleans up after episodes that were cut short."""
+    for key in list(self._running):
+      self.drop(key)
+
+  @abc.abstractmethod
+  def _write(self, entry: store.Entry, collected: Any) -> None: ...
 
 
-def first_ones(keys: Iterable[store.Key], count: int) -> list[store.Key]:
+def first_episodes(keys: Iterable[store.Key], count: int) -> list[store.Key]:
   """Takes conditions side by side, and every task before a second trial."""
   return sorted(keys, key=lambda key: (key.trial, key.task))[:count]
 
 
-class Videos:
-  """Keeps videos."""
+class Videos(ArtifactWriter):
+  """Writes videos of some episodes, given the label of each."""
 
   def __init__(self, folder: pathlib.Path, labels: Mapping[store.Key, str]):
-    names = {key: videos.stem(it, *key[1:]) for key, it in labels.items()}
-    self._names = {
-      k: v for k, v in names.items() if not videos.exists(folder, v)
-    }
-    self._folder = folder
-    self._running: dict[store.Key, videos.Video] = {}
+    super().__init__(folder)
+    self._names = {}
+    for key, label in labels.items():
+      name = videos.stem(label, key.suite, key.task, key.trial)
+      if not videos.exists(folder, name):
+        self._names[key] = name
 
   def lacks(self, stored: store.Entry) -> bool:
     """See `ArtifactWriter`."""
     return stored.key in self._names and stored.steps > 0
 
   def attach(
-    self, key: store.Key, episode: rollout.Episode, stage: Stage
+    self, key: store.Key, episode: rollout.Episode, context: RolloutContext
   ) -> rollout.Episode:
     """See `ArtifactWriter`."""
     if key not in self._names:
       return episode
-    rate = stage.world.steps_per_second
+    rate = context.environment.steps_per_second
     self._running[key] = videos.Video(self._folder, self._names[key], rate)
     return dataclasses.replace(episode, viewer=self._running[key])
 
-  def finish(self, entry: store.Entry) -> None:
-    """See `ArtifactWriter`."""
-    if entry.key in self._running:
-      self._running[entry.key].publish(entry.outcome)
-      del self._running[entry.key]
-
   def drop(self, key: store.Key) -> None:
-    """See `ArtifactWriter`."""
+    """Also stops the episode's encoder."""
     if key in self._running:
       self._running.pop(key).discard()
 
-  def discard(self) -> None:
-    """See `ArtifactWriter`."""
-    while self._running:
-      self._running.popitem()[1].discard()
+  def _write(self, entry: store.Entry, video: videos.Video) -> None:
+    video.publish(entry.outcome)
 
 
-class Stills:
-  """Keeps a few of the pictures that the policy was given, as one JPEG."""
+class Stills(ArtifactWriter):
+  """Writes a few of the images that the policy was given, as one JPEG.
+
+  They are not worth a replay, so a stored episode never lacks them.
+  """
 
   def __init__(self, folder: pathlib.Path, keys: Iterable[store.Key]):
-    self._folder, self._keys = folder, set(keys)
-    self._seen: dict[store.Key, dict[int, np.ndarray]] = {}
+    super().__init__(folder)
+    self._keys = set(keys)
 
-  def lacks(self, stored: store.Entry) -> bool:
-    """Returns False: stills are not worth a replay."""
-    return False
-
-  def attach(
-    self, key: store.Key, episode: rollout.Episode, stage: Stage
-  ) -> rollout.Episode:
-    """See `ArtifactWriter`."""
+  def observers(
+    self, key: store.Key
+  ) -> tuple[Callable[[int, acting.Query], None], ...]:
+    """Returns what must be called at each replan of an episode."""
     if key not in self._keys:
-      return episode
-    seen = self._seen[key] = {}
+      return ()
+    by_step: dict[int, np.ndarray] = {}
+    self._running[key] = by_step
 
     def observe(step: int, query: acting.Query) -> None:
       still = np.concatenate(list(query.shown.images.values()))
-      subsample.keep(seen, step, still, _MOST_STILLS)
+      subsample.keep(by_step, step, still, _MAX_STILLS)
 
-    return dataclasses.replace(episode, observers=(*episode.observers, observe))
+    return (observe,)
 
-  def finish(self, entry: store.Entry) -> None:
+  def attach(
+    self, key: store.Key, episode: rollout.Episode, context: RolloutContext
+  ) -> rollout.Episode:
     """See `ArtifactWriter`."""
-    if seen := self._seen.pop(entry.key, None):
-      sheet = Image.fromarray(np.concatenate(list(seen.values()), axis=1))
-      with files.replacing(_stills_file(self._folder, entry.key)) as scratch:
-        steps = json.dumps(list(seen))
-        sheet.save(scratch, "JPEG", quality=92, subsampling=0, comment=steps)
+    observers = (*episode.observers, *self.observers(key))
+    return dataclasses.replace(episode, observers=observers)
 
-  def drop(self, key: store.Key) -> None:
-    """See `ArtifactWriter`."""
-    self._seen.pop(key, None)
-
-  def discard(self) -> None:
-    """See `ArtifactWriter`."""
-    self._seen.clear()
+  def _write(self, entry: store.Entry, by_step: dict[int, np.ndarray]) -> None:
+    if not by_step:
+      return
+    sheet = Image.fromarray(np.concatenate(list(by_step.values()), axis=1))
+    steps = json.dumps(list(by_step))
+    with files.replacing(_stills_file(self._folder, entry.key)) as scratch:
+      sheet.save(scratch, "JPEG", quality=92, subsampling=0, comment=steps)
 
 
 def stills(folder: pathlib.Path, key: store.Key) -> dict[int, np.ndarray]:
@@ -152,8 +159,14 @@ def stills(folder: pathlib.Path, key: store.Key) -> dict[int, np.ndarray]:
   return dict(zip(steps, np.split(pixels, len(steps), axis=1), strict=True))
 
 
-class Recordings:
-  """Keeps the localization sums of every episode, and views of a few."""
+class Recordings(ArtifactWriter):
+  """Writes the localization sums of every episode, and views of a few.
+
+  With empty settings it records nothing.
+
+  Attributes:
+    viewed: The episodes that get a view.
+  """
 
   def __init__(
     self,
@@ -161,60 +174,61 @@ class Recordings:
     settings: Mapping[str, Any],
     viewed: Sequence[store.Key],
   ):
-    self._folder, self._settings, self._viewed = folder, settings, set(viewed)
-    self._running: dict[store.Key, recording.Recorder] = {}
+    super().__init__(folder)
+    self._settings, self.viewed = settings, set(viewed)
 
   def lacks(self, stored: store.Entry) -> bool:
     """See `ArtifactWriter`."""
-    kinds = ["sums", "view"] if stored.key in self._viewed else ["sums"]
-    return stored.outcome != "error" and not all(
-      attention_file(self._folder, self._settings, stored.key, kind).exists()
-      for kind in kinds
-    )
+    if not self._settings or stored.outcome == "error":
+      return False
+    kinds = ["sums", "view"] if stored.key in self.viewed else ["sums"]
+    return not all(self._file(stored.key, kind).exists() for kind in kinds)
 
   def attach(
-    self, key: store.Key, episode: rollout.Episode, stage: Stage
+    self, key: store.Key, episode: rollout.Episode, context: RolloutContext
   ) -> rollout.Episode:
     """See `ArtifactWriter`."""
-    suite = env.probed(stage.suite)
-    asked = (episode.edited_task(suite) or suite.brief(key.task)).asked
-    recorder = self._running[key] = recording.Recorder(
-      *(stage.actor, self._settings["layers"], stage.world.instances),
-      suite.scenery(key.task).phases(asked),
+    if not self._settings:
+      return episode
+    suite = env.probed(context.suite)
+    spec = episode.edited_task(suite) or suite.brief(key.task)
+    recorder = recording.Recorder(
+      context.actor,
+      layers=self._settings["layers"],
+      instances=context.environment.instances,
+      subgoals=suite.scenery(key.task).phases(spec.asked),
     )
-    viewing = [recorder.observe] if key in self._viewed else []
+    self.track(key, recorder)
+    observers = episode.observers
+    if key in self.viewed:
+      observers += (recorder.observe,)
     return dataclasses.replace(
-      episode,
-      listener=recorder.listen,
-      observers=(*episode.observers, *viewing),
+      episode, listener=recorder.listen, observers=observers
     )
 
-  def finish(self, entry: store.Entry) -> None:
-    """See `ArtifactWriter`."""
-    recorder = self._running.pop(entry.key)
+  def track(self, key: store.Key, recorder: recording.Recorder) -> None:
+    """Takes the recorder of an episode, to write it when that has ended."""
+    self._running[key] = recorder
+
+  def _write(self, entry: store.Entry, recorder: recording.Recorder) -> None:
     if entry.outcome == "error":
       return
-    kept: dict[str, Any] = {"sums": recorder.sums(entry.steps)}
-    if entry.key in self._viewed:
-      kept["view"] = recorder.view()
-    for kind, arrays in kept.items():
-      file = attention_file(self._folder, self._settings, entry.key, kind)
-      files.write_arrays(file, arrays, compressed=kind == "view")
+    files.write_arrays(
+      self._file(entry.key, "sums"), recorder.sums(entry.steps)
+    )
+    if entry.key in self.viewed:
+      file = self._file(entry.key, "view")
+      files.write_arrays(file, recorder.view(), compressed=True)
 
-  def drop(self, key: store.Key) -> None:
-    """See `ArtifactWriter`."""
-    del self._running[key]
-
-  def discard(self) -> None:
-    """See `ArtifactWriter`."""
-    self._running.clear()
+  def _file(self, key: store.Key, kind: str) -> pathlib.Path:
+    return attention_file(self._folder, self._settings, key, kind)
 
 
 def attention_file(
   folder: pathlib.Path, settings: Mapping[str, Any], key: store.Key, kind: str
 ) -> pathlib.Path:
   """Returns where an episode's `sums` or `view` is kept."""
-  averaged = [settings[it] for it in ("layers", "heads", "denoising_steps")]
+  averaged = [settings[name] for name in ("layers", "heads", "denoising_steps")]
   digest = hashlib.sha256(json.dumps(averaged).encode()).hexdigest()[:8]
   return folder / "attention" / digest / f"{_stem(key)}.{kind}.npz"
 

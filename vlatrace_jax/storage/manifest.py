@@ -1,6 +1,6 @@
-"""Enters a command in a run folder's manifest, or refuses the folder.
+"""Adds a command to a run folder's manifest, or refuses the folder.
 
-Sweeps in our own worlds and over the wire both come through here.
+Sweeps in our own environments and served sweeps both come through here.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,17 +22,17 @@ USUAL_RENDERER = "gl"
 # What a manifest says of a suite, beside the settings of its episodes.
 _NOTES = ("task_count", "task_names", "tasks", "published_rate", "caveats")
 # Where each suite has a checkpoint, these come with it.
-_OF_A_CHECKPOINT = ("tokenizer", "norm_stats")
+_PER_CHECKPOINT_SETTINGS = ("tokenizer", "norm_stats")
 
 
 @dataclasses.dataclass(frozen=True)
-class Suite:
+class SuiteUpdate:
   """What a command asks of one suite.
 
   Attributes:
     settings: All that alters its episodes alone.
     tasks: All that it has.
-    asked: What is stored of each task that is to be played.
+    asked: What is stored of each task that is to be run.
     caveats: Why each of those cannot be compared with published results.
     published_rate: The checkpoint's, if it has one.
   """
@@ -53,13 +53,13 @@ class ManifestUpdate:
     digests: The digest of each label's condition.
     suites: By name.
     trials: Starts for each task.
-    attention: What is recorded, as `recording.Attention.resolve` has it.
+    attention: What is recorded, as `recording.Attention.resolve` returns it.
     origins: Where the model's files came from.
   """
 
   settings: Mapping[str, Any]
   digests: Mapping[str, str]
-  suites: Mapping[str, Suite]
+  suites: Mapping[str, SuiteUpdate]
   trials: int
   attention: Mapping[str, Any]
   origins: Mapping[str, str]
@@ -76,27 +76,28 @@ class ManifestUpdate:
       if manifest.conditions.get(label, digest) != digest:
         raise errors.UserError(
           f"{label} is not what it was in {record.folder}. Use the same "
-          "--checkpoint, --edits and --guide_checkpoint, or choose another "
-          "--output_dir."
+          "checkpoints and list of edits, or choose another "
+          f"{errors.option('output_dir')}."
         )
     begun = {key.suite for key in record.entries}
     for name, suite in self.suites.items():
       if name in begun or (other_shards_active and name in manifest.suites):
         stored = manifest.suites[name]
         settings = suite_settings(stored)
-        if "checkpoint" in suite.settings:  # Else it is read in its turn.
+        # Otherwise `set_suite_checkpoint` checks it, when its weights are read.
+        if "checkpoint" in suite.settings:
           settings["checkpoint"] = stored.get("checkpoint")
         record.refuse_changes(settings, suite.settings, f" of {name}")
 
-  def enter(
-    self, record: store.Record, checkpoint_digest: str, **run: Any
+  def apply(
+    self, record: store.Record, checkpoint_digest: str, **about_run: Any
   ) -> None:
     """Adds the command to the manifest of a folder that it fits.
 
     Args:
       record: The folder.
       checkpoint_digest: That of the weights.
-      **run: What else is known of the command, for the manifest's `runs`.
+      **about_run: What else is known of the command, for the manifest's `runs`.
     """
     other_shards_active = record.other_shards_active
     if record.entries or other_shards_active:
@@ -104,18 +105,18 @@ class ManifestUpdate:
         {"checkpoint": record.manifest.checkpoint_digest},
         {"checkpoint": checkpoint_digest},
       )
-    else:  # Nothing came of earlier commands.
+    else:  # Earlier commands stored nothing, so they bind nothing.
       record.manifest = store.Manifest(checkpoint_digest=checkpoint_digest)
     manifest = record.manifest
     manifest.settings = dict(self.settings)
     manifest.conditions |= self.digests
     manifest.attention = dict(self.attention) or manifest.attention
     for name, suite in self.suites.items():
-      played = {key.task for key in record.entries if key.suite == name}
-      if other_shards_active:  # The others may be about to play any task.
-        played = set(range(len(suite.tasks)))
+      begun_tasks = {key.task for key in record.entries if key.suite == name}
+      if other_shards_active:  # The others may be about to run any task.
+        begun_tasks = set(range(len(suite.tasks)))
       stored = manifest.suites.get(name, {})
-      manifest.suites[name] = _as_stored(suite, stored, played)
+      manifest.suites[name] = _as_stored(suite, stored, begun_tasks)
     now = datetime.datetime.now(datetime.UTC)
     manifest.runs.append(
       {
@@ -124,29 +125,46 @@ class ManifestUpdate:
         "versions": host.versions(),
         "device": devices.kind(),
         "devices": jax.local_device_count(),
-        "batch_size": None,  # Known, like the renderer, once a world is open.
+        # These two are known only once an environment is open.
+        "batch_size": None,
         "renderer": {},
-        **run,
+        **about_run,
         "conditions": list(self.digests),
-        "tasks": {name: list(it.asked) for name, it in self.suites.items()},
+        "tasks": {
+          name: list(suite.asked) for name, suite in self.suites.items()
+        },
         "trials": self.trials,
       }
     )
 
 
+def set_suite_checkpoint(record: store.Record, suite: str, digest: str) -> None:
+  """Notes the digest of a suite's own checkpoint, or refuses another one."""
+  stored = record.manifest.suites[suite]
+  has_episodes = any(key.suite == suite for key in record.entries)
+  if has_episodes or ("checkpoint" in stored and record.other_shards_active):
+    record.refuse_changes(
+      {"checkpoint": stored.get("checkpoint")},
+      {"checkpoint": digest},
+      scope=f" of {suite}",
+    )
+  stored["checkpoint"] = digest
+
+
 def policy_settings(
-  described: policy.Description, *, one_of_several: bool
+  description: policy.Description, *, one_of_several: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
   """Returns the settings that all suites share, and those of its own suite."""
-  shared = {"family": described.family, **described.settings}
-  names = _OF_A_CHECKPOINT if one_of_several else ()
+  shared = {"family": description.family, **description.settings}
+  names = _PER_CHECKPOINT_SETTINGS if one_of_several else ()
   own = {name: shared.pop(name) for name in names if name in shared}
-  return shared, own | dict(described.suite_settings)
+  return shared, own | dict(description.suite_settings)
 
 
 def suite_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
   """Returns the settings in a manifest's suite, but for its checkpoint."""
-  return {k: v for k, v in stored.items() if k not in (*_NOTES, "checkpoint")}
+  others = (*_NOTES, "checkpoint")
+  return {name: value for name, value in stored.items() if name not in others}
 
 
 def step_caveats(limit: int, usual: int) -> list[str]:
@@ -156,22 +174,25 @@ def step_caveats(limit: int, usual: int) -> list[str]:
 
 
 def _as_stored(
-  suite: Suite, stored: Mapping[str, Any], played: set[int]
+  suite: SuiteUpdate, stored: Mapping[str, Any], begun_tasks: set[int]
 ) -> dict[str, Any]:
   caveats = {
-    text: played.intersection(tasks)
+    text: begun_tasks.intersection(tasks)
     for text, tasks in stored.get("caveats", {}).items()
   }
   for task, texts in suite.caveats.items():
     for text in texts:
       caveats.setdefault(text, set()).add(task)
-  asked = {str(task): dict(it) for task, it in suite.asked.items()}
+  asked = {str(task): dict(about) for task, about in suite.asked.items()}
+  kept = {"checkpoint": stored["checkpoint"]} if "checkpoint" in stored else {}
   return {
-    **{name: it for name, it in stored.items() if name == "checkpoint"},
+    **kept,
     **suite.settings,
     "task_count": len(suite.tasks),
     "task_names": [task.name for task in suite.tasks],
     "tasks": stored.get("tasks", {}) | asked,
     "published_rate": suite.published_rate,
-    "caveats": {text: sorted(of) for text, of in caveats.items() if of},
+    "caveats": {
+      text: sorted(tasks) for text, tasks in caveats.items() if tasks
+    },
   }

@@ -23,11 +23,8 @@ JOURNAL = "episodes.jsonl"
 EPISODES = "episodes.csv"
 SUMMARY = "summary.csv"
 REPORT = "report.html"
-# The other CSV files that a report may write.
-TABLES = (
-  *("tasks", "paired", "edit_rates", "counterfactual", "predicates"),
-  *("localization", "attention_mass", "chains", "subtasks"),
-)
+# The run folder of an earlier checkpoint, inside the one that it is shown in.
+EARLIER = "earlier"
 # The `checkpoint_digest` of a run whose suites each store their own.
 ONE_FOR_EACH_SUITE = "one for each suite"
 OUTCOMES = ("success", "failure", "error")
@@ -84,14 +81,15 @@ class Manifest:
   attention: dict[str, Any] = dataclasses.field(default_factory=dict)
   labels: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-  def applicable_tasks(
-    self, digest: str, suite: str, tasks: Iterable[int]
+  def tasks_asked(
+    self, run: Mapping[str, Any], digest: str, suite: str
   ) -> list[int]:
-    """Returns those of some tasks that a condition applies to."""
-    edited = self.edits.get(digest)
-    if not edited:
-      return list(tasks)
-    return [task for task in tasks if str(task) in edited.get(suite, ())]
+    """Returns the tasks of a suite that one of `runs` asked of a condition."""
+    skipped = run.get("skipped_tasks", {}).get(digest, {}).get(suite, ())
+    tasks = [task for task in run["tasks"][suite] if task not in skipped]
+    if edits := self.edits.get(digest):  # Older runs list no skipped tasks.
+      tasks = [task for task in tasks if str(task) in edits.get(suite, ())]
+    return tasks
 
 
 @dataclasses.dataclass
@@ -173,6 +171,7 @@ def read(folder: pathlib.Path) -> Record:
 
 def read_settings(folder: pathlib.Path) -> dict[str, Any]:
   """Returns what a folder's episodes ran with, without reading them all."""
+  files.check_folder("output_dir", folder)
   if not _open(folder).is_new and (folder / JOURNAL).exists():
     with (folder / JOURNAL).open("rb") as lines:
       if any(line.strip() and line.endswith(b"\n") for line in lines):
@@ -249,13 +248,7 @@ def _open(folder: pathlib.Path) -> folder_lib.Folder:
     folder,
     folder_lib.RUN,
     FORMAT_VERSION,
-    outputs=(
-      JOURNAL,
-      EPISODES,
-      SUMMARY,
-      REPORT,
-      *(f"{name}.csv" for name in TABLES),
-    ),
+    outputs=(JOURNAL, EPISODES, SUMMARY, REPORT),
   )
 
 

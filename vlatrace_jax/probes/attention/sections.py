@@ -9,7 +9,6 @@ from matplotlib import figure as figure_lib
 import numpy as np
 import pandas
 
-from vlatrace_jax.probes import masks
 from vlatrace_jax.probes.attention import tables as attention_tables
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
@@ -37,63 +36,71 @@ Stages = Mapping[str, Mapping[str, pandas.DataFrame]]
 
 def sections(run: run_lib.Run, stages: Stages) -> list[page.Section]:
   """Returns the section, if the run has recorded attention."""
-  stages = {name: it for name, it in stages.items() if "localization" in it}
+  stages = {
+    name: tables for name, tables in stages.items() if "localization" in tables
+  }
   if not stages:
     return []
   settings = run.manifest.attention
-  table, by_role = (
-    pandas.concat(
-      [it[name].assign(checkpoint=key) for key, it in stages.items()]
-    )
-    for name in ("localization", "attention_mass")
-  )
+  table = _of_all_stages(stages, "localization")
   table = table[
     (table["camera"] == settings["camera"])
     & (table["patch_rule"] == settings["patch_rule"])
   ]
-  pooled = table[(table["task"] == ALL) & (table["layer"] == MEAN)]
+  mass = _of_all_stages(stages, "attention_mass")
   blocks: list[page.Block] = [_method(settings)]
   cells = table.groupby(["condition", "suite"], sort=False)
   for number, ((label, suite), rows) in enumerate(cells):
-    name, about = f"{suite}_{number}" if number else suite, f"{suite}, {label}"
-    caption = (
-      f"{about}: means, with their standard deviations (Tables 3 and 13)."
-    )
+    is_first = number == 0
     blocks.append(
-      page.Table(f"localization_{name}", caption, _numbers(rows), number > 0)
-    )
-    played = len(run_lib.judged(run.cells.get((label, suite), ())))
-    if (recorded := rows["episodes"].max()) < played:
-      blocks.append(f"Only {recorded} of its {played} episodes are recorded.")
-    if number:
-      continue
-    mass = by_role[
-      (by_role["condition"] == label) & (by_role["suite"] == suite)
-    ]
-    figures = [
-      (_phases, rows, "each subgoal's objects by phase (Figures 5 and 22)"),
-      (
-        _layers,
-        rows,
-        "each layer alone, over whole episodes. Dashes are chance",
-      ),
-      (
-        _modalities,
-        mass,
-        "each layer's attention by key (Figure 21, Table 14)",
-      ),
-    ]
-    blocks += [
-      page.Figure(
-        f"attention{draw.__name__}",
-        f"{about}: {text}.",
-        functools.partial(draw, it),
+      page.Table(
+        f"localization_{suite}" + ("" if is_first else f"_{number}"),
+        f"{suite}, {label}: means, with their standard deviations (Tables 3 "
+        "and 13).",
+        _numbers(rows),
+        folded=not is_first,
       )
-      for draw, it, text in figures
-    ]
+    )
+    episodes = len(run_lib.without_errors(run.cells.get((label, suite), ())))
+    if (recorded := rows["episodes"].max()) < episodes:
+      blocks.append(f"Only {recorded} of its {episodes} episodes are recorded.")
+    if is_first:
+      of_cell = mass[(mass["condition"] == label) & (mass["suite"] == suite)]
+      blocks += _figures(f"{suite}, {label}", rows, of_cell)
+  pooled = table[(table["task"] == ALL) & (table["layer"] == MEAN)]
   findings = _finding(pooled[pooled["checkpoint"] == [*stages][-1]])
   return [
-    page.Section("Attention localization", blocks, findings, stage=masks.STAGE)
+    page.Section(
+      "Attention localization", blocks, findings=findings, stage=page.BEHAVIOUR
+    )
+  ]
+
+
+def _of_all_stages(stages: Stages, name: str) -> pandas.DataFrame:
+  return pandas.concat(
+    tables[name].assign(checkpoint=stage) for stage, tables in stages.items()
+  )
+
+
+def _figures(
+  cell: str, localization: pandas.DataFrame, mass: pandas.DataFrame
+) -> list[page.Figure]:
+  return [
+    page.Figure(
+      "attention_phases",
+      f"{cell}: each subgoal's objects by phase (Figures 5 and 22).",
+      functools.partial(_draw_phases, localization),
+    ),
+    page.Figure(
+      "attention_layers",
+      f"{cell}: each layer alone, over whole episodes. Dashes are chance.",
+      functools.partial(_draw_layers, localization),
+    ),
+    page.Figure(
+      "attention_modalities",
+      f"{cell}: each layer's attention by key (Figure 21, Table 14).",
+      functools.partial(_draw_modalities, mass),
+    ),
   ]
 
 
@@ -117,13 +124,11 @@ def _method(settings: Mapping[str, Any]) -> str:
 def _numbers(rows: pandas.DataFrame) -> list[list[str]]:
   rows = rows[(rows["task"] == ALL) & (rows["layer"] == MEAN)]
   keys = ["checkpoint", "phase", "region"]
-  return [
-    [*keys, *(it for name in TITLES.values() for it in (name, "chance"))]
-  ] + [
-    [*key, *(it for row in group.itertuples() for it in _cells(row))]
-    for key, group in rows[rows["region"].isin(_REGIONS)].groupby(
-      keys, sort=False
-    )
+  headings = [text for metric in TITLES.values() for text in (metric, "chance")]
+  groups = rows[rows["region"].isin(_REGIONS)].groupby(keys, sort=False)
+  return [[*keys, *headings]] + [
+    [*key, *(text for row in group.itertuples() for text in _cells(row))]
+    for key, group in groups
   ]
 
 
@@ -155,24 +160,29 @@ def _finding(pooled: pandas.DataFrame) -> list[str]:
   return found
 
 
-def _phases(rows: pandas.DataFrame) -> figure_lib.Figure:
+def _draw_phases(rows: pandas.DataFrame) -> figure_lib.Figure:
   rows = rows[rows["checkpoint"] == rows["checkpoint"].iloc[-1]]
   rows = rows[(rows["layer"] == MEAN) & (rows["task"] != ALL)]
-  figure, grid = style.panels(2, 2, 4.2, 2.1, sharey="row", sharex=True)
+  figure, grid = style.panels(
+    2, 2, width=4.2, height=2.1, sharey="row", sharex=True
+  )
   shown = {"iou": recording.REGIONS[4:], "mass": _REGIONS[:3]}
   for line, (metric, regions) in zip(grid, shown.items(), strict=True):
     for axes, phase in zip(line, recording.PHASES, strict=False):
       some = rows[(rows["phase"] == phase) & (rows["metric"] == metric)]
       width = 0.8 / len(regions)
       for place, region in enumerate(regions):
-        values, look = (
-          some[some["region"] == region],
-          recording.REGIONS.index(region),
+        values = some[some["region"] == region]
+        look = _filled(recording.REGIONS.index(region))
+        x = np.arange(len(values)) + width * (place + 0.5) - 0.4
+        axes.bar(x, values["mean"], width, label=region, **look)
+        axes.hlines(
+          values["chance"],
+          x - width / 2,
+          x + width / 2,
+          color="k",
+          label="chance",
         )
-        at = np.arange(len(values)) + width * (place + 0.5) - 0.4
-        axes.bar(at, values["mean"], width, label=region, **_filled(look))
-        ends = (at - width / 2, at + width / 2)
-        axes.hlines(values["chance"], *ends, color="k", label="chance")
       axes.set_xticks(range(len(values)), values["task"])
       axes.set(title=phase, ylabel=TITLES[metric])
   for axes in grid[-1]:
@@ -181,10 +191,12 @@ def _phases(rows: pandas.DataFrame) -> figure_lib.Figure:
   return figure
 
 
-def _layers(rows: pandas.DataFrame) -> figure_lib.Figure:
+def _draw_layers(rows: pandas.DataFrame) -> figure_lib.Figure:
   rows = rows[(rows["layer"] != MEAN) & (rows["phase"] == "full")]
   stages = rows.groupby("checkpoint", sort=False)
-  figure, grid = style.panels(len(stages), 3, 3.0, 2.1, sharey="col")
+  figure, grid = style.panels(
+    len(stages), 3, width=3.0, height=2.1, sharey="col"
+  )
   for line, (name, stage) in zip(grid, stages, strict=True):
     for axes, (metric, title) in zip(line, TITLES.items(), strict=True):
       for number, region in enumerate(_REGIONS):
@@ -198,12 +210,14 @@ def _layers(rows: pandas.DataFrame) -> figure_lib.Figure:
   return figure
 
 
-def _modalities(rows: pandas.DataFrame) -> figure_lib.Figure:
+def _draw_modalities(rows: pandas.DataFrame) -> figure_lib.Figure:
   names = {role: name for name, roles in _GROUPS.items() for role in roles}
   stages = rows.assign(keys=rows["keys"].map(names).fillna("other")).groupby(
     "checkpoint", sort=False
   )
-  figure, (line,) = style.panels(1, len(stages), 4.2, 2.6, sharey=True)
+  figure, (line,) = style.panels(
+    1, len(stages), width=4.2, height=2.6, sharey=True
+  )
   for axes, (name, stage) in zip(line, stages, strict=True):
     mass = stage.pivot_table("mass", "layer", "keys", aggfunc="sum")
     below = np.zeros(len(mass))

@@ -1,5 +1,6 @@
 """Pools the localization sums of a run's episodes."""
 
+from collections.abc import Mapping, Sequence
 import itertools
 from typing import Any
 
@@ -12,79 +13,97 @@ from vlatrace_jax import tokens
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import store
 
 ALL, MEAN = "all", "mean"
 
-_AXES = ("phase", "layer", "camera", "patch_rule", "region", "metric")
+_Arrays = dict[str, np.ndarray]
 
 
 def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
   """Returns `localization.csv` and `attention_mass.csv`, if they have rows."""
   settings = run.manifest.attention
-  pooled, by_role = [], []
-  for (label, suite), entries in run.cells.items() if settings else ():
-    stored = {}
-    for entry in run_lib.judged(entries):
-      file = artifacts.attention_file(
-        run.record.folder, settings, entry.key, "sums"
-      )
-      if file.exists():
-        stored[entry.key] = artifacts.read_arrays(file)
-    if not stored:
+  if not settings:
+    return {}
+  localization, mass_rows = [], []
+  for (label, suite), entries in run.cells.items():
+    recorded = _read_sums(run, entries)
+    if not recorded:
       continue
     cell = {"condition": label, "suite": suite}
-    sums = np.stack([it["sums"] for it in stored.values()])
-    tasks = np.array([key.task for key in stored])
-    whole = _rows(sums, settings, layers=True)
-    pooled.append(whole.assign(**cell, task=ALL))
-    pooled += [
-      _rows(sums[tasks == task], settings, layers=False).assign(
-        **cell, task=str(task)
-      )
-      for task in np.unique(tasks)
-    ]
-    mass = np.sum([it["by_role"] for it in stored.values()], 0, float)
-    mass /= sum(it["replans"] for it in stored.values())
-    by_role += [
-      cell
-      | {"layer": layer, "keys": tokens.Role(role).name.lower(), "mass": it}
-      for (layer, role), it in np.ndenumerate(mass)
-      if mass[:, role].any()
-    ]
-  if not pooled:
+    sums = np.stack([arrays["sums"] for arrays in recorded.values()])
+    tasks = np.array([key.task for key in recorded])
+    pooled = _pool(sums, settings, each_layer=True)
+    localization.append(pooled.assign(**cell, task=ALL))
+    for task in np.unique(tasks):
+      of_task = _pool(sums[tasks == task], settings, each_layer=False)
+      localization.append(of_task.assign(**cell, task=str(task)))
+    mass_rows += [cell | row for row in _mass_by_role(list(recorded.values()))]
+  if not localization:
     return {}
-  table = pandas.concat(pooled, ignore_index=True)
+  table = pandas.concat(localization, ignore_index=True)
   first = ["condition", "suite", "task"]
+  others = [column for column in table if column not in first]
   return {
-    "localization": table[first + [it for it in table if it not in first]],
-    "attention_mass": pandas.DataFrame(by_role),
+    "localization": table[first + others],
+    "attention_mass": pandas.DataFrame(mass_rows),
   }
 
 
-def _rows(sums: np.ndarray, settings: Any, *, layers: bool) -> pandas.DataFrame:
-  """Takes episodes' sums, and gives a row for each layer or for their mean."""
-  names = [*map(str, range(sums.shape[2] - 1)), MEAN]
-  if not layers:
-    sums, names = sums[:, :, -1:], names[-1:]
-  axes = [
-    *(recording.PHASES, names, settings["cameras"], patches.RULES),
-    *(recording.REGIONS, recording.METRICS),
+def _read_sums(
+  run: run_lib.Run, entries: Sequence[store.Entry]
+) -> dict[store.Key, _Arrays]:
+  recorded = {}
+  for entry in run_lib.without_errors(entries):
+    file = artifacts.attention_file(
+      run.record.folder, run.manifest.attention, entry.key, "sums"
+    )
+    if file.exists():
+      recorded[entry.key] = artifacts.read_arrays(file)
+  return recorded
+
+
+def _mass_by_role(episodes: Sequence[_Arrays]) -> list[dict[str, Any]]:
+  """Returns each layer's mean attention to each role that gets any."""
+  mass = np.sum([arrays["by_role"] for arrays in episodes], axis=0, dtype=float)
+  mass /= sum(arrays["replans"] for arrays in episodes)
+  return [
+    {"layer": layer, "keys": tokens.Role(role).name.lower(), "mass": value}
+    for (layer, role), value in np.ndenumerate(mass)
+    if mass[:, role].any()
   ]
-  table = pandas.DataFrame(itertools.product(*axes), columns=list(_AXES))
-  each = sums.reshape(len(sums), len(table), -1)
-  count, total, squares, chance = each.sum(axis=0, dtype=float).T
+
+
+def _pool(
+  sums: np.ndarray, settings: Mapping[str, Any], *, each_layer: bool
+) -> pandas.DataFrame:
+  """Pools episodes' sums, for the mean heatmap and perhaps each layer's."""
+  layers = [*map(str, range(sums.shape[2] - 1)), MEAN]
+  if not each_layer:
+    sums, layers = sums[:, :, -1:], layers[-1:]
+  axes = {
+    "phase": recording.PHASES,
+    "layer": layers,
+    "camera": settings["cameras"],
+    "patch_rule": patches.RULES,
+    "region": recording.REGIONS,
+    "metric": recording.METRICS,
+  }
+  table = pandas.DataFrame(itertools.product(*axes.values()), columns=[*axes])
+  by_episode = sums.reshape(len(sums), len(table), -1)
+  count, total, squares, chance = by_episode.sum(axis=0, dtype=float).T
+  counts, totals, _, chances = np.moveaxis(by_episode, -1, 0)
   with np.errstate(invalid="ignore"):
     mean = total / count
     # Steps of one episode are alike, so the interval is over episodes.
-    excess = (total - chance) / count
-    low, high = stats.ratio_interval(each[..., 1] - each[..., 3], each[..., 0])
+    low, high = stats.ratio_interval(totals - chances, counts)
     return table.assign(
       episodes=len(sums),
       samples=count.astype(int),
       mean=mean,
       std=np.sqrt(np.maximum(squares / count - mean**2, 0)),
       chance=chance / count,
-      excess=excess,
+      excess=(total - chance) / count,
       excess_low=low,
       excess_high=high,
     )

@@ -1,6 +1,6 @@
 """Overlays of attention on the episodes that were kept for viewing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 import functools
 import math
 import pathlib
@@ -15,7 +15,6 @@ from PIL import ImageDraw
 from vlatrace_jax import localization
 from vlatrace_jax import patches
 from vlatrace_jax import tokens
-from vlatrace_jax.probes import masks
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import style
@@ -27,56 +26,73 @@ from vlatrace_jax.storage import videos
 View = Mapping[str, np.ndarray]
 Views = Mapping[str, View]  # By checkpoint, the earlier first.
 
-_STILLS, _WORDS_A_ROW, _SIDE, _FRAMES_A_SECOND = 6, 8, 256, 4
+_STILLS = 6
+_WORDS_PER_ROW = 8
+_VIDEO_SIDE = 256
+_FRAMES_PER_SECOND = 4
 
 
-def sections(
-  stages: Mapping[str, run_lib.Run], folder: pathlib.Path
-) -> list[page.Section]:
-  """Returns the section, if there are views, and writes videos in `folder`."""
+def sections(stages: Mapping[str, run_lib.Run]) -> list[page.Section]:
+  """Returns the section, if there are views, and writes their videos.
+
+  Args:
+    stages: Each checkpoint's run by its name, the earlier first.
+  """
   run = [*stages.values()][-1]
-  settings, blocks = run.manifest.attention, list[page.Block]()
-  labels = {digest: label for label, digest in run.manifest.conditions.items()}
-  for key in sorted(run.record.entries) if settings else ():
-    if not _file(run, settings, key).exists():
-      continue
-    camera = settings["cameras"].index(settings["camera"])
-    rule = patches.RULES.index(settings["patch_rule"])
-    views = {
-      f"{name}: {it.record.entries[key].outcome}": artifacts.read_arrays(file)
-      for name, it in stages.items()
-      if (file := _file(it, settings, key)).exists()
-    }
-    name = videos.stem(labels[key.condition_digest], *key[1:])
-    said = run.task(key.suite, key.task)["instruction"]
-    blocks.append(
-      f"{key.suite} task {key.task}, trial {key.trial}, under "
-      f"{labels[key.condition_digest]}: {said}. Each checkpoint plays its "
-      "own episode, and each heatmap is scaled to its own maximum."
-    )
-    figures: dict[str, tuple[Callable, str]] = {
-      "overlay": (_along, "From actions to the image, over time (Figure 17)."),
-      "iou": (
-        functools.partial(_schematic, rule=rule),
-        "How IoU90 is found, halfway through the episode (Figure 16).",
-      ),
-      "words": (
-        _from_words,
-        "From each instruction token to the image, at the start (Figures 18 "
-        "and 19).",
-      ),
-      "text": (_on_words, "From actions to the prompt, over time (Figure 20)."),
-    }
-    blocks += [
-      page.Figure(
-        f"{kind}_{name}", text, functools.partial(draw, views, camera)
-      )
-      for kind, (draw, text) in figures.items()
-    ]
-    video = _film(folder, f"{run.prefix}attention_{name}", views, camera)
-    blocks.append(page.Links({"The overlays as a video": video}))
-  section = page.Section("Attention views", blocks, stage=masks.STAGE)
+  settings = run.manifest.attention
+  if not settings:
+    return []
+  blocks: list[page.Block] = []
+  for key in sorted(run.record.entries):
+    if _file(run, settings, key).exists():
+      views = {}
+      for name, stage in stages.items():
+        if (file := _file(stage, settings, key)).exists():
+          outcome = stage.record.entries[key].outcome
+          views[f"{name}: {outcome}"] = artifacts.read_arrays(file)
+      blocks += _blocks(run, key, views)
+  section = page.Section("Attention views", blocks, stage=page.BEHAVIOUR)
   return [section] if blocks else []
+
+
+def _blocks(run: run_lib.Run, key: store.Key, views: Views) -> list[page.Block]:
+  settings = run.manifest.attention
+  camera = settings["cameras"].index(settings["camera"])
+  rule = patches.RULES.index(settings["patch_rule"])
+  labels = {digest: label for label, digest in run.manifest.conditions.items()}
+  label = labels[key.condition_digest]
+  name = videos.stem(label, key.suite, key.task, key.trial)
+  instruction = run.task(key.suite, key.task)["instruction"]
+  video = _write_video(
+    run.report_dir, f"{run.prefix}attention_{name}", views, camera
+  )
+  return [
+    f"{key.suite} task {key.task}, trial {key.trial}, under {label}: "
+    f"{instruction}. Each checkpoint runs its own episode, and each heatmap is "
+    "scaled to its own maximum.",
+    page.Figure(
+      f"overlay_{name}",
+      "From actions to the image, over time (Figure 17).",
+      functools.partial(_draw_over_time, views, camera),
+    ),
+    page.Figure(
+      f"iou_{name}",
+      "How IoU90 is found, halfway through the episode (Figure 16).",
+      functools.partial(_draw_iou, views, camera, rule=rule),
+    ),
+    page.Figure(
+      f"words_{name}",
+      "From each instruction token to the image, at the start (Figures 18 and "
+      "19).",
+      functools.partial(_draw_from_words, views, camera),
+    ),
+    page.Figure(
+      f"text_{name}",
+      "From actions to the prompt, over time (Figure 20).",
+      functools.partial(_draw_on_words, views),
+    ),
+    page.Links({"The overlays as a video": video}),
+  ]
 
 
 def spread(
@@ -105,21 +121,23 @@ def _overlay(
     heatmap / (heatmap.max() or 1), view["edges"][camera], image.shape
   )
   tint = matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3]
-  cover = np.nan_to_num(0.2 + 0.55 * heat, nan=0.8)[..., None]
+  opacity = np.nan_to_num(0.2 + 0.55 * heat, nan=0.8)[..., None]
   dimmed = 0.35 * (image + image.mean(axis=-1, keepdims=True))
-  return ((1 - cover) * dimmed + cover * tint).astype(np.uint8)
+  return ((1 - opacity) * dimmed + opacity * tint).astype(np.uint8)
 
 
-def _pictures(rows: int, columns: int) -> tuple[figure_lib.Figure, np.ndarray]:
+def _image_grid(
+  rows: int, columns: int
+) -> tuple[figure_lib.Figure, np.ndarray]:
   side = min(2.0, 9.5 / columns)
-  figure, grid = style.panels(rows, columns, side, side + 0.05)
+  figure, grid = style.panels(rows, columns, width=side, height=side + 0.05)
   for axes in grid.flat:
     axes.set(xticks=[], yticks=[], frame_on=False)
   return figure, grid
 
 
-def _along(views: Views, camera: int) -> figure_lib.Figure:
-  figure, grid = _pictures(len(views), _STILLS)
+def _draw_over_time(views: Views, camera: int) -> figure_lib.Figure:
+  figure, grid = _image_grid(len(views), _STILLS)
   for line, (name, view) in zip(grid, views.items(), strict=True):
     frames = np.linspace(0, len(view["steps"]) - 1, _STILLS).round().astype(int)
     for axes, frame in zip(line, np.unique(frames), strict=False):
@@ -129,17 +147,15 @@ def _along(views: Views, camera: int) -> figure_lib.Figure:
   return figure
 
 
-def _schematic(views: Views, camera: int, *, rule: int) -> figure_lib.Figure:
+def _draw_iou(views: Views, camera: int, *, rule: int) -> figure_lib.Figure:
   view = [*views.values()][-1]
   frame = len(view["steps"]) // 2
-  heatmap, image = (
-    view["heatmaps"][frame, camera],
-    view["images"][frame, camera],
-  )
+  heatmap = view["heatmaps"][frame, camera]
+  image = view["images"][frame, camera]
   region = recording.REGIONS.index("robot+object")
   mask = view["regions"][frame, camera, rule, region]
   high = np.asarray(localization.top(heatmap)) & heatmap.any()
-  figure, ((first, *others),) = _pictures(1, 4)
+  figure, ((first, *others),) = _image_grid(1, 4)
   first.imshow(_overlay(view, frame, camera), interpolation="nearest")
   first.set_title("heatmap")
   shown = {
@@ -156,29 +172,28 @@ def _schematic(views: Views, camera: int, *, rule: int) -> figure_lib.Figure:
   return figure
 
 
-def _from_words(views: Views, camera: int) -> figure_lib.Figure:
-  spoken = {
+def _draw_from_words(views: Views, camera: int) -> figure_lib.Figure:
+  words = {
     name: np.flatnonzero(view["word_roles"] == tokens.Role.INSTRUCTION)
     for name, view in views.items()
   }
-  lines = max(1, math.ceil(max(map(len, spoken.values())) / _WORDS_A_ROW))
-  figure, grid = _pictures(lines * len(views), _WORDS_A_ROW)
+  lines = max(1, math.ceil(max(map(len, words.values())) / _WORDS_PER_ROW))
+  figure, grid = _image_grid(lines * len(views), _WORDS_PER_ROW)
   for number, (name, view) in enumerate(views.items()):
-    own = grid[number :: len(views)]
+    rows = grid[number :: len(views)]
     # X-VLA's prompt sees the main camera only.
     seen = min(camera, view["from_words"].shape[1] - 1)
-    for axes, word in zip(own.flat, spoken[name], strict=False):
-      picture = _overlay(view, 0, seen, view["from_words"][word, seen])
-      axes.imshow(picture, interpolation="nearest")
+    for axes, word in zip(rows.flat, words[name], strict=False):
+      image = _overlay(view, 0, seen, view["from_words"][word, seen])
+      axes.imshow(image, interpolation="nearest")
       axes.set_title(view["words"][word])
-    for axes in own[:, 0]:
+    for axes in rows[:, 0]:
       axes.set_ylabel(name.rpartition(": ")[0])
   return figure
 
 
-def _on_words(views: Views, camera: int) -> figure_lib.Figure:
-  del camera
-  figure, grid = style.panels(len(views), 1, 8.0, 2.0)
+def _draw_on_words(views: Views) -> figure_lib.Figure:
+  figure, grid = style.panels(len(views), 1, width=8.0, height=2.0)
   most = max(view["on_words"].max(initial=1e-9) for view in views.values())
   for (axes,), (name, view) in zip(grid, views.items(), strict=True):
     axes.set(title=name, ylabel="step")
@@ -193,21 +208,26 @@ def _on_words(views: Views, camera: int) -> figure_lib.Figure:
   return figure
 
 
-def _film(folder: pathlib.Path, name: str, views: Views, camera: int) -> str:
-  film = videos.Video(folder, name, _FRAMES_A_SECOND)
+def _write_video(
+  folder: pathlib.Path, name: str, views: Views, camera: int
+) -> str:
+  video = videos.Video(folder, name, _FRAMES_PER_SECOND)
   try:
-    for step in np.unique(np.concatenate([v["steps"] for v in views.values()])):
+    steps = np.concatenate([view["steps"] for view in views.values()])
+    for step in np.unique(steps):
       row = []
       for title, view in views.items():
         frame = int(np.searchsorted(view["steps"], step, side="right")) - 1
         image = Image.fromarray(_overlay(view, frame, camera))
-        image = image.resize((_SIDE, _SIDE), Image.Resampling.NEAREST)
+        image = image.resize(
+          (_VIDEO_SIDE, _VIDEO_SIDE), Image.Resampling.NEAREST
+        )
         ImageDraw.Draw(image).text(
           (4, 2), f"{title}, step {view['steps'][frame]}"
         )
         row.append(np.asarray(image))
-      film(np.stack(row))
-    film.publish("overlay")
+      video(np.stack(row))
+    video.publish("overlay")
   finally:
-    film.discard()
+    video.discard()
   return f"{videos.FOLDER}/{name}.overlay.mp4"

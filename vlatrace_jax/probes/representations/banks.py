@@ -47,23 +47,32 @@ class Bank:
 
   def select(self, ids: Sequence[str]) -> "Bank":
     """Returns these samples, in this order."""
-    places = {name: row for row, name in enumerate(self.ids)}
-    rows = [places[name] for name in ids]
+    row_of = {name: row for row, name in enumerate(self.ids)}
+    rows = [row_of[name] for name in ids]
     return Bank(
-      list(ids),
-      self.layers,
-      {name: it[:, rows] for name, it in self.views.items()},
-      {name: [it[row] for row in rows] for name, it in self.details.items()},
+      ids=list(ids),
+      layers=self.layers,
+      views={name: states[:, rows] for name, states in self.views.items()},
+      details={
+        name: [values[row] for row in rows]
+        for name, values in self.details.items()
+      },
     )
 
   def updated(self, new: "Bank") -> "Bank":
     """Returns both banks' samples, and the new one's where they have both."""
     old = self.select(sorted(set(self.ids) - set(new.ids)))
     return Bank(
-      [*old.ids, *new.ids],
-      new.layers,
-      {k: np.concatenate([old.views[k], v], 1) for k, v in new.views.items()},
-      {k: [*old.details[k], *v] for k, v in new.details.items()},
+      ids=[*old.ids, *new.ids],
+      layers=new.layers,
+      views={
+        name: np.concatenate([old.views[name], states], axis=1)
+        for name, states in new.views.items()
+      },
+      details={
+        name: [*old.details[name], *values]
+        for name, values in new.details.items()
+      },
     )
 
 
@@ -102,8 +111,12 @@ def read(file: pathlib.Path) -> Bank:
   except errors.UserError:
     raise
   except (
-    *(ValueError, TypeError, AttributeError),
-    *(OSError, EOFError, zipfile.BadZipFile),
+    ValueError,
+    TypeError,
+    AttributeError,
+    OSError,
+    EOFError,
+    zipfile.BadZipFile,
   ) as error:
     raise errors.UserError(
       f"The bank {file} cannot be used: {error}. Restore it; one of ours is "
@@ -126,7 +139,7 @@ def _contents(file: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _checked(metadata: Mapping[str, Any], arrays: Mapping[str, Any]) -> Bank:
-  ids = [str(it) for it in metadata.get("sample_ids", ())]
+  ids = [str(name) for name in metadata.get("sample_ids", ())]
   if not ids or len(set(ids)) != len(ids):
     raise ValueError("its sample_ids are missing or repeat")
   views: dict[str, dict[int, np.ndarray]] = {}
@@ -138,7 +151,7 @@ def _checked(metadata: Mapping[str, Any], arrays: Mapping[str, Any]) -> Bank:
       if not np.isfinite(states).all():
         raise ValueError(f"{name} holds NaN or infinity")
       views.setdefault(match[1], {})[int(match[2])] = states
-  layers = {tuple(sorted(it)) for it in views.values()}
+  layers = {tuple(sorted(by_layer)) for by_layer in views.values()}
   if len(layers) != 1:
     raise ValueError(
       "it must hold arrays such as vision_pooled/layer_0, with the same layers "
@@ -147,8 +160,13 @@ def _checked(metadata: Mapping[str, Any], arrays: Mapping[str, Any]) -> Bank:
   (numbers,) = layers
   ours = "format_version" in metadata
   return Bank(
-    ids,
-    numbers,
-    {view: np.stack([it[n] for n in numbers]) for view, it in views.items()},
-    {name: metadata[name] for name in _DETAILS if ours and name in metadata},
+    ids=ids,
+    layers=numbers,
+    views={
+      view: np.stack([by_layer[number] for number in numbers])
+      for view, by_layer in views.items()
+    },
+    details={
+      name: metadata[name] for name in _DETAILS if ours and name in metadata
+    },
   )

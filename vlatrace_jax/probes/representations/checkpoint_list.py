@@ -1,4 +1,4 @@
-"""From the `--checkpoint` list of a CKA study to its members."""
+"""Finds the checkpoints, steps and banks that a CKA study names."""
 
 from collections.abc import Mapping, Sequence
 import dataclasses
@@ -30,20 +30,20 @@ from vlatrace_jax.probes.representations import folder as folder_lib
 from vlatrace_jax.probes.representations import samples
 from vlatrace_jax.system import files
 
-Member = folder_lib.Member
+Checkpoint = folder_lib.Checkpoint
 
 # openpi's and lerobot's `5000`, OFT's `RUN--5000_chkpt`, and `checkpoint-5000`.
 _STEP = re.compile(r"(?:checkpoint-|.*--(?=\d+_chkpt))?(\d+)(?:_chkpt)?", re.A)
-_LEROBOTS = "pretrained_model"
+_LEROBOT_SUBFOLDER = "pretrained_model"
 _NOT_WEIGHTS = ("train_state", "training_state")
 
 
-def members(
+def find(
   checkpoints: Sequence[files.PathLike],
   labels: Sequence[str] | None,
   known: Mapping[str, Mapping[str, Any]],
   typed: Mapping[str, Any],
-) -> list[Member]:
+) -> list[Checkpoint]:
   """Finds a study's checkpoints, without opening any.
 
   Args:
@@ -54,18 +54,20 @@ def members(
       is None if it was left out.
 
   Returns:
-    The members in order. A run gives its steps, deleted ones included.
+    The checkpoints in order. A run gives its steps, deleted ones included.
   """
-  stored = next((it.get("dtype") for it in reversed([*known.values()])), None)
+  stored = next(
+    (entry.get("dtype") for entry in reversed([*known.values()])), None
+  )
   arguments = {**typed, "dtype": precision.choose(typed.get("dtype") or stored)}
-  names = [os.fspath(it) for it in checkpoints]
+  names = [os.fspath(checkpoint) for checkpoint in checkpoints]
   if len(names) == 1:
     names = _stages(names[0]) or names
   labels = labels or _shortened(names)
   if len(labels) != len(names):
     raise errors.UserError(
-      f"--labels has {len(labels)} names for {len(names)} checkpoints: "
-      f"{', '.join(names)}."
+      f"{errors.option('labels')} has {len(labels)} names for {len(names)} "
+      f"checkpoints: {', '.join(names)}."
     )
   found = []
   own = [
@@ -78,31 +80,33 @@ def members(
     if name in own:
       # Beside checkpoints of ours, the flags are meant for those.
       given = typed if len(own) == len(names) else {}
-      found.append(_own_member(label, name, given))
+      found.append(_user_checkpoint(label, name, given))
       continue
     address = _address(name)
     steps = _steps(address, known)
     found += [
       dataclasses.replace(
-        _member(f"step {step}", it, known, arguments), run=address, step=step
+        _checkpoint(f"step {step}", path, known, arguments),
+        run=address,
+        step=step,
       )
-      for step, it in sorted(steps.items())
-    ] or [_member(label, address, known, arguments)]
-  if len({it.run for it in found if it.run}) > 1:
+      for step, path in sorted(steps.items())
+    ] or [_checkpoint(label, address, known, arguments)]
+  if len({checkpoint.run for checkpoint in found if checkpoint.run}) > 1:
     raise errors.UserError(
-      "--checkpoint names two training runs. Give each a study of its own, or "
-      "name single steps."
+      f"{errors.option('checkpoint')} names two training runs. Give each a "
+      "study of its own, or name single steps."
     )
-  if len({it.label for it in found}) != len(found):
+  if len({checkpoint.label for checkpoint in found}) != len(found):
     raise errors.UserError(
       f"Name each checkpoint once, with its own label: {', '.join(labels)}."
     )
   return found
 
 
-def is_small(member: Member) -> bool:
-  """Returns whether a member is a model of the tabletop."""
-  return not member.is_bank and bool(tiny_folder.find(member.address))
+def is_small(checkpoint: Checkpoint) -> bool:
+  """Returns whether a checkpoint is a model of the tabletop."""
+  return not checkpoint.is_bank and bool(tiny_folder.find(checkpoint.address))
 
 
 def _stages(name: str) -> list[str]:
@@ -111,17 +115,19 @@ def _stages(name: str) -> list[str]:
     return [f"{name}/{stage}" for stage in tiny_folder.STAGES]
   stages = [os.path.join(name, stage) for stage in tiny_folder.STAGES]
   return [
-    it
-    for it in stages
-    if pathlib.Path(it, tiny_folder.CARD).expanduser().exists()
+    stage
+    for stage in stages
+    if pathlib.Path(stage, tiny_folder.CARD).expanduser().exists()
   ]
 
 
 def _shortened(names: Sequence[str]) -> list[str]:
   parts = [name.rstrip("/").split("/") for name in names]
   for count in range(1, max(map(len, parts)) + 1):
-    ends = ["/".join(it[-count:]) for it in parts]
-    vague = any(re.fullmatch(rf"c?\d+|params|{_LEROBOTS}", it) for it in ends)
+    ends = ["/".join(path[-count:]) for path in parts]
+    vague = any(
+      re.fullmatch(rf"c?\d+|params|{_LEROBOT_SUBFOLDER}", end) for end in ends
+    )
     if len(set(ends)) == len(ends) and not vague:
       break
   return ends
@@ -132,20 +138,22 @@ def _address(name: str) -> str:
   address = os.fspath(released.address(name))
   if released.SUITE in address:
     raise errors.UserError(
-      f"--checkpoint={name} is one checkpoint for each suite. Name one, such "
-      f"as {released.spellings(address, 'libero_10')[0]}."
+      f"{errors.option('checkpoint')}={name} is one checkpoint for each suite. "
+      f"Name one, such as {released.spellings(address, 'libero_10')[0]}."
     )
   if address.partition("/")[0] in tiny_folder.BUILT_IN:
     tiny_folder.find(address)  # Refuses an unknown stage.
     return address
   if gcs.is_address(address) or places.is_hub_id(address):
     return address.rstrip("/")
-  return str(files.user_path("--checkpoint", address))
+  return str(files.user_path("checkpoint", address))
 
 
 def _steps(run: str, known: Mapping[str, Mapping[str, Any]]) -> dict[int, str]:
   """Returns the address of each step, or nothing if this is no training run."""
-  steps = {it["step"]: name for name, it in known.items() if it["run"] == run}
+  steps = {
+    entry["step"]: name for name, entry in known.items() if entry["run"] == run
+  }
   home, names = run, []
   if gcs.is_address(run) and run not in known and not run.endswith(".npz"):
     bucket, path = gcs.split(run)
@@ -153,59 +161,63 @@ def _steps(run: str, known: Mapping[str, Mapping[str, Any]]) -> dict[int, str]:
   elif os.path.isabs(run) and os.path.isdir(run):
     if os.path.isdir(f"{run}/checkpoints"):  # As lerobot has them.
       home = f"{run}/checkpoints"
-    names = sorted(it.name for it in os.scandir(home) if it.is_dir())
+    names = sorted(child.name for child in os.scandir(home) if child.is_dir())
   if "params" in names or os.path.exists(f"{run}/config.json"):
     return {}
   listed: dict[int, str] = {}
   for name in names:
     if match := _STEP.fullmatch(name):
-      inner = f"{home}/{name}/{_LEROBOTS}"
+      inner = f"{home}/{name}/{_LEROBOT_SUBFOLDER}"
       address = inner if os.path.isdir(inner) else f"{home}/{name}"
       if listed.setdefault(int(match[1]), address) != address:
         raise errors.UserError(
-          f"{home} holds step {match[1]} of two runs. Name the steps of one in "
-          "--checkpoint, or link them into a folder of their own."
+          f"{home} holds step {match[1]} of two runs. Name the steps of one, "
+          "or link them into a folder of their own."
         )
   if gcs.is_address(run):  # Only a listing tells that these are gone.
-    steps = {step: f"{it}/" for step, it in steps.items()}
+    steps = {step: f"{address}/" for step, address in steps.items()}
   return steps | listed
 
 
-def _member(
+def _checkpoint(
   label: str,
   address: str,
   known: Mapping[str, Mapping[str, Any]],
   arguments: Mapping[str, Any],
-) -> Member:
+) -> Checkpoint:
   path = pathlib.Path(address)
   if address.endswith("/") or (path.is_absolute() and not path.exists()):
     if address.rstrip("/") not in known:
-      raise errors.UserError(f"--checkpoint={address} does not exist.")
-    return Member(label, address.rstrip("/"))
+      raise errors.UserError(
+        f"{errors.option('checkpoint')}={address} does not exist."
+      )
+    return Checkpoint(label, address.rstrip("/"))
   if path.is_absolute() and banks.is_bank(path):
     banks.read(path)
-    return Member(label, address, is_bank=True)
+    return Checkpoint(label, address, is_bank=True)
   unmerged = (path / openvla_loading.ADAPTER).is_dir()
   if not unmerged or tensors.has_shards(path):
     arguments = {**arguments, "base_checkpoint": None}
   signature = _signature(tiny_folder.find(address) or address, arguments)
   opener = functools.partial(_open, address, arguments)
-  return Member(label, address, signature, opener)
+  return Checkpoint(label, address, signature, opener)
 
 
 def _open(address: str, arguments: Mapping[str, Any]) -> policy.Encoder:
   if factories.is_factory(address):  # Only a manifest can have put it here.
     raise errors.UserError(
       f"The study lists {address} as a training step, and it is no folder. "
-      "Restore its manifest, or choose another --output_dir."
+      f"Restore its manifest, or choose another {errors.option('output_dir')}."
     )
   return opening.open_policy(address, arguments, encode_only=True)
 
 
-def _own_member(label: str, name: str, arguments: Mapping[str, Any]) -> Member:
+def _user_checkpoint(
+  label: str, name: str, arguments: Mapping[str, Any]
+) -> Checkpoint:
   # No file tells whether its weights have changed, so it is always opened.
   opener = functools.partial(_open_own, name, arguments)
-  return Member(label, name, uuid.uuid4().hex, opener)
+  return Checkpoint(label, name, uuid.uuid4().hex, opener)
 
 
 def _open_own(name: str, arguments: Mapping[str, Any]) -> policy.Encoder:
@@ -218,7 +230,7 @@ def _open_own(name: str, arguments: Mapping[str, Any]) -> policy.Encoder:
     model = policies.UserPolicy(model.inner, name, {})
   problems.refuse(encoders.faults(model))
   leaves = jax.tree.leaves(model.weights)
-  halved = any(getattr(it, "itemsize", 4) == 2 for it in leaves)
+  halved = any(getattr(leaf, "itemsize", 4) == 2 for leaf in leaves)
   usual = {"dtype": precision.DTYPES[halved], "tokenizer": ""}
   model.description = dataclasses.replace(
     model.description, settings=usual | dict(model.description.settings)

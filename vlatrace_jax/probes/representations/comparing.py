@@ -20,7 +20,7 @@ DRAWS = 200
 # A table's columns for the paper's estimator, and for the debiased one.
 ESTIMATORS = {False: "cka", True: "debiased"}
 
-_CHANCE = 0.95
+_FLOOR_QUANTILE = 0.95
 
 Row = dict[str, Any]
 
@@ -44,7 +44,9 @@ class View:
     """Computes a bank's Gram matrices."""
     return {
       name: cls(
-        bank.layers, _products(_spread(states))[: len(states)], states.shape[-1]
+        bank.layers,
+        _products(_over_devices(states))[: len(states)],
+        states.shape[-1],
       )
       for name, states in bank.views.items()
     }
@@ -68,26 +70,28 @@ class Comparer:
     """Yields a row for each layer that both views have."""
     layers, columns = self._matched(first, second, mean=False)
     for index, layer in enumerate(layers):
-      yield {"layer": layer} | {k: it[index] for k, it in columns.items()}
+      yield {"layer": layer} | _row(columns, index)
 
   def over_layers(self, first: View, second: View) -> Row:
     """Returns the mean over the layers that both views have."""
     layers, columns = self._matched(first, second, mean=True)
-    return {"layers": len(layers)} | {k: it[0] for k, it in columns.items()}
+    return {"layers": len(layers)} | _row(columns, 0)
 
   def all_pairs(self, first: View, second: View) -> Iterator[Row]:
     """Yields a row for each layer of one view with each of the other."""
     columns: dict[str, np.ndarray] = {}
     for debiased, name in ESTIMATORS.items():
-      x, y = (_unit(it.products, debiased) for it in (first, second))
+      x, y = (_unit(view.products, debiased) for view in (first, second))
       value = grams.bounded(grams.all_pairs(x, y), debiased)
       draws = self._draws(x, y, debiased=debiased, all_pairs=True)
-      floor = np.broadcast_to(np.quantile(draws, _CHANCE, axis=0), value.shape)
+      floor = np.broadcast_to(
+        np.quantile(draws, _FLOOR_QUANTILE, axis=0), value.shape
+      )
       columns |= {name: np.ravel(value), f"{name}_floor": floor.ravel()}
     pairs = itertools.product(first.layers, second.layers)
-    for index, (a, b) in enumerate(pairs):
-      row = {key: it[index] for key, it in columns.items()}
-      yield {"first_layer": a, "second_layer": b} | row
+    for index, (first_layer, second_layer) in enumerate(pairs):
+      layers = {"first_layer": first_layer, "second_layer": second_layer}
+      yield layers | _row(columns, index)
 
   def _matched(
     self, first: View, second: View, *, mean: bool
@@ -104,9 +108,10 @@ class Comparer:
     for debiased, name in ESTIMATORS.items():
       x, y = (
         _unit(
-          _spread(it.products[np.searchsorted(it.layers, layers)]), debiased
+          _over_devices(view.products[np.searchsorted(view.layers, layers)]),
+          debiased,
         )
-        for it in (first, second)
+        for view in (first, second)
       )
       value = reduced(grams.bounded(grams.inner(x, y), debiased))
       ends: Any = (np.nan, np.nan)
@@ -118,11 +123,12 @@ class Comparer:
         name: value,
         f"{name}_low": ends[0],
         f"{name}_high": ends[1],
-        f"{name}_floor": np.quantile(draws, _CHANCE, axis=0),
+        f"{name}_floor": np.quantile(draws, _FLOOR_QUANTILE, axis=0),
         f"{name}_noise": self._noise(first.width, second.width, debiased),
       }
     return layers, {
-      name: np.broadcast_to(it, value.shape) for name, it in columns.items()
+      name: np.broadcast_to(column, value.shape)
+      for name, column in columns.items()
     }
 
   def _draws(self, first: jax.Array, second: jax.Array, **options: bool) -> Any:
@@ -133,12 +139,19 @@ class Comparer:
     )
 
   def _noise_floor(self, first: int, second: int, debiased: bool) -> float:
-    x, y = (np.empty((len(self._groups), it), "f4") for it in (first, second))
+    x, y = (
+      np.empty((len(self._groups), width), np.float32)
+      for width in (first, second)
+    )
     draws = resampling.random_floor(self._key, x, y, debiased=debiased)
     return float(draws.mean())
 
 
-def _spread(layers: Any) -> jax.Array:
+def _row(columns: Mapping[str, np.ndarray], index: int) -> Row:
+  return {name: column[index] for name, column in columns.items()}
+
+
+def _over_devices(layers: Any) -> jax.Array:
   """Gives each device a block of layers. The last layer fills them up."""
   rows = np.arange(devices.whole_blocks(len(layers)))
   if len(rows) > len(layers):

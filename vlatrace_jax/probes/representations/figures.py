@@ -18,13 +18,13 @@ def cross_modal(table: pandas.DataFrame) -> figure_lib.Figure:
   """Draws vision against text by layer, in a row for each sample set."""
   table = table[table["plotted"]]
   sets, labels = table["samples"].unique(), list(table["checkpoint"].unique())
-  figure, grid = style.panels(len(sets), 2, 3.8, 2.7)
+  figure, grid = style.panels(len(sets), 2, width=3.8, height=2.7)
   for row, name in zip(grid, sets, strict=True):
-    mine = table[table["samples"] == name]
+    rows = table[table["samples"] == name]
     for axes, column in zip(row, _TITLES, strict=True):
-      for label, curve in mine.groupby("checkpoint", sort=False):
+      for label, curve in rows.groupby("checkpoint", sort=False):
         _curve(axes, curve, "layer", column, str(label), labels.index(label))
-      _finish(axes, mine, column, f"{name}: {_TITLES[column]}", "layer")
+      _finish(axes, rows, column, f"{name}: {_TITLES[column]}", "layer")
   style.legend_below(figure)
   return figure
 
@@ -32,15 +32,15 @@ def cross_modal(table: pandas.DataFrame) -> figure_lib.Figure:
 def steps(table: pandas.DataFrame) -> figure_lib.Figure:
   """Draws one set's drift by training step, from the anchor and the last."""
   kinds, views = table["against"].unique(), list(table["view"].unique())
-  figure, grid = style.panels(len(kinds), 2, 3.8, 2.7, sharex=True)
+  figure, grid = style.panels(len(kinds), 2, width=3.8, height=2.7, sharex=True)
   for row, kind in zip(grid, kinds, strict=True):
-    mine = table[table["against"] == kind]
-    other = mine["reference"].iloc[0] if kind == "anchor" else "the step before"
+    rows = table[table["against"] == kind]
+    other = rows["reference"].iloc[0] if kind == "anchor" else "the step before"
     for axes, column in zip(row, _TITLES, strict=True):
-      for view, curve in mine.groupby("view", sort=False):
+      for view, curve in rows.groupby("view", sort=False):
         _curve(axes, curve, "step", column, str(view), views.index(view))
       title = f"{_TITLES[column]}, with {other}"
-      _finish(axes, mine, column, title, "training step")
+      _finish(axes, rows, column, title, "training step")
   style.legend_below(figure)
   return figure
 
@@ -48,21 +48,23 @@ def steps(table: pandas.DataFrame) -> figure_lib.Figure:
 def drift(table: pandas.DataFrame) -> figure_lib.Figure:
   """Draws one set's mean CKA for each pair of checkpoints and view."""
   pairs, views = _pairs(table), list(table["view"].unique())
-  figure, (row,) = style.panels(1, 2, 4, 0.3 + 0.62 * len(pairs), sharey=True)
+  figure, (row,) = style.panels(
+    1, 2, width=4, height=0.3 + 0.62 * len(pairs), sharey=True
+  )
   for axes, column in zip(row, _TITLES, strict=True):
     values = np.full((len(pairs), len(views)), np.nan)
     for cell in table.to_dict("records"):
-      y, x = (
-        pairs.index((cell["first"], cell["second"])),
-        views.index(cell["view"]),
-      )
+      y = pairs.index((cell["first"], cell["second"]))
+      x = views.index(cell["view"])
       value = values[y, x] = cell[column]
       text = f"{_number(value)}\nfloor {_number(cell[f'{column}_floor'])}"
       shade = "white" if value < 0.55 else "black"
       axes.text(x, y, text, ha="center", va="center", color=shade)
     image = axes.imshow(values, "cividis", vmin=0, vmax=1, aspect="auto")
     axes.set_xticks(range(len(views)), views)
-    axes.set_yticks(range(len(pairs)), [f"{a} and\n{b}" for a, b in pairs])
+    axes.set_yticks(
+      range(len(pairs)), [f"{first} and\n{second}" for first, second in pairs]
+    )
     axes.set_title(_TITLES[column])
   figure.colorbar(image, ax=row, label="1 is no drift")
   return figure
@@ -71,7 +73,9 @@ def drift(table: pandas.DataFrame) -> figure_lib.Figure:
 def layer_map(table: pandas.DataFrame) -> figure_lib.Figure:
   """Draws every layer against every other, for each pair and view of a set."""
   pairs, views = _pairs(table), list(table["view"].unique())
-  figure, grid = style.panels(len(pairs), 2 * len(views), 1.75, 1.9)
+  figure, grid = style.panels(
+    len(pairs), 2 * len(views), width=1.75, height=1.9
+  )
   for (first, second, view), cells in table.groupby(
     ["first", "second", "view"]
   ):
@@ -80,14 +84,24 @@ def layer_map(table: pandas.DataFrame) -> figure_lib.Figure:
     for place, column in enumerate(_TITLES):
       axes, values = row[2 * views.index(view) + place], wide[column]
       image = axes.pcolormesh(
-        *(values.columns, values.index, values),
-        **{"cmap": "cividis", "vmin": 0, "vmax": 1, "rasterized": True},
+        values.columns,
+        values.index,
+        values,
+        cmap="cividis",
+        vmin=0,
+        vmax=1,
+        rasterized=True,
       )
       chance = cells[cells[column] <= cells[f"{column}_floor"]]
       dot = min(4, 45 / len(values))
       axes.plot(
-        *(chance["second_layer"], chance["first_layer"], "o"),
-        **{"color": "white", "mec": "black", "mew": dot / 8, "ms": dot},
+        chance["second_layer"],
+        chance["first_layer"],
+        "o",
+        color="white",
+        markeredgecolor="black",
+        markeredgewidth=dot / 8,
+        markersize=dot,
       )
       axes.set(xlabel=second, title=f"{view}{', debiased' * place}")
       for axis in (axes.xaxis, axes.yaxis):

@@ -27,7 +27,7 @@ Sets = Mapping[str, Sequence[samples_lib.Sample]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Member:
+class Checkpoint:
   """A checkpoint of a study.
 
   Attributes:
@@ -69,86 +69,105 @@ class Folder:
     """Replaces the manifest atomically."""
     self._folder.save()
 
-  def bank_file(self, member: Member, sample_set: str) -> pathlib.Path:
-    """Returns where a member's bank is, or will be."""
-    if member.is_bank:
-      return pathlib.Path(member.address)
-    stem = self.manifest["checkpoints"][member.address]["bank"]
+  def bank_file(self, checkpoint: Checkpoint, sample_set: str) -> pathlib.Path:
+    """Returns where a checkpoint's bank is, or will be."""
+    if checkpoint.is_bank:
+      return pathlib.Path(checkpoint.address)
+    stem = self.manifest["checkpoints"][checkpoint.address]["bank"]
     return self.path / "banks" / sample_set / f"{stem}.npz"
 
-  def fill(self, member: Member, sets: Sets, batch_size: int | None) -> None:
-    """Pools whichever samples a member's banks lack."""
-    if member.open is None:
+  def fill(
+    self, checkpoint: Checkpoint, sets: Sets, batch_size: int | None
+  ) -> None:
+    """Pools whichever samples a checkpoint's banks lack."""
+    if checkpoint.open is None:
       return
-    known = self.manifest["checkpoints"].get(member.address, {})
-    if known.get("signature") == member.signature and not any(
-      self._missing(member, name, sets[name])[1] for name in sets
+    known = self.manifest["checkpoints"].get(checkpoint.address, {})
+    if known.get("signature") == checkpoint.signature and not any(
+      self._missing(checkpoint, name, sets[name])[1] for name in sets
     ):
-      known |= {"run": member.run or known["run"], "step": _step(member, known)}
-      _log.info("%s: its banks are complete.", member.label)
+      known |= {
+        "run": checkpoint.run or known["run"],
+        "step": _step(checkpoint, known),
+      }
+      _log.info("%s: its banks are complete.", checkpoint.label)
       return
-    model = member.open()
+    model = checkpoint.open()
     pooler = pooling.Pooler(model, batch_size)
     try:
-      self._enter(member, model)
+      self._add_to_manifest(checkpoint, model)
       for name, samples in sets.items():
-        self._pool(member, pooler, name, samples)
+        self._pool(checkpoint, pooler, name, samples)
     finally:
       pooler.release()
 
-  def _enter(self, member: Member, model: policy.Encoder) -> None:
-    """Names a member's banks after all that decides their states."""
-    described, entries = model.description, self.manifest["checkpoints"]
+  def _add_to_manifest(
+    self, checkpoint: Checkpoint, model: policy.Encoder
+  ) -> None:
+    """Names a checkpoint's banks after all that decides their states."""
+    description, entries = model.description, self.manifest["checkpoints"]
     identity = {
-      "family": described.family,
+      "family": description.family,
       "digest": model.digest,
-      **{name: described.settings[name] for name in ("dtype", "tokenizer")},
+      **{name: description.settings[name] for name in ("dtype", "tokenizer")},
     }
     digest = samples_lib.digest(json.dumps(identity).encode())[:10]
+    # The same weights under another path share their bank.
     twins = [
-      it["bank"] for it in entries.values() if it["bank"].endswith(digest)
+      entry["bank"]
+      for entry in entries.values()
+      if entry["bank"].endswith(digest)
     ]
-    known = entries.get(member.address, {})
-    entries[member.address] = {
+    known = entries.get(checkpoint.address, {})
+    entries[checkpoint.address] = {
       **identity,
-      "bank": twins[0] if twins else f"{files.slug(member.label)}-{digest}",
-      "signature": member.signature,
-      "run": member.run or known.get("run"),
-      "step": _step(member, known),
+      "bank": twins[0] if twins else f"{files.slug(checkpoint.label)}-{digest}",
+      "signature": checkpoint.signature,
+      "run": checkpoint.run or known.get("run"),
+      "step": _step(checkpoint, known),
     }
     self.save()
 
   def _missing(
-    self, member: Member, name: str, samples: Sequence[samples_lib.Sample]
+    self,
+    checkpoint: Checkpoint,
+    name: str,
+    samples: Sequence[samples_lib.Sample],
   ) -> tuple[banks.Bank | None, list[samples_lib.Sample]]:
-    file = self.bank_file(member, name)
+    file = self.bank_file(checkpoint, name)
     bank = banks.read(file) if file.exists() else None
     held = bank.of_each("sample_digests") if bank else {}
-    return bank, [it for it in samples if held.get(it.id) != it.digest]
+    return bank, [
+      sample for sample in samples if held.get(sample.id) != sample.digest
+    ]
 
   def _pool(
     self,
-    member: Member,
+    checkpoint: Checkpoint,
     pooler: pooling.Pooler,
     name: str,
     samples: Sequence[samples_lib.Sample],
   ) -> None:
-    bank, missing = self._missing(member, name, samples)
-    about = self.manifest["checkpoints"][member.address]
-    about = {"checkpoint_name": member.label, "model_path": member.address} | {
-      key: about[key] for key in ("family", "digest", "dtype", "tokenizer")
+    bank, missing = self._missing(checkpoint, name, samples)
+    entry = self.manifest["checkpoints"][checkpoint.address]
+    about = {
+      "checkpoint_name": checkpoint.label,
+      "model_path": checkpoint.address,
+      **{key: entry[key] for key in ("family", "digest", "dtype", "tokenizer")},
     }
-    _log.info("%s: pooling %d samples of %s.", member.label, len(missing), name)
+    _log.info(
+      "%s: pooling %d samples of %s.", checkpoint.label, len(missing), name
+    )
     saved, size = time.monotonic(), _BATCHES_AT_ONCE * pooler.batch_size
     for first in range(0, len(missing), size):
       new = pooler(missing[first : first + size])
       bank = bank.updated(new) if bank else new
       last = first + size >= len(missing)
       if last or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-        banks.write(self.bank_file(member, name), bank, about)
+        banks.write(self.bank_file(checkpoint, name), bank, about)
         saved = time.monotonic()
 
 
-def _step(member: Member, known: Mapping[str, Any]) -> int | None:
+def _step(checkpoint: Checkpoint, known: Mapping[str, Any]) -> int | None:
   """A step that is named on its own stays part of its run."""
-  return member.step if member.run else known.get("step")
+  return checkpoint.step if checkpoint.run else known.get("step")

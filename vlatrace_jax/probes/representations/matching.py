@@ -9,11 +9,11 @@ from vlatrace_jax.cka import resampling
 from vlatrace_jax.probes.representations import banks
 from vlatrace_jax.probes.representations import samples as samples_lib
 
-_FEWEST = 4
+_MIN_SAMPLES = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Shared:
+class SharedSamples:
   """The samples that one set's comparisons use.
 
   Attributes:
@@ -33,7 +33,7 @@ def match(
   name: str,
   samples: Sequence[samples_lib.Sample],
   files: Mapping[str, pathlib.Path],
-) -> Shared:
+) -> SharedSamples:
   """Matches banks.
 
   Args:
@@ -44,35 +44,34 @@ def match(
   Returns:
     What they share.
   """
-  digests = {it.id: it.digest for it in samples}
-  groups = {it.id: it.group for it in samples}
-  prompts = {it.id: it.prompt for it in samples}
+  digests = {sample.id: sample.digest for sample in samples}
+  groups = {sample.id: sample.group for sample in samples}
+  prompts = {sample.id: sample.prompt for sample in samples}
   held = {}
   for label, file in files.items():
     bank = banks.read(file)
     held[label] = set(bank.ids)
-    for sample, digest in bank.of_each("sample_digests").items():
-      if digests.setdefault(sample, digest) != digest:
-        held[label].remove(sample)  # Another picture or prompt has its id now.
+    for sample_id, digest in bank.of_each("sample_digests").items():
+      if digests.setdefault(sample_id, digest) != digest:
+        # Another image or prompt has its id now.
+        held[label].remove(sample_id)
     groups = bank.of_each("groups") | groups
     prompts = bank.of_each("prompts") | prompts
-  wanted = {it.id for it in samples} or set.union(*held.values())
+  wanted = {sample.id for sample in samples} or set.union(*held.values())
   ids = sorted(wanted.intersection(*held.values()))
   lacking = ", ".join(
-    f"{label} lacks {len(wanted - it)}"
-    for label, it in held.items()
-    if wanted - it
+    f"{label} lacks {len(wanted - held_ids)}"
+    for label, held_ids in held.items()
+    if wanted - held_ids
   )
-  if len(ids) < _FEWEST:
-    raise errors.UserError(
-      f"Too few samples: CKA needs {_FEWEST} or more, and {name} has {len(ids)}"
-      + (
+  if len(ids) < _MIN_SAMPLES:
+    problem = f"CKA needs {_MIN_SAMPLES} or more, and {name} has {len(ids)}"
+    if lacking:
+      problem += (
         f" that every bank holds with the same id and content ({lacking}). "
-        "Use the samples and prompts that the banks were made with."
-        if lacking
-        else "."
+        "Use the samples and prompts that the banks were made with"
       )
-    )
+    raise errors.UserError(f"Too few samples: {problem}.")
   notes = []
   if lacking:
     notes.append(
@@ -84,9 +83,10 @@ def match(
     notes.append(
       f"{name}: the banks do not say which samples share a task, so all count "
       "as independent. If some do, the floors are too low and the intervals "
-      "too narrow; name the banks' manifest as --samples."
+      "too narrow; name the banks' manifest as "
+      f"{errors.option('samples')}."
     )
-  count = len({groups[it] for it in ids})
+  count = len({groups[sample_id] for sample_id in ids})
   if count < resampling.FEWEST_FOR_AN_INTERVAL:
     notes.append(
       f"{name} has {count} groups of samples. A permutation floor needs "
@@ -94,9 +94,11 @@ def match(
       f"{resampling.FEWEST_FOR_AN_INTERVAL}, so its values may be chance. Add "
       "more tasks or prompts."
     )
-  return Shared(
-    ids,
-    [groups[it] for it in ids],
-    [prompts[it] for it in ids] if prompts.keys() >= set(ids) else [],
-    notes,
+  return SharedSamples(
+    ids=ids,
+    groups=[groups[sample_id] for sample_id in ids],
+    prompts=[prompts[sample_id] for sample_id in ids]
+    if prompts.keys() >= set(ids)
+    else [],
+    notes=notes,
   )

@@ -48,14 +48,15 @@ class Pooler:
       if not np.isfinite(states).all():
         raise errors.UserError(
           f"{model.description.origins['checkpoint']} gives NaN or infinity "
-          f"for the sample {samples[index].id!r}. Try --dtype=float32."
+          f"for the sample {samples[index].id!r}. Try "
+          f"{errors.option('dtype')}=float32."
         )
     views = np.stack([pooled[index] for index in rows]).transpose(2, 1, 0, 3)
     return banks.Bank(
-      [sample.id for sample in samples],
-      range(views.shape[1]),
-      dict(zip(banks.VIEWS, views, strict=True)),
-      {
+      ids=[sample.id for sample in samples],
+      layers=range(views.shape[1]),
+      views=dict(zip(banks.VIEWS, views, strict=True)),
+      details={
         "sample_digests": [sample.digest for sample in samples],
         "prompts": [sample.prompt for sample in samples],
         "groups": [sample.group for sample in samples],

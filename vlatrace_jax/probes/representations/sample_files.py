@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 import contextlib
 import functools
 import json
+import operator
 import pathlib
 import random
 from typing import Any
@@ -79,7 +80,7 @@ def picture(file: pathlib.Path) -> np.ndarray:
     problem = f"cannot be read ({error})" if file.exists() else "is missing"
     raise errors.UserError(
       f"The image {file} {problem}. Restore it, or name the images' folder as "
-      "--image_dir."
+      f"{errors.option('image_dir')}."
     ) from None
 
 
@@ -104,7 +105,8 @@ def _listed(
       f"{file} must give texts in one of the columns {', '.join(_TEMPLATES)}, "
       f"and has {' and '.join(kinds) or 'none'}."
     )
-  (kind,), group = kinds, [name for name in _GROUPS if name in present][:1]
+  (kind,) = kinds
+  group = [name for name in _GROUPS if name in present][:1]  # One, or none.
   found = []
   places: dict[str, str] = {}
   for row in rows:
@@ -137,11 +139,13 @@ def _coco(
 ) -> list[samples.Sample]:
   """Takes each chosen image once, with its first caption."""
   try:
-    names = {str(it["id"]): it["file_name"] for it in stored["images"]}
-    latest_first = sorted(stored["annotations"], key=lambda it: -it["id"])
+    names = {str(image["id"]): image["file_name"] for image in stored["images"]}
+    latest_first = sorted(
+      stored["annotations"], key=lambda caption: -caption["id"]
+    )
     captions = {
-      str(it["image_id"]): " ".join(it["caption"].split())
-      for it in latest_first
+      str(caption["image_id"]): " ".join(caption["caption"].split())
+      for caption in latest_first
     }
   except (KeyError, TypeError, AttributeError) as error:
     raise errors.UserError(
@@ -156,12 +160,12 @@ def _coco(
   return samples.grouped(
     [
       _of_file(
-        f"coco/{it}",
-        choice.prompt(samples.OF_CAPTION, captions[it]),
+        f"coco/{image_id}",
+        choice.prompt(samples.OF_CAPTION, captions[image_id]),
         "",
-        folder / names[it],
+        folder / names[image_id],
       )
-      for it in chosen[: choice.count or samples.USUAL_COUNT]
+      for image_id in chosen[: choice.count or samples.USUAL_COUNT]
     ]
   )
 
@@ -173,14 +177,14 @@ def _demonstrations(
 ) -> list[samples.Sample]:
   found = sorted(path.rglob("*")) if path.is_dir() else [path]
   tasks = {
-    it.relative_to(path if path.is_dir() else path.parent).as_posix(): it
-    for it in found
-    if it.suffix.lower() in _HDF5 and not it.name.startswith(".")
+    file.relative_to(path if path.is_dir() else path.parent).as_posix(): file
+    for file in found
+    if file.suffix.lower() in _HDF5 and not file.name.startswith(".")
   }
   if not tasks:
     raise errors.UserError(
-      f"--samples={path} is a folder without LIBERO's .hdf5 files. For images, "
-      "name a CSV or JSONL list of them and their texts."
+      f"{errors.option('samples')}={path} is a folder without LIBERO's .hdf5 "
+      "files. For images, name a CSV or JSONL list of them and their texts."
     )
   groups, count = choice.across(list(tasks))
   chosen: list[samples.Sample] = []
@@ -212,16 +216,15 @@ def _frames(
         steps = list(range(len(data[demo][_FRAMES])))
         random.Random(f"{choice.seed} {file.name} {demo}").shuffle(steps)
         turns += [(turn, demo, step) for turn, step in enumerate(steps[:count])]
-      turns.sort(key=lambda it: it[0])
+      turns.sort(key=operator.itemgetter(0))
       # OpenGL's frames are bottom-up; OpenCV's have had the vertical flip.
       upright = data.attrs.get("macros_image_convention") == "opencv"
       frames = [
         (demo, step, data[demo][_FRAMES][step][:: 1 if upright else -1, ::-1])
         for _, demo, step in turns[:count]
       ]
-      if {(it.dtype.name, *it.shape[2:]) for *_, it in frames} != {
-        ("uint8", 3)
-      }:
+      formats = {(image.dtype.name, *image.shape[2:]) for *_, image in frames}
+      if formats != {("uint8", 3)}:
         raise ValueError("it has no RGB frames")
       return frames
   except (OSError, KeyError, ValueError, TypeError, IndexError) as error:

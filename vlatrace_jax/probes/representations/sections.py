@@ -14,7 +14,6 @@ from vlatrace_jax.probes.representations import folder
 from vlatrace_jax.report import page
 from vlatrace_jax.system import host
 
-_STAGE = "Stage 1: representations"
 _READING = (
   "Layer l is the output of the l-th block, counted from 0. Bands and brackets "
   "are 95% jackknife intervals over groups of samples. A floor is the 95th "
@@ -23,25 +22,27 @@ _READING = (
 )
 
 
-def stored(path: pathlib.Path) -> tuple[list[page.Section], list[str]]:
-  """Returns the sections and notes of a study's folder, finished or not."""
+def stored(path: pathlib.Path) -> page.Content:
+  """Returns the report on a study's folder, finished or not."""
   manifest = folder.Folder(path).manifest
-  texts = dict.fromkeys(["samples", "checkpoint", "first", "second"], str)
+  text_columns = dict.fromkeys(
+    ["samples", "checkpoint", "first", "second"], str
+  )
   tables = {
     name.removesuffix(".csv"): pandas.read_csv(
-      path / name, dtype=texts, keep_default_na=False, na_values=[""]
+      path / name, dtype=text_columns, keep_default_na=False, na_values=[""]
     )
     for name in manifest["outputs"]
     if name.endswith(".csv") and "/" not in name
   }
   if not tables:
-    return [], [f"The CKA study in {path.name} has not finished."]
-  return of(tables, manifest), list(manifest["notes"])
+    return page.Content([], [f"The CKA study in {path.name} has not finished."])
+  return content(tables, manifest)
 
 
-def of(
+def content(
   tables: Mapping[str, pandas.DataFrame], manifest: Mapping[str, Any]
-) -> list[page.Section]:
+) -> page.Content:
   """Returns the sections that a study's tables have rows for."""
   made = {**manifest["made"], "packages": host.describe(manifest["versions"])}
   about = dataclasses.replace(
@@ -49,67 +50,95 @@ def of(
   )
   sections = [page.Section("Samples", [_READING, sets(tables["sets"]), about])]
   if "cross_modal" in tables:
-    table = tables["cross_modal"]
-    caption = "CKA between the pooled vision and text states (Figure 2)."
-    draw = functools.partial(figures.cross_modal, table)
-    shown = values(table[table["plotted"]], ["samples", "checkpoint", "layer"])
-    blocks: list[page.Block] = [
-      page.Figure("cross_modal", caption, draw),
-      page.Table("cross_modal", "The numbers", shown, folded=True),
-    ]
-    sections.append(page.Section("Vision against text", blocks))
+    sections.append(_cross_modal_section(tables["cross_modal"]))
   if "drift" in tables:
-    shown = values(tables["drift"], ["samples", "first", "second", "view"])
-    blocks = [
-      *_for_each_set(
-        *(tables, "drift", figures.drift),
-        "the mean over layers of CKA between two checkpoints (Figure 3).",
-      ),
-      page.Table("drift", "The numbers", shown, folded=True),
-      *_for_each_set(
-        *(tables, "layer_map", figures.layer_map),
-        "each layer of one checkpoint against each layer of another.",
-      ),
-    ]
-    sections.append(
-      page.Section("Drift between checkpoints", blocks, _most(tables["drift"]))
-    )
+    sections.append(_drift_section(tables["drift"], tables["layer_map"]))
   if "steps" in tables:
-    blocks = _for_each_set(
-      *(tables, "steps", figures.steps),
-      "the mean over layers of CKA, by training step. 1 is no drift.",
+    blocks = _figure_for_each_set(
+      tables["steps"],
+      name="steps",
+      draw=figures.steps,
+      caption="the mean over layers of CKA, by training step. 1 is no drift.",
     )
     sections.append(page.Section("Drift during training", blocks))
-  return [dataclasses.replace(it, stage=_STAGE) for it in sections]
+  return page.Content(
+    [
+      dataclasses.replace(section, stage=page.REPRESENTATIONS)
+      for section in sections
+    ],
+    notes=list(manifest["notes"]),
+  )
 
 
-def _most(drift: pandas.DataFrame) -> list[str]:
+def _cross_modal_section(table: pandas.DataFrame) -> page.Section:
+  caption = "CKA between the pooled vision and text states (Figure 2)."
+  draw = functools.partial(figures.cross_modal, table)
+  rows = values(table[table["plotted"]], ["samples", "checkpoint", "layer"])
+  return page.Section(
+    "Vision against text",
+    [
+      page.Figure("cross_modal", caption, draw),
+      page.Table("cross_modal", "The numbers", rows, folded=True),
+    ],
+  )
+
+
+def _drift_section(
+  drift: pandas.DataFrame, layer_map: pandas.DataFrame
+) -> page.Section:
+  rows = values(drift, ["samples", "first", "second", "view"])
+  blocks = [
+    *_figure_for_each_set(
+      drift,
+      name="drift",
+      draw=figures.drift,
+      caption="the mean over layers of CKA between two checkpoints (Figure 3).",
+    ),
+    page.Table("drift", "The numbers", rows, folded=True),
+    *_figure_for_each_set(
+      layer_map,
+      name="layer_map",
+      draw=figures.layer_map,
+      caption="each layer of one checkpoint against each layer of another.",
+    ),
+  ]
+  return page.Section(
+    "Drift between checkpoints", blocks, findings=_drift_finding(drift)
+  )
+
+
+def _drift_finding(drift: pandas.DataFrame) -> list[str]:
   """Names the view that changed most between the last two checkpoints."""
   keys = ["samples", "first", "second"]
-  last = drift.merge(drift[keys].tail(1)).dropna(subset="debiased")
-  found = []
-  for row in last.nsmallest(1, "debiased").itertuples():
-    others = last[last["view"] != row.view]
-    apart = (others["debiased_low"] > row.debiased_high).all()
-    ends = f" (95% interval {row.debiased_low:.2f} to {row.debiased_high:.2f})"
-    found.append(
-      f"Representations: from {row.first} to {row.second} the {row.view} view "
-      f"changes most on {row.samples}, keeping a debiased CKA of "
-      f"{row.debiased:.2f}{ends if pandas.notna(row.debiased_low) else ''}"
-      + (
-        f" against a floor of {row.debiased_floor:.2f}."
-        if pandas.notna(row.debiased_floor)
-        else "."
-      )
-      + ("" if apart else " The data cannot tell it from every other view.")
-    )
-  return found
+  last_pair = drift.merge(drift[keys].tail(1)).dropna(subset="debiased")
+  if last_pair.empty:
+    return []
+  row = next(last_pair.nsmallest(1, "debiased").itertuples())
+  text = (
+    f"Representations: from {row.first} to {row.second} the {row.view} view "
+    f"changes most on {row.samples}, keeping a debiased CKA of "
+    f"{row.debiased:.2f}"
+  )
+  if pandas.notna(row.debiased_low):
+    text += f" (95% interval {row.debiased_low:.2f} to {row.debiased_high:.2f})"
+  if pandas.notna(row.debiased_floor):
+    text += f" against a floor of {row.debiased_floor:.2f}"
+  others = last_pair[last_pair["view"] != row.view]
+  is_apart = others["debiased_low"] > row.debiased_high
+  if close := others["view"][~is_apart].tolist():
+    text += f". That is not clearly more than the {' or the '.join(close)} view"
+  return [f"{text}."]
 
 
 def sets(table: pandas.DataFrame) -> page.Table:
   """Counts each set's samples, groups and prompts."""
   rows = [["set", "samples", "groups", "distinct prompts"]] + [
-    [name, *("unknown" if pandas.isna(it) else str(int(it)) for it in counts)]
+    [
+      name,
+      *(
+        "unknown" if pandas.isna(count) else str(int(count)) for count in counts
+      ),
+    ]
     for name, *counts in table.itertuples(index=False)
   ]
   return page.Table("sets", "What every checkpoint was shown.", rows)
@@ -119,15 +148,15 @@ def values(table: pandas.DataFrame, keys: Sequence[str]) -> list[list[str]]:
   """Lays out both estimators, with their intervals and floors."""
 
   def cells(row: Mapping[Any, Any], name: str) -> list[str]:
+    numbers = [row[name + suffix] for suffix in ("", "_low", "_high", "_floor")]
     value, low, high, floor = (
-      "none" if pandas.isna(it) else f"{it:.3f}"
-      for it in (row[name + end] for end in ("", "_low", "_high", "_floor"))
+      "none" if pandas.isna(number) else f"{number:.3f}" for number in numbers
     )
     return [value if low == "none" else f"{value} [{low}, {high}]", floor]
 
   return [[*keys, "CKA", "floor", "debiased", "floor"]] + [
     [
-      *(str(row[it]) for it in keys),
+      *(str(row[key]) for key in keys),
       *cells(row, "cka"),
       *cells(row, "debiased"),
     ]
@@ -135,12 +164,14 @@ def values(table: pandas.DataFrame, keys: Sequence[str]) -> list[list[str]]:
   ]
 
 
-def _for_each_set(
-  tables: Mapping[str, pandas.DataFrame], kind: str, draw: Callable, about: str
+def _figure_for_each_set(
+  table: pandas.DataFrame, *, name: str, draw: Callable, caption: str
 ) -> list[page.Block]:
   return [
     page.Figure(
-      f"{kind}_{name}", f"{name}: {about}", functools.partial(draw, rows)
+      f"{name}_{sample_set}",
+      f"{sample_set}: {caption}",
+      functools.partial(draw, rows),
     )
-    for name, rows in tables[kind].groupby("samples", sort=False)
+    for sample_set, rows in table.groupby("samples", sort=False)
   ]

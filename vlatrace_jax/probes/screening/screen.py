@@ -1,4 +1,4 @@
-"""Records baseline observations once, and ranks knockouts on them."""
+"""Records baseline observations once, and ranks conditions on them."""
 
 from collections.abc import Mapping, Sequence
 import contextlib
@@ -7,7 +7,6 @@ import functools
 import logging
 import pathlib
 import time
-from typing import Any
 
 import numpy as np
 import pandas
@@ -17,32 +16,159 @@ from vlatrace_jax import errors
 from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import stats
-from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import base as interventions_base
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
-from vlatrace_jax.probes.screening import folder as folder_lib
+from vlatrace_jax.probes import base
 from vlatrace_jax.probes.screening import measuring
 from vlatrace_jax.probes.screening import sections
 from vlatrace_jax.report import page
+from vlatrace_jax.runs import job
+from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
+from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.runtime import subsample
+from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.system import files
 from vlatrace_jax.system import host
 from vlatrace_jax.system import lists
 
+FORMAT_VERSION = 1
 METHODS = ("exact", "gradient")
+OBSERVATIONS = "observations.npz"
+CHANGES = "changes.npz"
+RANKING = "ranking.csv"
 
+_CONDITIONS = ("gen_no_image", "gen_no_text")
 _SECONDS_BETWEEN_SAVES = 30
+_NOT_MEASURED = -1.0  # A change is never negative.
 _NOT_IN_A_SCREEN = (
-  base.Need.INSTANCE_MASKS,
-  base.Need.EDITABLE_TASK,
-  base.Need.SECOND_POLICY,
+  interventions_base.Need.INSTANCE_MASKS,
+  interventions_base.Need.EDITABLE_TASK,
+  interventions_base.Need.SECOND_POLICY,
 )
 
 _log = logging.getLogger(__name__)
+
+_Arrays = Mapping[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Screen(base.Probe):
+  """Ranks conditions by how far they move the actions, without rollouts.
+
+  Attributes:
+    methods: `exact`, `gradient` or both. The first one ranks.
+    frames: Observations of each episode.
+    each_head: Whether to add each head of each single layer.
+  """
+
+  methods: Sequence[str] = METHODS
+  frames: int = 5
+  each_head: bool = True
+
+  printed_tables = ("ranking_top",)
+  tabletop_suites = ("tabletop_goal",)
+  has_own_folder = True
+  is_traced = False
+
+  def __post_init__(self) -> None:
+    errors.check_count("frames", self.frames)
+    for method in self.methods or [""]:
+      if method not in METHODS:
+        raise errors.unknown("method", method, METHODS)
+
+  def with_defaults(self, study: study_lib.Study) -> study_lib.Study:
+    """See `base.Probe`."""
+    suites = base.default_suites(study, self.tabletop_suites)
+    if len(set(suites)) > 1:
+      raise errors.UserError(
+        f"A screen takes one {errors.option('suite')}. Give each its own."
+      )
+    conditions = study.conditions or _CONDITIONS
+    _check_conditions(conditions)
+    return study.replace(suites=suites, conditions=conditions)
+
+  def run(
+    self,
+    opened: opening.OpenedStudy,
+    sweeps: Sequence[opening.OpenedStudy],
+    report: job.Report | None,
+  ) -> None:
+    """See `base.Probe`."""
+    self.rank(opened)
+
+  def rank(self, opened: opening.OpenedStudy) -> pandas.DataFrame:
+    """Measures what the folder lacks, and returns the rows of `ranking.csv`."""
+    study, path = opened.study, opened.study.folder
+    methods = list(dict.fromkeys(self.methods))
+    # The stored engine is not followed: a screen needs none once it has begun.
+    stored = _open(path).manifest.get("settings", {})
+    baseline = dataclasses.replace(
+      opened, policy=policy_lib.resuming(opened.policy, stored)
+    ).replace(conditions=["baseline"], windows=["all"], heads=["all"])
+    plan = planning.prepare(baseline, stored={})
+    (actor,) = plan.actors.values()
+    screened = _expand(study, actor.policy, each_head=self.each_head)
+    for condition in screened:
+      if methods[0] == "gradient" and not condition.is_only_knockout:
+        raise errors.UserError(
+          f"{condition.label} is no knockout, so it has no gradient to rank "
+          f"by. Put exact first in {errors.option('methods')}."
+        )
+    planning.verify(plan, plan.policies, screened, screen=methods)
+    with files.locked("output_dir", path):
+      seen = self._observations(path, plan, study.batch_size)
+      changes = _measure(path, actor, seen, screened, methods)
+      ranking = _rank(screened, methods, changes, seen)
+      lists.write(path / RANKING, ranking)
+      page.publish(path, f"Screen: {path.name}", self.folder_report(path))
+    return ranking
+
+  def _observations(
+    self, path: pathlib.Path, plan: plan_lib.Plan, slots: int | None
+  ) -> _Arrays:
+    """Returns the folder's observations, which are recorded if it has none."""
+    (part,) = plan.suites
+    settings = {
+      **plan.settings,
+      **plan.suite_settings(part),
+      "suite": part.name,
+      "tasks": list(part.tasks),
+      "trials": part.trials,
+      "frames": self.frames,
+      "checkpoint": plan.policies[part.name].digest,
+    }
+    folder, seen = _open(path), _read_if_present(path / OBSERVATIONS)
+    stored = folder.manifest.get("settings", {})
+    if seen and (changed := errors.changed_flags(stored, settings)):
+      raise errors.UserError(
+        f"{path} holds observations that were made otherwise: {changed}. "
+        f"Restore that, or choose another {errors.option('output_dir')}."
+      )
+    folder.manifest |= {
+      "settings": settings,
+      "origins": plan.origins,
+      "versions": host.versions(),
+    }
+    folder.save()
+    if not seen:
+      (path / CHANGES).unlink(missing_ok=True)
+      seen = _observe(plan, self.frames, slots)
+      files.write_arrays(path / OBSERVATIONS, seen, compressed=True)
+    return seen
+
+  @classmethod
+  def folder_report(cls, path: pathlib.Path) -> page.Content:
+    """See `base.Probe`."""
+    manifest = _open(path).manifest
+    if not (path / RANKING).exists():
+      return page.Content([], [f"The screen in {path.name} has not finished."])
+    return sections.content(pandas.read_csv(path / RANKING), manifest)
 
 
 def run(
@@ -50,7 +176,7 @@ def run(
   suite: env.Suite,
   *,
   output_dir: files.PathLike,
-  conditions: Sequence[labels_lib.Spec] = ("gen_no_image", "gen_no_text"),
+  conditions: Sequence[labels_lib.Spec] = _CONDITIONS,
   windows: Sequence[str | int] = (1, 3),
   heads: Sequence[str | int] | None = None,
   methods: Sequence[str] = METHODS,
@@ -63,7 +189,7 @@ def run(
   batch_size: int | None = None,
   policy_batch_size: int | None = None,
 ) -> pandas.DataFrame:
-  """Ranks knockouts open-loop. Arguments that `sweep.run` has mean the same.
+  """Ranks conditions open-loop. Arguments that `sweep.run` has mean the same.
 
   Args:
     policy: From `models.load`.
@@ -80,139 +206,119 @@ def run(
     seed: Decides noise and the tabletop's starts.
     physics: The engine.
     batch_size: Episodes that run at once.
-    policy_batch_size: Knockouts in one call of the policy.
+    policy_batch_size: Conditions in one call of the policy.
 
   Returns:
     The rows of `ranking.csv`.
   """
-  methods = check(conditions, methods, frames)
-  path = files.user_path("--output_dir", output_dir)
-  stored = folder_lib.open_screen(path).manifest.get("settings", {})
-  policy = policy_lib.resuming(policy, stored)
-  request = planning.Request(
-    ["baseline"], tasks=tasks, trials=trials, max_steps=max_steps, seed=seed
+  probe = Screen(methods=methods, frames=frames, each_head=heads is None)
+  _check_conditions(conditions)
+  study = study_lib.Study(
+    output_dir=output_dir,
+    conditions=conditions,
+    windows=windows,
+    heads=heads or ["all"],
+    tasks=tasks,
+    trials=trials,
+    max_steps=max_steps,
+    seed=seed,
+    physics=physics,
+    batch_size=batch_size,
+    policy_batch_size=policy_batch_size,
   )
-  plan, actors = planning.prepare(
-    policy,
-    suite,
-    dataclasses.replace(request, physics=physics),
-    policy_batch_size,
-  )
-  (part,), (actor,) = plan.parts, actors.values()
-  screened = _expand(conditions, actor.policy, windows, heads)
-  for condition in screened:
-    if methods[0] == "gradient" and not condition.is_only_knockout:
-      raise errors.UserError(
-        f"{condition.label} is no knockout, so it has no gradient to rank by. "
-        "Put exact first in --methods."
-      )
-  planning.verify(plan, plan.policies, screened, screen=methods)
-  with files.locked("--output_dir", path):
-    folder = folder_lib.open_screen(path)
-    settings = plan.settings | plan.suite_settings(part)
-    settings |= {"suite": part.suite.name, "tasks": list(part.tasks)}
-    settings |= {"trials": trials, "frames": frames}
-    settings["checkpoint"] = actor.policy.digest
-    seen = folder_lib.read_arrays(path / folder_lib.OBSERVATIONS)
-    if changed := seen and errors.changed_flags(
-      folder.manifest["settings"], settings
-    ):
-      raise errors.UserError(
-        f"{path} holds observations that were made otherwise: {changed}. "
-        "Restore that, or choose another --output_dir."
-      )
-    about = {"origins": plan.origins, "versions": host.versions()}
-    folder.manifest |= {"settings": settings, **about}
-    folder.save()
-    if not seen:
-      (path / folder_lib.CHANGES).unlink(missing_ok=True)
-      seen = _observe(plan, actor, frames, batch_size)
-      files.write_arrays(path / folder_lib.OBSERVATIONS, seen, compressed=True)
-    changes = _measure(path, actor, seen, screened, methods)
-    ranking = _rank(screened, methods, changes, seen)
-    lists.write(path / folder_lib.RANKING, ranking)
-    shown, notes = sections.stored(path)
-    page.publish(path, f"Screen: {path.name}", shown, notes=notes)
-  return ranking
+  return probe.rank(opening.OpenedStudy(study, policy, [suite]))
 
 
-def check(
-  conditions: Sequence[labels_lib.Spec], methods: Sequence[str], frames: int
-) -> list[str]:
-  """Refuses what is wrong for any model, and returns each method once."""
-  errors.check_count("frames", frames)
+def top(path: files.PathLike, count: int) -> list[str]:
+  """Returns the labels at the top of a screen's ranking."""
+  errors.check_count("top", count)
+  folder = files.user_path("ranking", path)
+  folder = folder.parent if folder.name == RANKING else folder
+  if not (folder / RANKING).is_file():
+    raise errors.UserError(
+      f"{folder} has no {RANKING}. Run `vlatrace screen` first."
+    )
+  rows = lists.read(folder / RANKING, {"condition": ()}, [["condition"]])
+  return [row.text("condition") for row in rows[:count]]
+
+
+def _open(path: pathlib.Path) -> folder_lib.Folder:
+  return folder_lib.open_folder(
+    path,
+    "screen",
+    FORMAT_VERSION,
+    fields=("settings", "origins", "versions"),
+    outputs=("*.csv", "*.html", "*.npz"),
+  )
+
+
+def _read_if_present(file: pathlib.Path) -> dict[str, np.ndarray]:
+  return artifacts.read_arrays(file) if file.exists() else {}
+
+
+def _check_conditions(conditions: Sequence[labels_lib.Spec]) -> None:
   labels_lib.check(conditions)
   labels_lib.refuse_needs(conditions, _NOT_IN_A_SCREEN, "screened")
   if "baseline" in conditions:
     raise errors.UserError(
       "Every condition is compared with the baseline, so leave out baseline."
     )
-  for method in methods or [""]:
-    if method not in METHODS:
-      raise errors.unknown("method", method, METHODS)
-  return list(dict.fromkeys(methods))
-
-
-def top(path: files.PathLike, count: int) -> list[str]:
-  """Returns the labels at the top of a screen's ranking."""
-  folder = files.user_path("--ranking", path)
-  folder = folder.parent if folder.name == folder_lib.RANKING else folder
-  if not (folder / folder_lib.RANKING).is_file():
-    raise errors.UserError(
-      f"{folder} has no {folder_lib.RANKING}. Run `vlatrace screen` first."
-    )
-  rows = lists.read(
-    folder / folder_lib.RANKING, {"condition": ()}, [["condition"]]
-  )
-  return [row.text("condition") for row in rows][
-    : errors.check_count("top", count)
-  ]
 
 
 def _expand(
-  specs: Sequence[labels_lib.Spec],
-  policy: policy_lib.Policy,
-  windows: Sequence[str | int],
-  heads: Sequence[str | int] | None,
+  study: study_lib.Study, policy: policy_lib.Policy, *, each_head: bool
 ) -> list[conditions_lib.Condition]:
-  stack = policy.description.stack
+  """Returns one condition for each effect."""
+  stack, specs = policy.description.stack, study.conditions or ()
   expand = functools.partial(
-    conditions_lib.expand, resources=base.Resources(policies={"": policy})
+    conditions_lib.expand,
+    stack=stack,
+    resources=interventions_base.Resources(policies={"": policy}),
   )
-  found = expand(specs, stack, windows, heads or ["all"])
-  for spec in specs if heads is None else ():
+  conditions = expand(specs, windows=study.windows, heads=study.heads)
+  for spec in specs if each_head else ():
     if moved := labels_lib.open_interventions(spec):
-      count = min(one.transformer(stack).heads for one in moved)
-      found += expand([spec], stack, [1], range(count))
-  distinct = {condition.digest: condition for condition in reversed(found)}
-  return list(distinct.values())[::-1]
+      heads = min(one.transformer(stack).heads for one in moved)
+      conditions += expand([spec], windows=[1], heads=range(heads))
+  return list(plan_lib.first_of_each_digest(conditions).values())
 
 
 def _observe(
-  plan: plan_lib.Plan, actor: acting.Actor, frames: int, slots: int | None
+  plan: plan_lib.Plan, frames: int, slots: int | None
 ) -> dict[str, np.ndarray]:
-  (part,) = plan.parts
-  kept: dict[Any, dict] = {key: {} for key in list(plan.keys())}
-  _log.info("Recording %d baseline episodes.", len(kept))
+  """Rolls out the baseline, and keeps some frames of each episode."""
+  (part,), (actor,) = plan.suites, plan.actors.values()
+  keys = list(plan.keys())
+  _log.info("Recording %d baseline episodes.", len(keys))
+  kept: list[dict[int, acting.Query]] = [{} for _ in keys]
   for tasks in part.suite.group_by_scene(part.tasks):
     episodes = [
       dataclasses.replace(
         plan.episode(key),
-        observers=(functools.partial(subsample.keep, seen, most=frames),),
+        observers=(functools.partial(subsample.keep, by_step, most=frames),),
       )
-      for key, seen in kept.items()
+      for key, by_step in zip(keys, kept, strict=True)
       if key.task in tasks
     ]
-    with contextlib.closing(plan.open(part, tasks, slots)) as world:
-      limits = {"seed": plan.settings["seed"], "max_steps": part.max_steps}
-      for _ in rollout.run(actor, part.suite, world, episodes, **limits):
+    environment = plan.open_environment(part, tasks, slots)
+    with contextlib.closing(environment):
+      rounds = rollout.run(
+        actor,
+        part.suite,
+        environment,
+        episodes,
+        seed=plan.settings["seed"],
+        max_steps=part.max_steps,
+      )
+      for _ in rounds:
         pass
   cameras = actor.description.cameras
-  queries = [query for seen in kept.values() for query in seen.values()]
+  queries = [query for by_step in kept for query in by_step.values()]
   return {
     "instruction": np.array([query.frame.instruction for query in queries]),
     "images": np.array([query.frame.stacked(cameras) for query in queries]),
     "state": np.array([query.frame.state for query in queries]),
+    # The file format's name for a noise seed.
     "moment": np.array([query.noise_seed for query in queries]),
   }
 
@@ -220,13 +326,13 @@ def _observe(
 def _measure(
   path: pathlib.Path,
   actor: acting.Actor,
-  seen: Mapping[str, np.ndarray],
+  seen: _Arrays,
   screened: Sequence[conditions_lib.Condition],
   methods: Sequence[str],
-) -> dict[str, np.ndarray]:
-  """Returns `[observations]` by method and digest. -1 marks what is to do."""
-  count, file = len(seen["moment"]), path / folder_lib.CHANGES
-  changes, saved = folder_lib.read_arrays(file), time.monotonic()
+) -> _Arrays:
+  """Returns each observation's change, under the name `METHOD_DIGEST`."""
+  count, file = len(seen["moment"]), path / CHANGES
+  changes, saved_at = _read_if_present(file), time.monotonic()
   screener = measuring.Screener(actor.policy, actor.batch_size)
   _log.info("Screening %d conditions on %d observations.", len(screened), count)
   baseline = conditions_lib.parse("baseline", actor.description.stack)
@@ -241,18 +347,20 @@ def _measure(
     for method in methods:
       stored = {
         condition: changes.setdefault(
-          f"{method}_{condition.digest}", np.full(count, -1.0)
+          f"{method}_{condition.digest}", np.full(count, _NOT_MEASURED)
         )
         for condition in screened
       }
       missing = [
-        condition for condition in screened if stored[condition][row] < 0
+        condition
+        for condition in screened
+        if stored[condition][row] == _NOT_MEASURED
       ]
       for condition, value in screener.measure(actor, query, missing, method):
         stored[condition][row] = value
-    if row == count - 1 or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+    if row == count - 1 or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
       files.write_arrays(file, changes)
-      saved = time.monotonic()
+      saved_at = time.monotonic()
       _log.info("%d/%d observations", row + 1, count)
   return changes
 
@@ -260,20 +368,27 @@ def _measure(
 def _rank(
   screened: Sequence[conditions_lib.Condition],
   methods: Sequence[str],
-  changes: Mapping[str, np.ndarray],
-  seen: Mapping[str, np.ndarray],
+  changes: _Arrays,
+  seen: _Arrays,
 ) -> pandas.DataFrame:
-  table = pandas.DataFrame({"condition": [it.label for it in screened]})
-  digests = [condition.digest for condition in screened]
-  episodes = np.unique(seen["moment"][:, :-1], axis=0, return_inverse=True)[1]
-  members = np.eye(episodes.max() + 1)[episodes.ravel()].T
+  table = pandas.DataFrame(
+    {"condition": [condition.label for condition in screened]}
+  )
+  # All but the last number of a noise seed name the episode.
+  _, episodes = np.unique(seen["moment"][:, :-1], axis=0, return_inverse=True)
+  membership = np.eye(episodes.max() + 1)[episodes.ravel()].T
   for method in methods:
-    squares = np.stack([changes[f"{method}_{it}"] for it in digests], 1) ** 2
-    ends = stats.ratio_interval(members @ squares, members @ (0 * squares + 1))
-    for end, value in zip(
-      ("", "_low", "_high"), (squares.mean(0), *ends), strict=True
-    ):
-      table[f"open_loop_{method}{end}"] = np.sqrt(np.maximum(value, 0))
+    columns = [
+      changes[f"{method}_{condition.digest}"] for condition in screened
+    ]
+    squares = np.stack(columns, axis=1) ** 2  # [observations, conditions]
+    # Frames of one episode are alike, so the interval is over episodes.
+    low, high = stats.ratio_interval(
+      membership @ squares, membership @ np.ones_like(squares)
+    )
+    mean_squares = {"": squares.mean(axis=0), "_low": low, "_high": high}
+    for suffix, values in mean_squares.items():
+      table[f"open_loop_{method}{suffix}"] = np.sqrt(np.maximum(values, 0))
   table = table.sort_values(
     f"open_loop_{methods[0]}", ascending=False, kind="stable", ignore_index=True
   )

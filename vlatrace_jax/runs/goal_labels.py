@@ -24,7 +24,7 @@ def read(file: pathlib.Path, suites: Mapping[str, Mapping[str, Any]]) -> Labels:
     if not (suite and name and row.text(task_lib.FAITHFUL)):
       raise row.error("it needs a suite, a task and a faithful predicate.")
     stored = suites.get(suite, {})
-    names = [it.lower() for it in stored.get("task_names", [])]
+    names = [task_name.lower() for task_name in stored.get("task_names", [])]
     if not names:
       continue
     name = name.removesuffix(".bddl")

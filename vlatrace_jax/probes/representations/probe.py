@@ -1,0 +1,251 @@
+"""CKA between checkpoints, from a command's options to `analysis.run`."""
+
+from collections.abc import Sequence
+import dataclasses
+import os
+import pathlib
+from typing import Any
+
+from vlatrace_jax import envs
+from vlatrace_jax import errors
+from vlatrace_jax import models
+from vlatrace_jax.envs.libero import catalog as libero_catalog
+from vlatrace_jax.envs.tabletop import catalog as tabletop_catalog
+from vlatrace_jax.models import released
+from vlatrace_jax.models.tiny import folder as tiny_folder
+from vlatrace_jax.plugins import factories
+from vlatrace_jax.probes import base
+from vlatrace_jax.probes.attention import probe as attention_probe
+from vlatrace_jax.probes.representations import analysis
+from vlatrace_jax.probes.representations import checkpoint_list
+from vlatrace_jax.probes.representations import folder as folder_lib
+from vlatrace_jax.probes.representations import sample_files
+from vlatrace_jax.probes.representations import samples as samples_lib
+from vlatrace_jax.probes.representations import sections
+from vlatrace_jax.report import page
+from vlatrace_jax.runs import job
+from vlatrace_jax.runs import opening
+from vlatrace_jax.system import files
+
+# As a source of samples, it stands for the small models' four suites.
+_TABLETOP = "tabletop"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+  """The flags of `vlatrace cka`, which `docs/representations.md` explains."""
+
+  checkpoint: Sequence[files.PathLike]
+  samples: Sequence[files.PathLike] | None
+  output_dir: files.PathLike
+  labels: Sequence[str] | None = None
+  anchor: str | None = None
+  sample_count: int | None = None
+  template: str | None = None
+  image_dir: files.PathLike | None = None
+  seed: int = 0
+  batch_size: int | None = None
+  dtype: str | None = None
+  tokenizer: files.PathLike | None = None
+  base_checkpoint: files.PathLike | None = None
+  libero_root: files.PathLike | None = None
+  robosuite_root: files.PathLike | None = None
+
+  def __post_init__(self) -> None:
+    for name in ("checkpoint", "samples", "labels"):
+      value = _plain(getattr(self, name))
+      if isinstance(value, str) or value == []:
+        raise errors.UserError(f"{name}={value!r} is not a list of values.")
+    if self.batch_size is not None:
+      errors.check_count("batch_size", self.batch_size)
+
+  @property
+  def choice(self) -> samples_lib.Choice:
+    """Which of each source's samples are taken."""
+    return samples_lib.Choice(
+      count=self.sample_count, seed=self.seed, template=self.template
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Representations(base.Probe):
+  """Compares checkpoints' representations, as a trace's first stage.
+
+  Attributes:
+    stages: The checkpoints. By default a built-in model's three, and otherwise
+      `earlier_checkpoint` and the study's own.
+    earlier_checkpoint: As for attention localization.
+    samples: Their sources. By default the study's suites.
+    sample_count: How many from each.
+  """
+
+  stages: Sequence[str] = ()
+  earlier_checkpoint: str | None = None
+  samples: Sequence[str] = ()
+  sample_count: int | None = None
+
+  has_own_folder = True
+
+  def for_trace(self, traced: opening.OpenedStudy) -> opening.OpenedStudy:
+    """See `base.Probe`."""
+    self._options(traced)  # Raises if it does not fit.
+    return traced
+
+  def run(
+    self,
+    opened: opening.OpenedStudy,
+    sweeps: Sequence[opening.OpenedStudy],
+    report: job.Report | None,
+  ) -> None:
+    """See `base.Probe`."""
+    compare(self._options(opened))
+
+  @classmethod
+  def folder_report(cls, path: pathlib.Path) -> page.Content:
+    """See `base.Probe`."""
+    return sections.stored(path)
+
+  def _options(self, opened: opening.OpenedStudy) -> Options:
+    study = opened.study
+    samples = self.samples
+    if not samples:
+      if any(map(factories.is_factory, study.suites)):
+        raise base.NotApplicableError(
+          f"it needs {errors.option('samples')} for a suite of your own"
+        )
+      is_tabletop = opening.is_tabletop_model(study.checkpoint)
+      samples = [_TABLETOP] if is_tabletop else study.suites
+    return Options(
+      checkpoint=self._checkpoints(opened),
+      samples=samples,
+      output_dir=study.output_dir,
+      sample_count=self.sample_count,
+      seed=study.seed,
+      dtype=study.checkpoint_options.get("dtype"),
+      tokenizer=study.checkpoint_options.get("tokenizer"),
+      libero_root=study.suite_options.get("libero_root"),
+      robosuite_root=study.suite_options.get("robosuite_root"),
+    )
+
+  def _checkpoints(self, opened: opening.OpenedStudy) -> Sequence[str]:
+    name = opened.study.checkpoint or models.DEFAULT
+    if self.stages or name in tiny_folder.BUILT_IN:
+      return self.stages or [name]
+    if released.SUITE in os.fspath(released.address(name)):
+      raise base.NotApplicableError(
+        f"it needs {errors.option('stages')}, as each suite has a model"
+      )
+    if not hasattr(opened.policy, "prepare_probe"):
+      raise base.NotApplicableError("the policy is no `policy.Encoder`")
+    earlier = attention_probe.earlier_checkpoint(name, self.earlier_checkpoint)
+    return [earlier, name] if earlier else [name]
+
+
+def compare(options: Options) -> analysis.Results:
+  """Finds the checkpoints and samples that options name, and compares them."""
+  choice = options.choice
+  path = files.user_path("output_dir", options.output_dir)
+  files.check_folder("output_dir", path)
+  checkpoints = checkpoint_list.find(
+    options.checkpoint,
+    labels=options.labels,
+    known=folder_lib.Folder(path).manifest["checkpoints"],
+    typed={
+      "dtype": options.dtype,
+      "tokenizer": options.tokenizer,
+      "base_checkpoint": options.base_checkpoint,
+    },
+  )
+  anchor = _anchor(options.anchor, checkpoints)
+  sets: dict[str, Sequence[samples_lib.Sample]] = {}
+  for source in _sources(options, checkpoints):
+    name, samples = _read_samples(source, choice, options)
+    if name in sets:
+      raise errors.UserError(
+        f"Two of {errors.option('samples')} are called {name}. Rename one."
+      )
+    sets[name] = samples
+  return analysis.run(
+    path,
+    checkpoints,
+    sets or {"banks": []},
+    anchor=anchor,
+    seed=options.seed,
+    batch_size=options.batch_size,
+    flags={name: _plain(value) for name, value in vars(options).items()},
+  )
+
+
+def _anchor(
+  given: str | None, checkpoints: Sequence[folder_lib.Checkpoint]
+) -> str:
+  """Returns the label that a label or a step's number stands for."""
+  labels = [checkpoint.label for checkpoint in checkpoints]
+  if given is None:
+    return labels[0]
+  for label in (f"step {given}", given):
+    if label in labels:
+      return label
+  raise errors.unknown(errors.option("anchor"), given, labels)
+
+
+def _sources(
+  options: Options, checkpoints: Sequence[folder_lib.Checkpoint]
+) -> Sequence[files.PathLike]:
+  is_bank = [checkpoint.is_bank for checkpoint in checkpoints]
+  if options.samples is not None:
+    if len(options.samples) > 1 and any(is_bank):
+      raise errors.UserError("A bank holds one set of samples; name only that.")
+    return options.samples
+  if all(is_bank):
+    return []
+  if all(map(checkpoint_list.is_small, checkpoints)):
+    return [_TABLETOP]
+  raise errors.UserError(
+    f"{errors.option('samples')} is required. Name a suite to render, a folder "
+    "of LIBERO's .hdf5 demonstrations, COCO's captions file, or a CSV or JSONL "
+    "list of images and texts."
+  )
+
+
+def _read_samples(
+  source: files.PathLike, choice: samples_lib.Choice, options: Options
+) -> tuple[str, list[samples_lib.Sample]]:
+  """Returns a source's name and its samples."""
+  suite_names = [_TABLETOP, *tabletop_catalog.SUITES, *libero_catalog.MAX_STEPS]
+  path = files.user_path("samples", source)
+  if source in suite_names:
+    if path.exists():
+      raise errors.UserError(
+        f"{errors.option('samples')}={source} is both a suite and a path here. "
+        f"Write ./{source} for the path, or run from another folder."
+      )
+    names = tabletop_catalog.FINE_TUNING if source == _TABLETOP else [source]
+    suites = [
+      envs.load(
+        name,
+        libero_root=options.libero_root,
+        robosuite_root=options.robosuite_root,
+      )
+      for name in names
+    ]
+    return str(source), samples_lib.rendered(suites, choice)
+  if not path.exists():
+    unknown = errors.unknown(
+      errors.option("samples"), os.fspath(source), suite_names
+    )
+    raise errors.UserError(f"{unknown} Or name a file or folder that exists.")
+  image_dir = None
+  if options.image_dir is not None:
+    image_dir = files.user_path("image_dir", options.image_dir)
+  samples = sample_files.read(
+    path, choice, image_dir, libero_catalog.instruction
+  )
+  return files.slug(path.stem), samples
+
+
+def _plain(value: Any) -> Any:
+  """Returns an option as JSON's types."""
+  if isinstance(value, list | tuple):
+    return [_plain(item) for item in value]
+  return os.fspath(value) if isinstance(value, os.PathLike) else value

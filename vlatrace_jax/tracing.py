@@ -1,0 +1,133 @@
+"""Runs one probe on a study, or every probe into one folder."""
+
+from collections.abc import Collection, Mapping, Sequence
+import dataclasses
+import logging
+
+from vlatrace_jax import errors
+from vlatrace_jax.interventions import labels as labels_lib
+from vlatrace_jax.probes import base
+from vlatrace_jax.probes import reporting
+from vlatrace_jax.runs import opening
+from vlatrace_jax.runs import plan as plan_lib
+from vlatrace_jax.runs import planning
+from vlatrace_jax.runs import study as study_lib
+from vlatrace_jax.runs import tables
+from vlatrace_jax.storage import store
+
+_TABLETOP_SUITES = ("tabletop_goal",)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+  """One probe's part of a trace.
+
+  Attributes:
+    name: The probe's.
+    probe: The probe.
+    opened: What it chose to run on.
+    sweeps: What it rolls out.
+    plans: A plan for each of those.
+  """
+
+  name: str
+  probe: base.Probe
+  opened: opening.OpenedStudy
+  sweeps: Sequence[opening.OpenedStudy]
+  plans: Sequence[plan_lib.Plan]
+
+
+def run_probe(
+  study: study_lib.Study, probe: base.Probe
+) -> tables.Results | None:
+  """Runs one probe, with its own default suites and conditions."""
+  study = probe.with_defaults(study)
+  if not probe.has_own_folder:
+    _refuse_overwriting(study)
+  opened = opening.open_study(study, is_run_folder=not probe.has_own_folder)
+  return probe.run(opened, probe.sweeps(opened), reporting.publish)
+
+
+def plan_trace(
+  study: study_lib.Study,
+  probes: Mapping[str, base.Probe],
+  required: Collection[str] = (),
+) -> list[Step]:
+  """Opens a study, and refuses now what would be refused hours into it.
+
+  Args:
+    study: What all the probes share.
+    probes: By name.
+    required: Those that the user asked for. Any other that does not fit is left
+      out, with a warning.
+
+  Returns:
+    The steps in the order in which they run.
+  """
+  study = study.replace(suites=base.default_suites(study, _TABLETOP_SUITES))
+  for probe in probes.values():
+    labels_lib.check(["baseline", *probe.conditions(study)])
+  _refuse_overwriting(study)
+  traced = opening.open_study(study)
+  steps = []
+  for name, probe in probes.items():
+    try:
+      steps.append(_plan_step(name, probe, traced))
+    except base.NotApplicableError as reason:
+      if name in required:
+        raise errors.UserError(
+          f"{errors.option('probes')} names {name}, but {reason}."
+        ) from None
+      _log.warning("%s is left out: %s.", name, reason)
+  if not any(step.sweeps for step in steps):
+    alone = " or ".join(f"`vlatrace {name}`" for name in probes)
+    raise errors.UserError(
+      f"A trace needs a probe that runs episodes. Run {alone} by itself."
+    )
+  return sorted(steps, key=_place_in_trace)
+
+
+def run_trace(steps: Sequence[Step]) -> tables.Results:
+  """Runs what `plan_trace` returned, and writes one report at the end."""
+  for step in steps:
+    # An open-loop probe takes minutes, so it is left to the first shard.
+    if step.probe.has_own_folder and step.opened.study.own_shard.number:
+      continue
+    _log.info("\n== %s ==", step.name)
+    report = reporting.publish if step is steps[-1] else None
+    results = step.probe.run(step.opened, step.sweeps, report)
+  assert results is not None  # The last step runs episodes.
+  return results
+
+
+def _plan_step(
+  name: str, probe: base.Probe, traced: opening.OpenedStudy
+) -> Step:
+  opened = probe.for_trace(traced)
+  if probe.has_own_folder:
+    opened = opened.replace(output_dir=traced.study.folder / name)
+  sweeps = probe.sweeps(opened)
+  plans = [
+    planning.prepare(sweep, store.read_settings(sweep.study.folder))
+    for sweep in sweeps
+  ]
+  return Step(name, probe, opened, sweeps, plans)
+
+
+def _place_in_trace(step: Step) -> int:
+  studies = [sweep.study for sweep in step.sweeps]
+  if step.probe.has_own_folder or not studies:
+    return 0  # The last sweep's report takes its folder in.
+  if any(study.attention for study in studies):
+    return 1  # Any later, it would have to replay the shared baseline.
+  if any(study.labels for study in studies):
+    return 3  # A folder keeps the goal labels of its last sweep only.
+  return 2
+
+
+def _refuse_overwriting(study: study_lib.Study) -> None:
+  reporting.refuse_overwriting(
+    study.folder, edits=study.edits, labels=study.labels
+  )
