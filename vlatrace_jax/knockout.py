@@ -60,7 +60,7 @@ class Stack:
   encoder: "Stack | None" = None
 
   def of(self, name: str) -> "Stack":
-    """Returns the transformer that a name acts in: the first that has it."""
+    """Returns the transformer that a knockout acts in, the encoder first."""
     if self.encoder is not None and _edges(name, self.encoder):
       return self.encoder
     return self
@@ -88,7 +88,7 @@ class Knockout:
     return blocked & ~np.eye(len(roles), dtype=bool)
 
   def digest(self) -> str:
-    """Returns a name that equal knockouts share, even if roles are added."""
+    """Hashes the edges by name, so that a new role changes no digest."""
     edges = [
       (int(layer), int(head), Role(query).name, Role(key).name, *stack)
       for stack, blocked in [((), self.blocked), (("encoder",), self.encoder)]
@@ -106,13 +106,11 @@ def none(stack: Stack) -> Knockout:
 
 
 def blind(stack: Stack) -> Knockout:
-  """Returns the knockout after which nothing but pictures reads a picture."""
+  """Returns the knockout after which only image tokens attend to images."""
   knockout = none(stack)
-  for home, blocked in [
-    (stack, knockout.blocked),
-    (stack.encoder, knockout.encoder),
-  ]:
-    for query, key in home.edges if home else ():
+  transformers = [(stack, knockout.blocked), (stack.encoder, knockout.encoder)]
+  for transformer, blocked in transformers:
+    for query, key in transformer.edges if transformer else ():
       blocked[..., query, key] = (
         key in tokens.IMAGE and query not in tokens.IMAGE
       )
@@ -164,8 +162,8 @@ def named(
     same effect give the same array.
   """
   check_name(name)
-  home = stack.of(name)
-  edges = _edges(name, home)
+  transformer = stack.of(name)
+  edges = _edges(name, transformer)
   if name != "baseline" and not edges:
     present = sorted({role.name.lower() for _, role in stack.edges})
     raise errors.UserError(
@@ -174,10 +172,11 @@ def named(
       f"read actions, and its roles are: {', '.join(present)}."
     )
   where = np.ix_(
-    _indices("layer", layers, home.depth), _indices("head", heads, home.heads)
+    _indices("layer", layers, transformer.depth),
+    _indices("head", heads, transformer.heads),
   )
   knockout = none(stack)
-  blocked = knockout.blocked if home is stack else knockout.encoder
+  blocked = knockout.blocked if transformer is stack else knockout.encoder
   for query, key in edges:
     blocked[(*where, query, key)] = True
   return knockout
@@ -203,7 +202,9 @@ def _indices(kind: str, chosen: Collection[int] | None, size: int) -> list[int]:
   if chosen is None:
     return list(range(size))
   errors.check_count(f"The number of {kind}s", len(chosen))
-  return [errors.check_count(kind, i, least=0, most=size - 1) for i in chosen]
+  return [
+    errors.check_count(kind, index, least=0, most=size - 1) for index in chosen
+  ]
 
 
 def _roles(name: str, stack: Stack) -> frozenset[Role]:

@@ -1,4 +1,4 @@
-"""Where a model's image tokens lie in the pictures that a world draws."""
+"""Where a model's image tokens lie in an environment's images."""
 
 import dataclasses
 import functools
@@ -17,10 +17,10 @@ class Geometry:
   Attributes:
     grid: Patches a side.
     crop: The share of each side that is kept, about the middle.
-    padding_before: If a picture is padded to a square, the share of the padding
+    padding_before: If an image is padded to a square, the share of the padding
       that goes on its top or left. None if it is stretched.
-    turned: The cameras whose pictures get a half turn.
-    leading: Tokens of each picture that come before its grid.
+    turned: The cameras whose images are rotated by 180 degrees.
+    leading: Tokens of each image that come before its grid.
   """
 
   grid: int
@@ -30,12 +30,12 @@ class Geometry:
   leading: int = 0
 
   def heatmap(self, weights: np.ndarray, camera: str) -> np.ndarray:
-    """Orders a picture's tokens, `[..., tokens]`, as the world's rows run."""
+    """Orders an image's tokens, `[..., tokens]`, like the original's rows."""
     patches = weights[..., self.leading :]
     return patches[..., ::-1] if camera in self.turned else patches
 
   def edges(self, shape: tuple[int, ...], camera: str) -> list[np.ndarray]:
-    """Returns the grid's lines in a picture: rows, then columns, in pixels."""
+    """Returns the grid's lines in an image: rows, then columns, in pixels."""
     lines = []
     for size in shape[:2]:
       side, before = size, 0.0
@@ -58,7 +58,7 @@ class Geometry:
 
     Args:
       instances: One camera's mask, `[height, width]`.
-      count: How many instances the world has.
+      count: How many instances the scene has.
       camera: Which camera.
     """
     (rows, at_rows), (columns, at_columns) = _weights(

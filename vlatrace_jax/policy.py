@@ -19,7 +19,7 @@ class Description:
 
   Attributes:
     family: Such as `pi05`.
-    cameras: Those that it reads, in order.
+    cameras: The names of the cameras that it reads, in order.
     stack: The transformer that knockouts act on.
     noise_shape: The shape of the normal noise that one call takes.
     replan_steps: How many actions of a call are executed.
@@ -29,21 +29,23 @@ class Description:
     published_rates: A released checkpoint's success rates, by suite.
     suites: The suites that it was made for, if its checkpoint says.
     acts: False for a vision-language model, which has `encode` only.
-    light: Whether it is so small that a call for one episode is all overhead.
-    direct_image_size: The size of pictures that it takes as they are, if it is
-      a `DirectPolicy`.
+    light: Whether it is so small that a call for one episode is mostly
+      overhead, so that it runs in larger batches.
+    direct_image_size: The side of the images that it takes without resizing, if
+      it is a `DirectPolicy`.
     suite_settings: Like `settings`, for what `for_suite` chose.
     absolute_actions: Whether an action is a pose to reach, not a move.
-    env_seed: That of its family's published LIBERO evaluation.
+    env_seed: The one used in its family's published LIBERO evaluation.
     patches: Where its image tokens lie, if it is a `RecordsAttention`.
     denoising_steps: How often its action queries attend in one call, or 0 if
       its taps have no axis of steps.
     action_values: How many values of a normalized action are used, if not all.
     actions_after_prefix: Whether `encode` has no action queries, so that
       generation knockouts can share its context.
-    pictures_bypass_attention: Whether pictures also reach the actions by a way
+    pictures_bypass_attention: Whether images also reach the actions by a path
       that no knockout can block, such as FiLM.
-    sites: Those of `sites.ALL` that `encode` and `decode` can capture and edit.
+    sites: Those of `sites.ALL` that can be captured and edited. Only the
+      built-in families have any.
   """
 
   family: str
@@ -124,7 +126,7 @@ class Policy(Protocol):
     """A digest of the stored weights."""
 
   def release(self) -> None:
-    """Frees the weights, where several checkpoints take turns in memory."""
+    """Frees the weights, so that another checkpoint fits in memory."""
 
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray
@@ -240,7 +242,7 @@ class PromptDropper(Protocol):
 
 @runtime_checkable
 class TokenPolicy(Protocol):
-  """A policy that spells actions, so that guidance mixes logits."""
+  """An autoregressive policy, whose two branches are mixed as logits."""
 
   def decode_guided(
     self,
@@ -264,7 +266,7 @@ class Encoder(Policy, Protocol):
   """A model whose representations can be probed. It need not act."""
 
   def prepare_probe(self, text: str, image: np.ndarray) -> Inputs:
-    """Prepares one picture and a neutral text, alike at every stage."""
+    """Prepares one image and a neutral text, the same for every checkpoint."""
 
 
 @runtime_checkable
@@ -272,7 +274,7 @@ class PerSuite(Protocol):
   """A policy whose statistics depend on the suite."""
 
   def for_suite(self, suite: str) -> Policy:
-    """Returns the policy to play a suite with. It reads no weights."""
+    """Returns the policy to run on a suite. It reads no weights."""
 
 
 @runtime_checkable
@@ -290,7 +292,7 @@ Pattern = PerSuiteCheckpoint
 
 
 def for_suite(policy: Any, suite: str) -> Policy:
-  """Returns the policy that plays a suite, for whatever `models.load` gave."""
+  """Returns the policy to run on a suite, for whatever `models.load` gave."""
   return policy.for_suite(suite) if isinstance(policy, PerSuite) else policy
 
 
@@ -356,7 +358,7 @@ def fed_state(policy: Any, state: Any, last_action: np.ndarray | None) -> Any:
 
 
 def check_state(state: Any, width: int) -> np.ndarray:
-  """Returns one slot's state, or says how it must look."""
+  """Returns one frame's state, or raises if its width is wrong."""
   state = np.asarray(state, float)
   if state.shape != (width,):
     raise errors.UserError(
@@ -366,13 +368,13 @@ def check_state(state: Any, width: int) -> np.ndarray:
 
 
 def check_images(images: Any, description: Description) -> np.ndarray:
-  """Returns one slot's pictures, or says how they must look."""
+  """Returns one frame's images, or raises if their shape is wrong."""
   images, cameras = np.asarray(images), description.cameras
   shape = (len(cameras), 3)
   if images.dtype != np.uint8 or images.ndim != 4 or images.shape[::3] != shape:
     raise errors.UserError(
       f"Images are {images.dtype}{list(images.shape)}; this policy takes the "
-      f"{' and '.join(cameras)} pictures as uint8[{len(cameras)}, height, "
+      f"{' and '.join(cameras)} images as uint8[{len(cameras)}, height, "
       "width, 3]."
     )
   return images

@@ -58,7 +58,10 @@ def paired(lost: int, gained: int, pairs: int) -> Drop:
   errors.check_count("gained", gained, least=0, most=pairs - lost)
   changed = lost + gained
   p = stats.binomtest(lost, changed).pvalue if changed else 1.0
-  low, high = -_upper(gained, lost, pairs), _upper(lost, gained, pairs)
+  low, high = (
+    -_upper_limit(gained, lost, pairs),
+    _upper_limit(lost, gained, pairs),
+  )
   return Drop((lost - gained) / pairs, low, high, float(p))
 
 
@@ -73,7 +76,7 @@ def pairs_needed(lost: int, gained: int, pairs: int, tests: int = 1) -> float:
   """Returns how many pairs would find a drop like this one 80% of the time.
 
   It is Connor's (1987) formula with a correction for continuity, at Holm's
-  strictest level. If no difference was seen, no number would do: infinity.
+  strictest level. If no difference was observed, no number would do: infinity.
 
   Args:
     lost: As for `paired`.
@@ -111,13 +114,15 @@ def ratio_interval(
   return mean - half, mean + half
 
 
-def _upper(lost: int, gained: int, pairs: int) -> float:
+def _upper_limit(lost: int, gained: int, pairs: int) -> float:
+  """Returns the drop at which Tango's score statistic reaches its 95% bound."""
+
   def beyond(drop: float) -> float:
-    # The likeliest share of gains, were this the true drop.
+    # These give the maximum-likelihood share of gains, were this the true drop.
     slope = (2 * pairs - lost + gained) * drop - lost - gained
     root = max(slope**2 + 8 * pairs * gained * drop * (1 - drop), 0) ** 0.5
     variance = pairs * ((root - slope) / (2 * pairs) + drop * (1 - drop))
     return pairs * drop - lost + gained - _Z * max(variance, 0) ** 0.5
 
-  seen = (lost - gained) / pairs
-  return 1.0 if seen == 1 else optimize.brentq(beyond, seen + 1e-12, 1)
+  observed = (lost - gained) / pairs
+  return 1.0 if observed == 1 else optimize.brentq(beyond, observed + 1e-12, 1)

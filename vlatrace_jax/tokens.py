@@ -4,7 +4,7 @@ import enum
 
 
 class Role(enum.IntEnum):
-  """The part that a token plays."""
+  """What a token is. Add new roles at the end, and never renumber one."""
 
   PADDING = 0
   BOS = 1
@@ -12,7 +12,7 @@ class Role(enum.IntEnum):
   WRIST_IMAGE = 3
   TEMPLATE = 4
   INSTRUCTION = 5
-  NEWLINE = 6  # The prompt's last token, whatever it spells.
+  NEWLINE = 6  # The prompt's last token, whatever its text.
   PROPRIO = 7
   SOFT_PROMPT = 8
   READOUT = 9

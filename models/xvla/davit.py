@@ -1,6 +1,7 @@
 """DaViT, Florence-2's vision: attention in windows, then over channels."""
 
 import dataclasses
+from typing import Any
 
 from flax import nnx
 import jax
@@ -39,7 +40,10 @@ class _Convolution(nnx.Module):
     kernel = precision.read(self.kernel).astype(jnp.float32)
     return (
       jax.lax.conv_general_dilated(
-        *(x[None], kernel, (stride, stride), [(pad, pad)] * 2),
+        x[None],
+        kernel,
+        window_strides=(stride, stride),
+        padding=[(pad, pad)] * 2,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=x.shape[-1] // kernel.shape[2],
         precision="highest",
@@ -109,5 +113,9 @@ class Stage(nnx.Module):
     x = self.norm(x) if config.norm_first else x
     x = self.patches(x, config.stride, config.padding)
     x = x if config.norm_first else self.norm(x)
-    halves = (self.spatial, self.channel)
-    return jax.lax.scan(lambda x, it: (it[1](it[0](x)), None), x, halves)[0]
+
+    def run_block(x: jax.Array, halves: tuple[_Half, _Half]) -> Any:
+      spatial, channel = halves
+      return channel(spatial(x)), None
+
+    return jax.lax.scan(run_block, x, (self.spatial, self.channel))[0]

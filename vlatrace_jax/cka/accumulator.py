@@ -29,7 +29,11 @@ class Accumulator(NamedTuple):
   @classmethod
   def empty(cls, shape: tuple[int, ...] = ()) -> "Accumulator":
     """Starts the sums, for results of a shape such as `(layers,)`."""
-    return cls(*(jnp.zeros((*shape, size), jnp.float32) for size in (3, 3, 2)))
+    return cls(
+      sums=jnp.zeros((*shape, 3), jnp.float32),
+      lost=jnp.zeros((*shape, 3), jnp.float32),
+      scales=jnp.zeros((*shape, 2), jnp.float32),
+    )
 
   def add(self, x: ArrayLike, y: ArrayLike) -> "Accumulator":
     """Returns the sums with one more batch, `[..., samples, features]` each."""
@@ -50,13 +54,16 @@ class Accumulator(NamedTuple):
 
 @jax.jit
 def _add(state: Accumulator, x: ArrayLike, y: ArrayLike) -> Accumulator:
-  (a, a_scale), (b, b_scale) = grams.standardize(x), grams.standardize(y)
-  k, m = (grams.center(grams.linear(f), debiased=True) for f in (a, b))
-  products = grams.inner(k, m), grams.inner(k, k), grams.inner(m, m)
-  batch = jnp.stack(jnp.broadcast_arrays(*products), axis=-1) / (
-    a.shape[-2] - 3
+  (x, x_scale), (y, y_scale) = grams.standardize(x), grams.standardize(y)
+  x_gram = grams.center(grams.linear(x), debiased=True)
+  y_gram = grams.center(grams.linear(y), debiased=True)
+  products = jnp.broadcast_arrays(
+    grams.inner(x_gram, y_gram),
+    grams.inner(x_gram, x_gram),
+    grams.inner(y_gram, y_gram),
   )
-  batch_scales = jnp.stack(jnp.broadcast_arrays(a_scale, b_scale), axis=-1)
+  batch = jnp.stack(products, axis=-1) / (x.shape[-2] - 3)
+  batch_scales = jnp.stack(jnp.broadcast_arrays(x_scale, y_scale), axis=-1)
   scales = jnp.maximum(state.scales, batch_scales)
 
   def in_new_units(sums: jax.Array, old_scales: jax.Array) -> jax.Array:
@@ -69,5 +76,8 @@ def _add(state: Accumulator, x: ArrayLike, y: ArrayLike) -> Accumulator:
     state.lost, state.scales
   )
   sums = before + step
-  updated = sums, step - (sums - before), scales
-  return Accumulator(*(value.astype(jnp.float32) for value in updated))
+  return Accumulator(
+    sums=sums.astype(jnp.float32),
+    lost=(step - (sums - before)).astype(jnp.float32),
+    scales=scales.astype(jnp.float32),
+  )

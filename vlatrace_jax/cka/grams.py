@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from vlatrace_jax import errors
 
-# What cancels to less than this share of its terms is rounding, not signal.
+# A sum that cancels to less than this share of its terms is rounding error.
 ROUNDING = 1e-5
 _CHUNK = 2**19
 
@@ -54,7 +54,8 @@ def standardize(features: ArrayLike) -> tuple[jax.Array, jax.Array]:
   """
   x = jnp.asarray(features)
   x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-  # The mean of a constant is not exactly that constant, but one row is.
+  # Subtract a row first: that makes constant features exactly zero, which
+  # subtracting their rounded mean would not.
   x -= x[..., :1, :]
   # CKA holds fourth powers, which would leave float32's range.
   scale = jax.lax.stop_gradient(jnp.abs(x).max(axis=(-2, -1), keepdims=True))
@@ -119,5 +120,5 @@ def of_features(features: ArrayLike, debiased: bool) -> jax.Array:
 
 
 def bounded(cka: jax.Array, debiased: bool) -> jax.Array:
-  """Takes rounding back into the estimator's range. NaN stays NaN."""
+  """Clips rounding errors to the estimator's range. NaN stays NaN."""
   return jnp.clip(cka, -1 if debiased else 0, 1)

@@ -36,7 +36,7 @@ def linear_cka(
 
 @_jit
 def rbf_cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = False) -> jax.Array:
-  """Is `linear_cka` with a Gaussian kernel, as wide as the median distance.
+  """Measures CKA with a Gaussian kernel as wide as the median distance.
 
   Args:
     x: Features, `[samples, x_features]`.
@@ -112,6 +112,7 @@ def drift(x: ArrayLike, *, debiased: bool = False) -> jax.Array:
 
 def _linear(x: ArrayLike, y: ArrayLike, debiased: bool) -> jax.Array:
   samples, p, q = jnp.shape(x)[-2], jnp.shape(x)[-1], jnp.shape(y)[-1]
+  # Multiply over samples or over features, whichever costs less.
   if samples * (p + q) <= p * p + p * q + q * q:
     units = [grams.of_features(features, debiased) for features in (x, y)]
     return grams.bounded(grams.inner(*units), debiased)
@@ -122,8 +123,8 @@ def _linear(x: ArrayLike, y: ArrayLike, debiased: bool) -> jax.Array:
 
 def _norm(a: jax.Array, debiased: bool) -> jax.Array:
   squared = _hsic(a, a, debiased)
-  sound = squared > grams.ROUNDING * _hsic(a, a, debiased=False)
-  return jnp.where(sound, jnp.sqrt(squared), jnp.nan)
+  above_rounding = squared > grams.ROUNDING * _hsic(a, a, debiased=False)
+  return jnp.where(above_rounding, jnp.sqrt(squared), jnp.nan)
 
 
 def _hsic(a: jax.Array, b: jax.Array, debiased: bool) -> jax.Array:

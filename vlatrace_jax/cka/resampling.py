@@ -49,7 +49,7 @@ def permutation_floor(
     `[draws, ...]`. A value above 95% of these is more than chance.
   """
   grams.check(x, y, _AXES, debiased=debiased)
-  first, second = (grams.of_features(f, debiased) for f in (x, y))
+  first, second = grams.of_features(x, debiased), grams.of_features(y, debiased)
   return permuted(key, first, second, groups, debiased=debiased, draws=draws)
 
 
@@ -63,7 +63,7 @@ def permuted(
   draws: int,
   all_pairs: bool = False,
 ) -> jax.Array:
-  """Is `permutation_floor` of `grams.unit` matrices, or of `all_pairs`."""
+  """Does `permutation_floor` for Gram matrices from `grams.unit`."""
   errors.check_count("draws", draws)
   numbers = _numbers(groups, first.shape[-1], least=FEWEST_FOR_A_FLOOR)
   keys = jax.random.split(key, draws)
@@ -92,10 +92,12 @@ def random_floor(
   """
   grams.check(x, y, _AXES, debiased=debiased)
 
+  shapes = jnp.shape(x), jnp.shape(y)
+
   def of_noise(key: jax.Array) -> jax.Array:
     first, second = (
-      grams.of_features(jax.random.normal(part, jnp.shape(f)[-2:]), debiased)
-      for part, f in zip(jax.random.split(key), (x, y), strict=True)
+      grams.of_features(jax.random.normal(part, shape[-2:]), debiased)
+      for part, shape in zip(jax.random.split(key), shapes, strict=True)
     )
     return grams.inner(first, second)
 
@@ -121,7 +123,7 @@ def interval(
     The lower and upper ends, `[...]` each.
   """
   grams.check(x, y, _AXES, debiased=debiased)
-  first, second = (grams.of_features(f, debiased) for f in (x, y))
+  first, second = grams.of_features(x, debiased), grams.of_features(y, debiased)
   estimates = left_out(first, second, groups, debiased=debiased)
   return jackknife(grams.inner(first, second), estimates, debiased=debiased)
 
@@ -187,17 +189,18 @@ def _permuted(
   compare = grams.all_pairs if all_pairs else grams.inner
   whole = compare(first, second)
   uneven = members.size < first.shape[-1]
-  first, second = (_select(it, members) for it in (first, second))
+  first, second = _select(first, members), _select(second, members)
   if uneven:
-    first, second = (grams.unit(it, debiased) for it in (first, second))
-  # The test is exact on the equal groups; this keeps its verdict for the whole.
+    first, second = grams.unit(first, debiased), grams.unit(second, debiased)
+  # Only equal groups can be permuted. Shift their draws by the difference from
+  # all the samples' CKA, so that comparing with that gives the same verdict.
   shift = whole - compare(first, second) if uneven else 0
   places = jnp.arange(members.size).reshape(members.shape)
 
   def draw(key: jax.Array) -> jax.Array:
     return compare(first, _select(second, jax.random.permutation(key, places)))
 
-  # One at a time, so that memory does not grow with their number.
+  # One draw at a time, so that memory does not grow with their number.
   return grams.bounded(jax.lax.map(draw, keys) + shift, debiased)
 
 
