@@ -160,7 +160,6 @@ def test_sweeps_and_screens_refuse_before_they_write(one_program, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.lengthy
 def test_the_attention_tap_shows_a_knockout_in_the_wrong_layer():
   with pytest.raises(errors.UserError, match="in layer 0, its action queries"):
     turned = own.Tapped(lambda it: jnp.where(IS_ACTION, it[::-1], it))
@@ -168,7 +167,6 @@ def test_the_attention_tap_shows_a_knockout_in_the_wrong_layer():
 
 
 @pytest.mark.slow
-@pytest.mark.lengthy
 def test_a_knockout_that_only_weakens_attention_is_refused():
   with pytest.raises(errors.UserError, match="they still move its actions"):
     require(own.Policy(lambda it: 0.9 * it), "gen_no_image")

@@ -73,6 +73,15 @@ def decided(rng, rates):
   return np.flatnonzero(run_lib.Run(record).paired["decided"]).tolist()
 
 
+def test_false_findings_are_within_chance_of_the_stated_level():
+  rng = np.random.default_rng(0)
+  false = sum(bool(decided(rng, [0.9] * 18)) for _ in range(30))
+  # At a level of 5%, more than 5 of 30 has a probability of 0.003. Without the
+  # correction for 18 tests, these draws give 9.
+  assert false <= 5
+  assert 0 in decided(rng, [0.5] + [0.9] * 17)
+
+
 @pytest.mark.lengthy
 def test_no_effect_is_seldom_reported_and_a_planted_one_mostly():
   rng = np.random.default_rng(0)

@@ -66,8 +66,11 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
     "chains",
     "subtasks",
   }
-  for png in (folder / "figures").glob("*.png"):
-    assert png.with_suffix(".pdf").exists()
+  pngs, pdfs = (
+    {file.stem for file in (folder / "figures").glob(pattern)}
+    for pattern in ("*.png", "*.pdf")
+  )
+  assert pngs and pngs == pdfs
   monkeypatch.setattr(slots, "Slots", None)
   said = command(line)
   assert "the data cannot decide" in said and "Representations:" in said

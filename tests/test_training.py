@@ -36,6 +36,23 @@ def test_a_caption_is_scored_without_a_look_ahead(name):
 
 
 @pytest.mark.slow
+def test_two_steps_move_the_weights_of_a_trained_model_a_little(tmp_path):
+  settings = trainer.Settings(
+    stages=("c2",), steps=(2,), checkpoint="pi05-tiny/c2", **SHORT
+  )
+  before = tiny_folder.Stage(tiny_folder.find("pi05-tiny/c2"))
+  after = tiny_folder.Stage(trainer.train(settings, tmp_path))
+  for name in ("vision/patches/kernel", "language/query", "expert/out"):
+    old, new = (stage.weights[name].astype(float) for stage in (before, after))
+    assert 0 < np.abs(new - old).mean() < 0.1 * old.std(), name
+  # The loss is low only if training feeds the network as the policy learned.
+  print(
+    after.card["training"]["last_loss"], before.card["training"]["last_loss"]
+  )
+  assert after.card["training"]["last_loss"] < 1
+
+
+@pytest.mark.slow
 @pytest.mark.lengthy
 def test_each_stage_starts_from_the_last(tmp_path):
   line = "train --family=openvla --steps=2,2,2 --batch_size=4 --episodes=24"
