@@ -39,7 +39,7 @@ class Robot:
       )
 
 
-# A position, and a rotation as an axis times an angle.
+# A position, and a rotation: an axis times an angle, or in CALVIN Euler angles.
 POSE = ("x", "y", "z", "rotation_x", "rotation_y", "rotation_z")
 
 # One arm with a two-finger gripper, as in LIBERO and on the tabletop.

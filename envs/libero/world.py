@@ -11,6 +11,7 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import robot
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs import scoring
 from vlatrace_jax.envs.libero import bddl
@@ -23,8 +24,6 @@ from vlatrace_jax.envs.physics import engine as engine_lib
 from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import renderers
-
-_ACTION_WIDTH = 7
 
 
 class World:
@@ -161,7 +160,7 @@ class World:
 
   def step(self, actions: np.ndarray, counts: np.ndarray) -> env.Progress:
     """Executes each slot's actions, testing its goal after every one."""
-    env.check_actions(actions, self.slots, _ACTION_WIDTH)
+    env.check_actions(actions, self.slots, robot.SINGLE_ARM.action_width)
     steps = np.zeros(self.slots, int)
     success, diverged = np.zeros((2, self.slots), bool)
     for index in range(max(counts)):

@@ -11,6 +11,7 @@ import numpy as np
 from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import robot
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs import scoring
 from vlatrace_jax.envs.tabletop import arm
@@ -132,7 +133,7 @@ class World:
   def start_steps(self, actions: Any, counts: Any) -> env.Progress:
     """Like `step`, but on `mjx` it waits for and fetches nothing."""
     xp: Any = jnp if self._on_device else np
-    env.check_actions(actions, self.slots, arm.ACTION_WIDTH)
+    env.check_actions(actions, self.slots, robot.SINGLE_ARM.action_width)
     actions = xp.asarray(actions, xp.float32)
     counts = xp.asarray(counts, xp.int32)
     state, progress = self.state, physics_lib.no_progress(self.slots)

@@ -9,6 +9,7 @@ import numpy as np
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import robot as robot_lib
 from vlatrace_jax.serving import wire
 
 _FAMILIES = ("pi05", "openvla", "openvla_oft", "xvla")
@@ -52,7 +53,7 @@ class Adapter:
     trials: How many starts of a task the paper plays.
     most_trials: How many there are.
     one_task_at_a_time: Whether the client class takes a `task_name`.
-    widths: How many values the simulator's state and actions have.
+    robot: The simulator's cameras, state and actions.
     converts_for_xvla: Whether X-VLA takes and gives its own 20 values here.
       Other policies always deal in the simulator's.
     state_width: How many values the policy's state has.
@@ -65,7 +66,7 @@ class Adapter:
   trials: ClassVar[int]
   most_trials: ClassVar[int]
   one_task_at_a_time: ClassVar[bool] = False
-  widths: ClassVar[tuple[int, int]] = (8, 7)
+  robot: ClassVar[robot_lib.Robot] = robot_lib.SINGLE_ARM
   converts_for_xvla: ClassVar[bool] = True
   tasks: Sequence[env.Task]
 
@@ -84,18 +85,16 @@ class Adapter:
     self._described = described = policy.description
     self._is_xvla = self.converts_for_xvla and described.family == "xvla"
     self.state_width, self.action_width = (
-      (20, 20) if self._is_xvla else self.widths
+      (20, 20)
+      if self._is_xvla
+      else (self.robot.state_width, self.robot.action_width)
     )
     if described.family in set(_FAMILIES) - set(self.families):
       raise errors.UserError(
         f"There is no adapter for {described.family} on {name}. The families "
         f"there are {', '.join(self.families)}."
       )
-    if missing := set(described.cameras) - self.cameras.keys():
-      raise errors.UserError(
-        f"The policy reads the camera {min(missing)}, and {name} has only "
-        f"{', '.join(self.cameras)}. Use a checkpoint that was trained for it."
-      )
+    self.robot.check_cameras(described.cameras, name)
 
   def resuming(self, stored: Mapping[str, Any]) -> "Adapter":
     """Returns it with the defaults that a folder with these settings has."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import robot as robot_lib
 from vlatrace_jax.serving import adapter
 from vlatrace_jax.serving import wire
 from vlatrace_jax.serving.adapters import rotations
@@ -27,6 +28,11 @@ class Adapter(adapter.Adapter):
 
   client = "calvin:Calvin"
   cameras = {"main": "rgb_static", "wrist": "rgb_gripper"}  # noqa: RUF012
+  robot = robot_lib.Robot(
+    cameras=tuple(cameras),
+    state=(*robot_lib.POSE, "gripper_width", "gripper_command"),
+    actions=(*robot_lib.POSE, "gripper"),
+  )
   tasks = (env.Task("chains", "five subtasks in a row"),)
   trials = most_trials = 1000
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import robot as robot_lib
 from vlatrace_jax.serving import adapter
 from vlatrace_jax.serving import wire
 from vlatrace_jax.serving.adapters import rotations
@@ -19,6 +20,11 @@ _TASKS = (
 )
 _STEPS = 400  # Each task's, in RoboTwin's `_eval_step_limit.yml`.
 _XVLA_CLOSES_ABOVE = 0.7
+_JOINTS = tuple(
+  f"{side}_{joint}"
+  for side in ("left", "right")
+  for joint in [*(f"joint_{number}" for number in range(6)), "gripper"]
+)
 
 
 class Adapter(adapter.Adapter):
@@ -34,7 +40,7 @@ class Adapter(adapter.Adapter):
   tasks = tuple(env.Task(it, it.replace("_", " ")) for it in _TASKS)
   trials = most_trials = 100
   one_task_at_a_time = True
-  widths = (14, 14)
+  robot = robot_lib.Robot(tuple(cameras), state=_JOINTS, actions=_JOINTS)
 
   def usual_steps(self, task: int) -> int:
     """See `adapter.Adapter`."""

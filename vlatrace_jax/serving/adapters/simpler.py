@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from vlatrace_jax import env
+from vlatrace_jax import robot as robot_lib
 from vlatrace_jax.serving import adapter
 from vlatrace_jax.serving import wire
 from vlatrace_jax.serving.adapters import rotations
@@ -33,6 +34,11 @@ class Adapter(adapter.Adapter):
 
   client = "simpler:Simpler"
   cameras = {"main": "primary"}  # noqa: RUF012
+  robot = robot_lib.Robot(
+    cameras=tuple(cameras),
+    state=("x", "y", "z", "qw", "qx", "qy", "qz", "gripper"),
+    actions=(*robot_lib.POSE, "gripper"),
+  )
   families = ("openvla", "xvla")
   tasks = tuple(map(env.Task, _TASKS, _INSTRUCTIONS))
   trials = most_trials = 24
