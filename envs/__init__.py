@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+from vlatrace_jax import lazy
+
 if TYPE_CHECKING:
   from vlatrace_jax.envs.libero import suite as libero_suite
   from vlatrace_jax.envs.tabletop import suite as tabletop_suite
   from vlatrace_jax.system import files
 
 __all__ = ["load"]
+
+lazy.attach(__name__)
 
 
 def load(

@@ -1,1 +1,5 @@
 """One thin absl binary for each command."""
+
+from vlatrace_jax import lazy
+
+lazy.attach(__name__)

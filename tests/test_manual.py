@@ -122,22 +122,61 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(file):
     assert (file.parent / link).exists(), link
 
 
+def runs_a_command(file):
+  return any(
+    name not in ONLY_PARSED
+    for kind, block in blocks_of(file)
+    if kind == "sh"
+    for name, _ in commands_in(block)
+  )
+
+
+def python_examples(file):
+  return [block for kind, block in blocks_of(file) if kind == "python"]
+
+
+WITH_COMMANDS = list(filter(runs_a_command, PAGES))
+# That page's example is a module, which test_extending.py puts to work.
+WITH_PYTHON = [
+  file for file in PAGES if python_examples(file) and file.stem != "extending"
+]
+
+
+def test_the_pages_commands_and_examples_are_found():
+  """Or a change to the blocks' markup would leave the tests below no cases."""
+  assert {"README", "knockouts", *LENGTHY_PAGES} <= {
+    file.stem for file in WITH_COMMANDS
+  }
+  assert {"api", "serving", "sweeps"} <= {file.stem for file in WITH_PYTHON}
+
+
 @pytest.mark.slow
 @libero_files.needed
 @pytest.mark.parametrize(
   "file",
-  [cases.lengthy(it) if it.stem in LENGTHY_PAGES else it for it in PAGES],
-  ids=lambda it: it.name,
+  [
+    cases.lengthy(file) if file.stem in LENGTHY_PAGES else file
+    for file in WITH_COMMANDS
+  ],
+  ids=lambda file: file.name,
 )
-def test_a_pages_commands_and_examples_run(file, workplace):
+def test_a_pages_commands_run(file, workplace):
   for kind, block in blocks_of(file):
     if kind == "csv" and block.startswith("id,"):
       pathlib.Path("edits.csv").write_text(block)
-    elif kind == "python":
-      exec(block, {})
     elif kind == "sh":
       for command in commands_in(block):
         run_small(*command)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", WITH_PYTHON, ids=lambda file: file.name)
+def test_a_pages_python_examples_run(file, workplace, capsys):
+  names = {}
+  for example in python_examples(file):
+    exec(example, names)
+    printed = capsys.readouterr().out
+    assert printed.strip() or "print(" not in example
 
 
 def test_the_localization_example():

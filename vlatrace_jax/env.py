@@ -285,6 +285,14 @@ class ProbedSuite(Suite, Protocol):
     """Builds a world that can play those other briefs of its tasks too."""
 
 
+def summarize(suite: Suite) -> str:
+  """Returns a suite's `repr`, without reading its files."""
+  return (
+    f"<Suite {suite.name!r}: {len(suite.tasks)} tasks, "
+    f"max_steps={suite.max_steps}, env_seed={suite.env_seed}>"
+  )
+
+
 def probed(suite: Suite) -> ProbedSuite:
   """Returns a suite for a behaviour probe, or refuses it."""
   if not isinstance(suite, ProbedSuite):

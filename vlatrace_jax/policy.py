@@ -359,6 +359,10 @@ def fed_state(policy: Any, state: Any, last_action: np.ndarray | None) -> Any:
 
 def check_state(state: Any, width: int) -> np.ndarray:
   """Returns one frame's state, or raises if its width is wrong."""
+  if state is None:
+    raise errors.UserError(
+      f"This policy reads the robot's state. Give the frame its {width} values."
+    )
   state = np.asarray(state, float)
   if state.shape != (width,):
     raise errors.UserError(

@@ -80,6 +80,9 @@ class Suite:
     self._warm_up = functools.lru_cache(maxsize=1)(self._build_warm_up)
     self._warmed = functools.cache(self._warm_up_here)
 
+  def __repr__(self) -> str:
+    return env.summarize(self)
+
   @functools.cached_property
   def sources(self) -> sources_lib.Sources:
     """LIBERO's and robosuite's files."""

@@ -7,6 +7,7 @@ import random
 import jax
 
 from vlatrace_jax import devices
+from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import catalog
@@ -32,6 +33,9 @@ class Suite:
       "env_seed", env_seed, least=0, most=_MOST_SEED
     )
     self.seed = errors.check_count("seed", seed, least=0, most=_MOST_SEED)
+
+  def __repr__(self) -> str:
+    return env.summarize(self)
 
   def with_seed(self, seed: int) -> "Suite":
     """Returns the same tasks with the starts of another seed."""

@@ -108,7 +108,9 @@ class Policy(base.Policy):
     prompt_state, recipe = None, self.recipe
     if recipe.state_width == 7 and np.shape(state) == (8,):
       state = state[:7]  # CALVIN's last value is the gripper's command.
-    state = policy.check_state(state, len(self.statistics.state.low))
+    reads_state = recipe.state_in_prompt or recipe.extra_delta_transform
+    if reads_state or state is not None:
+      state = policy.check_state(state, len(self.statistics.state.low))
     if recipe.state_in_prompt:
       padding = max(0, recipe.padded_state_width - len(state))
       prompt_state = np.pad(

@@ -114,6 +114,9 @@ class UserPolicy(proxy.Proxy):
         static_argnames="taps",
       )
 
+  def __repr__(self) -> str:
+    return policy_lib.summarize(self.description)
+
   def __getattr__(self, name: str) -> Any:
     if name == "for_suite":  # `_UserPerSuite` has seen to that.
       raise AttributeError(name)

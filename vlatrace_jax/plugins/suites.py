@@ -73,6 +73,9 @@ class UserSuite(proxy.Proxy):
     for name in ("name", "env_seed", "tasks", "max_steps"):
       setattr(self, name, getattr(self, name))
 
+  def __repr__(self) -> str:
+    return env.summarize(self)
+
   def choose_physics(self, physics: str) -> str:
     """Refuses an engine, unless the suite knows of engines."""
     if not has_engines(self) and physics not in ("auto", OWN_PHYSICS):

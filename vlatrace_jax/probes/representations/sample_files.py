@@ -66,7 +66,9 @@ def read(
       stored = json.loads(lists.text_of(path))
       if isinstance(stored, dict) and "annotations" in stored:
         return _coco(path, stored, choice, image_dir)
-  return _listed(path, choice, image_dir or path.parent)
+  rows = read_list(path, choice, image_dir or path.parent)
+  has_groups = any(row.group for row in rows)
+  return samples.thinned(rows if has_groups else samples.grouped(rows), choice)
 
 
 def picture(file: pathlib.Path) -> np.ndarray:
@@ -94,9 +96,10 @@ def _of_file(
   )
 
 
-def _listed(
+def read_list(
   file: pathlib.Path, choice: samples.Choice, folder: pathlib.Path
 ) -> list[samples.Sample]:
+  """Returns every row of a list in order, with the prompts of `choice`."""
   rows = lists.read(file, _COLUMNS, [["image"], list(_TEMPLATES)])
   present = {name for row in rows for name in row.cells}
   kinds = [name for name in _TEMPLATES if name in present]
@@ -128,7 +131,7 @@ def _listed(
         f"the sample {sample.id!r} is at {places[sample.id]} too. Keep one."
       )
     found.append(sample)
-  return samples.thinned(found if group else samples.grouped(found), choice)
+  return found
 
 
 def _coco(
