@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 import contextlib
+import copy
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import robot
 from vlatrace_jax import tokens
 from vlatrace_jax.plugins import problems
 
@@ -25,26 +28,19 @@ TRACED = (
 WATCHED = policy_lib.Taps(attention=True)
 
 _STARTS = 3
-_USUAL_SIDE, _USUAL_STATE = 224, 8
+_USUAL_SIDE = 224
 
 
-class Sample(NamedTuple):
-  """The arguments of `Policy.prepare`."""
-
-  instruction: str
-  images: np.ndarray
-  state: np.ndarray
-
-
-def made_up(described: policy_lib.Description) -> list[Sample]:
+def made_up(described: policy_lib.Description) -> list[observations.Frame]:
   """Returns observations of LIBERO's kind, for want of a world."""
   rng, side = np.random.default_rng(0), described.direct_image_size
   shape = (len(described.cameras), *[side or _USUAL_SIDE] * 2, 3)
   return [
-    Sample(
+    observations.Frame.from_stacked(
       "put the bowl on the plate",
+      described.cameras,
       rng.integers(0, 256, shape, np.uint8),
-      rng.uniform(-0.1, 0.1, _USUAL_STATE),
+      rng.uniform(-0.1, 0.1, robot.SINGLE_ARM.state_width),
     )
     for _ in range(_STARTS)
   ]
@@ -52,7 +48,7 @@ def made_up(described: policy_lib.Description) -> list[Sample]:
 
 def observed(
   suite: env.Suite, tasks: Sequence[int], cameras: Sequence[str], physics: str
-) -> list[Sample]:
+) -> list[observations.Frame]:
   """Returns the first observations of a few episodes in one scene."""
   group = suite.group_by_scene(tasks)[0]
   starts = [
@@ -68,29 +64,37 @@ def observed(
         world.reset(0, task, trial)
       seen = world.observe([0], cameras)
       images, state = np.array(seen.images[0]), np.array(seen.state[0])
-      found.append(Sample(suite.tasks[task].instruction, images, state))
+      text = suite.tasks[task].instruction
+      found.append(
+        observations.Frame.from_stacked(text, cameras, images, state)
+      )
   return found
 
 
-def with_other_pictures(sample: Sample, seed: int = 0) -> Sample:
+def with_other_pictures(
+  sample: observations.Frame, seed: int = 0
+) -> observations.Frame:
   """Returns a sample whose pictures are noise."""
   rng = np.random.default_rng([1, seed])
-  return sample._replace(
-    images=rng.integers(0, 256, sample.images.shape, np.uint8)
+  return sample.replace(
+    images={
+      camera: rng.integers(0, 256, np.shape(image), np.uint8)
+      for camera, image in sample.images.items()
+    }
   )
 
 
-def prepare(policy: Any, sample: Sample) -> policy_lib.Inputs:
+def prepare(policy: Any, sample: observations.Frame) -> policy_lib.Inputs:
   """Returns a sample's inputs, or refuses those that a sweep cannot batch."""
+  text = sample.instruction or ""
+  images = sample.stacked(policy.description.cameras)
   fix = (
-    f"Let it take the text {sample.instruction!r}, pictures of "
-    f"{problems.spelled(sample.images)} and a state of "
+    f"Let it take the text {text!r}, pictures of "
+    f"{problems.spelled(images)} and a state of "
     f"{problems.spelled(sample.state)}."
   )
   with problems.blamed_on("policy.prepare", fix):
-    inputs = policy.prepare(
-      sample.instruction, sample.images.copy(), sample.state.copy()
-    )
+    inputs = policy.prepare(text, images, copy.copy(sample.state))
   problems.refuse(_input_faults(inputs))
   return inputs
 

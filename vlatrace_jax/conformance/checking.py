@@ -10,6 +10,7 @@ import numpy as np
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import knockout
+from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import encoders
@@ -71,7 +72,10 @@ class Examination:
       }
 
   def _examine_policy(
-    self, policy: Any, samples: Sequence[calling.Sample] | None, guessing: bool
+    self,
+    policy: Any,
+    samples: Sequence[observations.Frame] | None,
+    guessing: bool,
   ) -> None:
     described = policy.description
     if proxy.has(policy.inner, "prepare_probe") or not described.acts:
@@ -151,16 +155,18 @@ def _absolute(suite: env.Suite) -> env.Suite:
   return suite.with_absolute_actions()
 
 
-def _samples(suite: env.Suite, cameras: Sequence[str]) -> list[calling.Sample]:
+def _samples(
+  suite: env.Suite, cameras: Sequence[str]
+) -> list[observations.Frame]:
   tasks = env.choose_tasks(suite, None)
   suite.check_ready(tasks, cameras)
   seen = calling.observed(suite, tasks, cameras, suite.choose_physics("auto"))
   texts = dict.fromkeys(suite.tasks[task].instruction for task in tasks)
-  return seen + [seen[0]._replace(instruction=text) for text in texts]
+  return seen + [seen[0].replace(instruction=text) for text in texts]
 
 
 def _panel(
-  policy: Any, samples: Sequence[calling.Sample]
+  policy: Any, samples: Sequence[observations.Frame]
 ) -> test_inputs.TestInputs:
   panel = test_inputs.TestInputs(policy, samples)
   panel.real[0].run(panel.programs.plain, knockout_parts.NOTHING)

@@ -1,6 +1,7 @@
 """Keeps a user's policy from being reported under a label that it ignores."""
 
 from collections.abc import Callable, Iterator, Sequence
+import copy
 import functools
 import itertools
 import logging
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.conformance import calling
@@ -22,7 +24,6 @@ from vlatrace_jax.plugins import problems
 from vlatrace_jax.plugins import proxy
 
 Problem = problems.Problem
-Sample = calling.Sample
 
 TO_ENV = "Return the simulator's actions as floats, [steps, values]."
 
@@ -40,7 +41,7 @@ class Use(NamedTuple):
 def require(
   policy: Any,
   conditions: Sequence[conditions_lib.Condition],
-  samples: Callable[[], Sequence[Sample]] | None = None,
+  samples: Callable[[], Sequence[observations.Frame]] | None = None,
   *,
   attention: bool = False,
   screen: Sequence[str] = (),
@@ -77,7 +78,7 @@ def require(
   described = policy.description
   _log.info("Checking %s.", described.origins["checkpoint"])
   seen = list(samples() if samples else calling.made_up(described))
-  seen += [seen[0]._replace(instruction=it) for it in instructions]
+  seen += [seen[0].replace(instruction=it) for it in instructions]
   panel = test_inputs.TestInputs(policy, seen)
   problems.refuse(knockouts.unsound(panel))
   for check in checks(panel, new, attention=attention, screen=screen):
@@ -140,21 +141,22 @@ def _on_the_host(
   sample, inputs = witness.sample, witness.inputs
   chunk = witness.run(panel.programs.plain, knockout_parts.NOTHING)[0]
   with problems.blamed_on("policy.to_env", TO_ENV):
-    actions = policy.to_env(chunk.copy(), sample.state.copy())
+    actions = policy.to_env(chunk.copy(), copy.copy(sample.state))
   if actions.ndim != 2 or len(actions) < policy.description.replan_steps:
     yield Problem(
       "policy.to_env", f"It returns {problems.spelled(actions)}.", TO_ENV
     )
     return
   if wordless:
-    calling.prepare(policy, sample._replace(instruction=""))
-  if sample.images.shape[1:3] != (policy.description.direct_image_size,) * 2:
+    calling.prepare(policy, sample.replace(instruction=""))
+  images = sample.stacked(policy.description.cameras)
+  if images.shape[1:3] != (policy.description.direct_image_size,) * 2:
     return
   subject = "policy.description.direct_image_size"
   fix = "Set it to None, or implement `policy.DirectPolicy` to match."
   with problems.blamed_on(subject, fix):
     direct = policy_lib.Inputs(
-      sample.images, *policy.tokenize(sample.instruction)
+      images, *policy.tokenize(sample.instruction or "")
     )
     same = inputs.state is None and all(
       np.array_equal(*it) for it in zip(inputs[:3], direct[:3], strict=True)

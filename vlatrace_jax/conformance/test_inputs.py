@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import knockout_parts
@@ -23,7 +24,7 @@ class TestInput:
   """One observation and one set of weights, with what each probe gave."""
 
   def __init__(
-    self, policy: Any, weights: Any, sample: calling.Sample, seed: int
+    self, policy: Any, weights: Any, sample: observations.Frame, seed: int
   ):
     self.sample, self.weights, self.seed = sample, weights, seed
     self.inputs = calling.prepare(policy, sample)
@@ -75,7 +76,7 @@ class TestInputs:
     real: The witnesses with its own weights.
   """
 
-  def __init__(self, policy: Any, samples: Sequence[calling.Sample]):
+  def __init__(self, policy: Any, samples: Sequence[observations.Frame]):
     self.policy, self.programs = policy, calling.Programs(policy)
     self._weights = jax.device_put(calling.weights_of(policy))
     # Prompts may differ in the roles that they have.

@@ -14,7 +14,6 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax import observations
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.interventions import base
@@ -287,20 +286,17 @@ def _warm_up(
 ) -> None:
   """Compiles before a client can time out, and finds a policy that misfits."""
   samples = [
-    it._replace(
+    frame.replace(
       instruction=adapter.tasks[0].instruction,
-      state=np.resize(it.state, adapter.state_width),
+      state=np.resize(frame.state, adapter.state_width),
     )
-    for it in calling.made_up(actor.description)
+    for frame in calling.made_up(actor.description)
   ]
   gate.require(adapter.policy, conditions, lambda: samples, attention=attention)
   # There are no instance masks yet, so only the condition's hooks are tried.
   hooks_only = dataclasses.replace(conditions[0], interventions=())
-  instruction, images, state = samples[0]
   query = acting.Query(
-    frame=observations.Frame.from_stacked(
-      instruction, actor.description.cameras, images, state
-    ),
+    frame=samples[0],
     condition=hooks_only,
     noise_seed=acting.noise_seed(0, "", 0, 0, 0),
     listener=(lambda *_: None) if attention else None,
