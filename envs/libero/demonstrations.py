@@ -26,8 +26,9 @@ REPLAN_STEPS = 5
 
 _MOST_SLOTS = 16
 _MOST_REPLANS = 36
-# LIBERO moves objects and fixtures by about 0.01 m, and joints by 0.02 rad.
-_OBJECT_SHIFT, _FIXTURE_SHIFT, _JOINT_NOISE = 0.03, 0.01, 0.05
+# Added to a start that is drawn as LIBERO draws its own, in metres and radians.
+_SCENE_SHIFT, _OBJECT_SHIFT, _JOINT_NOISE = 0.02, 0.008, 0.04
+_ROOM_FOR_THE_HAND = 0.105  # From the target's centre to another object's.
 _PLACEMENT_TRIES = 100
 # An error in aim is a near miss or a miss, in metres, and lasts a few replans.
 _AIM_ERRORS, _AIM_ERROR_SHARES = (0.0, 0.006, 0.02), (0.3, 0.45, 0.25)
@@ -91,7 +92,8 @@ def record(
     An example for each replan.
   """
   slots = min(episodes, _MOST_SLOTS)
-  examples, successes = [], []
+  examples: list[tuple] = []
+  successes: list[bool] = []
   with (
     contextlib.closing(
       suite.open([task], physics="mujoco", slots=slots)
@@ -107,13 +109,15 @@ def record(
     aim_errors = np.zeros((slots, 3))
     started = 0
     while len(successes) < episodes:
-      for slot in np.flatnonzero(replans_left == 0)[: episodes - started]:
+      for slot in np.flatnonzero(replans_left == 0)[
+        : episodes - started
+      ].tolist():
         sim.place(slot, task, draw_start(suite, task, sim.bench, rng))
         replans_left[slot] = _MOST_REPLANS
         started += 1
       live = np.flatnonzero(replans_left)
-      states = [sim.snapshot(slot) for slot in live]
-      observation = sim.observe(list(live), CAMERAS)
+      states = [sim.snapshot(slot) for slot in live.tolist()]
+      observation = sim.observe(live.tolist(), CAMERAS)
       labels = _look_ahead(expert, twin, task, states, horizon)
       for images, state, label in zip(
         observation.images, states, labels, strict=True
@@ -142,20 +146,26 @@ def draw_start(
   rng: np.random.Generator,
 ) -> engine.Start:
   """Draws a start from the task file's regions, and varies it further."""
-  start = suite.drawn_start(task, rng)
-  fixture_pos = start.fixture_pos.copy()
-  fixture_pos[:, :2] += rng.uniform(
-    -_FIXTURE_SHIFT, _FIXTURE_SHIFT, (len(fixture_pos), 2)
-  )
-  objects = list(suite.problem(task).objects)
+  problem = suite.problem(task)
+  ((_, target, _),) = problem.goal
   for _ in range(_PLACEMENT_TRIES):
+    start = suite.drawn_start(task, rng)
+    shift = rng.uniform(-_SCENE_SHIFT, _SCENE_SHIFT, 2)
+    fixture_pos = start.fixture_pos + np.append(shift, 0)
     bench.load(start.qpos, fixture_pos, start.fixture_quat)
     bench.data.qpos[: controller.ARM_JOINTS] += rng.normal(
       0, _JOINT_NOISE, controller.ARM_JOINTS
     )
-    for name in objects:
-      bench.pose(name)[:2] += rng.uniform(-_OBJECT_SHIFT, _OBJECT_SHIFT, 2)
-    if not any(set(bench.met(name, 0)) - {"background"} for name in objects):
+    places = {name: bench.pose(name)[:2] for name in problem.objects}
+    for place in places.values():
+      place += shift + rng.uniform(-_OBJECT_SHIFT, _OBJECT_SHIFT, 2)
+    is_crowded = any(
+      np.linalg.norm(place - places[target]) < _ROOM_FOR_THE_HAND
+      or set(bench.met(name, 0)) - {"background"}
+      for name, place in places.items()
+      if name != target
+    )
+    if not is_crowded:
       qpos = bench.data.qpos.copy()
       return dataclasses.replace(
         start, qpos=qpos, seen_qpos=qpos, fixture_pos=fixture_pos

@@ -24,14 +24,18 @@ TASKS = {
 }
 
 _OPEN, _CLOSE = -1.0, 1.0
+_FINGER_BODIES = ("gripper0_leftfinger", "gripper0_rightfinger")
 _POINTING_DOWN = np.array([[0.0, 1, 0], [1, 0, 0], [0, 0, -1]])
-_POSITION_GAIN, _ROTATION_GAIN = 1.2, 1.0
 
 # All lengths are in metres.
 _GRASP_DEPTH = 0.028  # How far below an object's top the fingers close.
-_LOWEST_GRASP = 0.008
+_LOWEST_GRASP = 0.01
+_FINGER_TRAVEL = 0.04
 # A bowl is wider than the gripper, so it is held by its rim.
-_GRASP_OFFSETS = {"akita_black_bowl": (0.0, 0.048)}
+_GRASP_OFFSETS = {
+  "akita_black_bowl": (0.0, 0.045),
+  "cream_cheese": (-0.018, 0.0),
+}
 _TALLEST_OBJECT = 0.16
 _BASKET_DROP_HEIGHT = 0.05
 
@@ -106,11 +110,10 @@ class Expert:
       place = data.site(self._place).xpos
     grasp = origin + self._origin_to_grasp
     left, right = state.qpos[controller.FINGERS]
-    left_speed, right_speed = state.qvel[controller.FINGERS]
-    commanded_gap = (state.gripper[0] + 1) * 0.04
-    is_pressing = (
-      left - right > max(commanded_gap + 0.002, 0.0025)
-      and abs(left_speed - right_speed) < 0.02
+    is_closing = (state.gripper[0] + 1) * _FINGER_TRAVEL < left - right
+    # Contacts with a bowl's thin, light rim come and go from step to step.
+    is_on_rim = (
+      left - right < 0.014 and np.linalg.norm(grasp - grip.xpos) < 0.025
     )
     return Situation(
       hand=grip.xpos.copy(),
@@ -119,7 +122,7 @@ class Expert:
       grasp=grasp,
       base=origin + self._origin_to_base,
       destination=np.append(place[:2], self._drop_height),
-      is_holding=bool(is_pressing and np.linalg.norm(grasp - grip.xpos) < 0.04),
+      is_holding=bool(is_closing and (is_on_rim or self._both_fingers_touch())),
     )
 
   def act(self, state: engine.Start) -> np.ndarray:
@@ -132,11 +135,11 @@ class Expert:
       move, gripper = self._carry(now), _CLOSE
     else:
       move, gripper = self._reach(now)
-    move = _POSITION_GAIN * move / controller.METRES_PER_UNIT
+    move = move / controller.METRES_PER_UNIT
     # Scaled as a pair, so that the hand keeps its heading at full speed.
     move[:2] /= max(1.0, np.abs(move[:2]).max())
     turn = transform.Rotation.from_matrix(_POINTING_DOWN @ now.hand_rotation.T)
-    action = [*move, *(_ROTATION_GAIN * turn.as_rotvec()), gripper]
+    action = [*move, *turn.as_rotvec(), gripper]
     return np.clip(action, -1.0, 1.0)
 
   def project(
@@ -158,7 +161,7 @@ class Expert:
     """Descends on the object through a funnel, and closes at its bottom."""
     offset = now.grasp - now.hand
     distance = np.linalg.norm(offset[:2])
-    if distance < 0.012 and offset[2] > -0.012 and now.finger_gap > 0.0025:
+    if distance < 0.012 and offset[2] > -0.012:
       return offset, _CLOSE
     above_top = self._grasp_depth + 0.015
     above_all = max(self._surface + _TALLEST_OBJECT - now.grasp[2], 0) + 0.045
@@ -176,6 +179,14 @@ class Expert:
     lift = self._carry_height - self._drop_height
     height = np.interp(distance, [0.012, 0.05], [-0.015, lift])
     return _over_obstacles(offset, height)
+
+  def _both_fingers_touch(self) -> bool:
+    model, data = self._bench.model, self._bench.data
+    mujoco.mj_collision(model, data)
+    bodies = model.body_weldid[model.geom_bodyid[data.contact.geom]]
+    target = model.body(scene.root_body(self.target)).id
+    touching = bodies[(bodies == target).any(axis=1)]
+    return all(model.body(finger).id in touching for finger in _FINGER_BODIES)
 
   def _pose(self, state: engine.Start) -> None:
     self._bench.load(state.qpos, state.fixture_pos, state.fixture_quat)
