@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 # its trace short enough for a laptop.
 _SMALL_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
   "tabletop": {"trials": 8},
+  # One scene, whose five tasks give each condition 20 episodes.
+  "libero": {
+    "suite": "libero_goal",
+    "trials": 4,
+    "windows": "all,1",
+    "masks": "target_black,gripper_black,background_black",
+  },
 }
 
 _FLAGS = {

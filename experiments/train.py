@@ -1,8 +1,8 @@
-"""Trains a small π0.5 or OpenVLA on the tabletop, in the paper's three stages.
+"""Trains a small π0.5 or OpenVLA, in the paper's three stages.
 
-C0 learns captions, C1 actions on a broad mix of tasks, and C2 the four suites.
-The defaults made pi05-tiny, in an hour on one core. Run the same command again
-to resume it.
+C0 learns captions, C1 learns actions, and C2 is fine-tuned. The defaults made
+pi05-tiny on the tabletop, and --environment=libero made pi05-tiny-libero. Each
+takes one to two hours on one core. Run the same command again to resume it.
 """
 
 import sys
@@ -16,9 +16,22 @@ from vlatrace_jax.experiments.training import settings as settings_lib
 
 def _define(values: flags.FlagValues) -> None:
   usual = settings_lib.Settings()
-  steps = ", ".join(f"{n} for {s}" for s, n in settings_lib.STEPS.items())
+  steps = "; ".join(
+    f"{','.join(map(str, by_stage.values()))} for {environment}"
+    for environment, by_stage in settings_lib.STEPS.items()
+  )
+  episodes = ", ".join(
+    f"{count} for {environment}"
+    for environment, count in settings_lib.EPISODES.items()
+  )
   for define, name, default, text in [
     (flags.DEFINE_string, "family", usual.family, "pi05 or openvla."),
+    (
+      flags.DEFINE_string,
+      "environment",
+      usual.environment,
+      "tabletop, or libero, which needs LIBERO's files.",
+    ),
     (flags.DEFINE_list, "stages", ",".join(usual.stages), "Those to train."),
     (flags.DEFINE_list, "steps", None, f"For each stage. By default {steps}."),
     (
@@ -32,7 +45,7 @@ def _define(values: flags.FlagValues) -> None:
       flags.DEFINE_integer,
       "episodes",
       usual.episodes,
-      "Demonstrations for each stage of actions.",
+      f"Demonstrations for each stage of actions. By default {episodes}.",
     ),
     (
       flags.DEFINE_integer,
@@ -51,7 +64,8 @@ def _define(values: flags.FlagValues) -> None:
       flags.DEFINE_string,
       "output_dir",
       None,
-      "Gets a checkpoint for each stage. By default runs/train-FAMILY.",
+      "Gets a checkpoint for each stage. By default runs/train-FAMILY, or "
+      "runs/train-FAMILY-libero.",
     ),
   ]:
     define(name, default, text, flag_values=values)  # type: ignore[operator]
@@ -59,7 +73,8 @@ def _define(values: flags.FlagValues) -> None:
 
 def _main(values: flags.FlagValues) -> int:
   given = values.flag_values_dict()
-  output_dir = given.pop("output_dir") or f"runs/train-{values.family}"
+  suffix = "-libero" if values.environment == "libero" else ""
+  output_dir = given.pop("output_dir") or f"runs/train-{values.family}{suffix}"
   given["stages"] = tuple(values.stages)
   if values.steps is not None:
     if not all(text.isascii() and text.isdigit() for text in values.steps):

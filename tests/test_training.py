@@ -87,8 +87,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(
   def stop(*_):
     raise KeyboardInterrupt
 
-  monkeypatch.setattr(stage_lib, "_SECONDS_A_CALL", 0)
-  monkeypatch.setattr(stage_lib, "_SECONDS_A_SAVE", -1)
+  monkeypatch.setattr(stage_lib, "_SECONDS_PER_CALL", 0)
+  monkeypatch.setattr(stage_lib, "_SECONDS_PER_SAVE", -1)
   with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
     patch.setattr(tiny_folder, "write", stop)
     trainer.train(settings, tmp_path / "broken")
@@ -117,7 +117,7 @@ def test_a_stored_run_of_format_1_is_found_finished(tmp_path):
   [
     ("notes.txt", "mine", "no training run of ours"),
     ("training.json", "{", "is damaged"),
-    ("training.json", json.dumps({"format_version": 2}), "later release"),
+    ("training.json", json.dumps({"format_version": 3}), "later release"),
   ],
 )
 def test_another_folder_is_left_alone(tmp_path, name, content, message):

@@ -46,6 +46,8 @@ class Description:
       that no knockout can block, such as FiLM.
     sites: Those of `sites.ALL` that can be captured and edited. Only the
       built-in families have any.
+    tasks: The tasks that it learned, by suite, if its checkpoint says. A sweep
+      runs those by default.
   """
 
   family: str
@@ -69,6 +71,7 @@ class Description:
   actions_after_prefix: bool = False
   pictures_bypass_attention: bool = False
   sites: tuple[str, ...] = ()
+  tasks: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
 
 def summarize(description: Description) -> str:

@@ -1,4 +1,4 @@
-"""Trains the small models on the tabletop."""
+"""Trains the small models, on the tabletop or in LIBERO."""
 
 from vlatrace_jax import lazy
 

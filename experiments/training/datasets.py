@@ -1,91 +1,124 @@
-"""What each stage learns from."""
+"""What training needs from an environment, and what environments share."""
 
-from concurrent import futures
-import random
-import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+import pathlib
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 import pandas
 
+from vlatrace_jax import policy
 from vlatrace_jax import tokens
-from vlatrace_jax.envs.tabletop import captions
-from vlatrace_jax.envs.tabletop import catalog
-from vlatrace_jax.envs.tabletop import demonstrations
-from vlatrace_jax.envs.tabletop import scene
-from vlatrace_jax.experiments.training import settings as settings_lib
+from vlatrace_jax.models import layers
 from vlatrace_jax.models.tiny import family as family_lib
 
-_FINE_TUNING = [
-  task for suite in catalog.FINE_TUNING for task in catalog.SUITES[suite]
-]
-# Every moment gets a caption of its own, so few episodes give many.
-_CAPTIONED_SHARE = 8
+# Stored in unfinished runs, before the name of each auxiliary head.
+_HEAD_PREFIX = "hints/"
 
 
-class Lesson(NamedTuple):
-  """Examples, along a leading axis. Pictures are drawn as they are needed.
+class Example(NamedTuple):
+  """One example, on the device.
 
   Attributes:
-    frames: What there is to see.
-    prompts: Each example's row of the next two.
-    token_ids: `[prompts, text]`.
-    text_roles: `[prompts, text]`.
-    goals: `[examples, 2, 2]`, or None if the prompts are captions.
-    actions: `[examples, horizon, 7]`, or None likewise.
+    inputs: What the network reads.
+    actions: The chunk to learn, or None if the prompt is a caption.
+    aux_loss: Scores the hidden states, given the auxiliary heads' weights.
   """
 
-  frames: scene.Frame
-  prompts: Any
+  inputs: policy.Inputs
+  actions: jax.Array | None
+  aux_loss: Callable[[family_lib.Weights, family_lib.States], jax.Array]
+
+
+class Prompts(NamedTuple):
+  """The examples' prompts, each distinct one stored once.
+
+  Attributes:
+    rows: Each example's row of the other two.
+    token_ids: `[prompts, text]`.
+    text_roles: `[prompts, text]`.
+  """
+
+  rows: Any
   token_ids: Any
   text_roles: Any
-  goals: Any
-  actions: Any
+
+  def inputs(self, example: jax.Array, images: jax.Array) -> policy.Inputs:
+    """Joins an example's prompt to its images."""
+    row = self.rows[example]
+    return policy.Inputs(images, self.token_ids[row], self.text_roles[row])
 
 
-def prepare(
-  family: family_lib.Family,
-  stage: str,
-  settings: settings_lib.Settings,
-  stop: threading.Event,
-) -> Lesson:
-  """Records a stage's demonstrations and tokenizes them, unless stopped."""
+class Dataset(Protocol):
+  """A stage's examples, as a pytree of arrays."""
 
-  def draw_task(rng: random.Random) -> catalog.Task:
-    if stop.is_set():
-      raise futures.CancelledError
-    return (
-      rng.choice(_FINE_TUNING) if stage == "c2" else catalog.random_task(rng)
-    )
+  @property
+  def prompts(self) -> Prompts:
+    """Each example's prompt."""
 
-  name, episodes = f"{stage} {settings.seed}", settings.episodes
-  if stage == "c0":
-    episodes //= _CAPTIONED_SHARE
-  frames, texts, goals, actions = demonstrations.record(
-    draw_task, episodes, family.horizon, name
-  )
-  tokenize = family.caption if stage == "c0" else family.instruct
-  if stage == "c0":
-    texts = np.array(captions.describe(frames, name), object)
-  rows, distinct = pandas.factorize(texts)
-  prompts = [np.stack(tokenize(text)) for text in distinct]
+  @property
+  def head_sizes(self) -> Mapping[str, int]:
+    """The number of outputs of each auxiliary head."""
+
+  def example(self, row: jax.Array, cameras: tuple[str, ...]) -> Example:
+    """Returns one example, inside `jit`."""
+
+
+class StageData(NamedTuple):
+  """All that an environment decides about a stage.
+
+  Attributes:
+    family: The network and its tokenizer.
+    dataset: What it learns from.
+    card: Its model card's `sizes`, `suites` and whatever else loading needs.
+  """
+
+  family: family_lib.Family
+  dataset: Dataset
+  card: dict[str, Any]
+
+
+class Environment(Protocol):
+  """Where a run's examples come from.
+
+  Attributes:
+    records_ahead: Whether a stage can be loaded before the last has finished.
+  """
+
+  records_ahead: bool
+
+  def sentences(self) -> list[str]:
+    """Returns what a tokenizer should hold whole words for."""
+
+  def load(self, stage: str, source: pathlib.Path | None) -> StageData:
+    """Records a stage's examples. `source` is the checkpoint it starts from."""
+
+
+def tokenize(
+  texts: Sequence[str], encode: Callable[[str], family_lib.Prompt]
+) -> Prompts:
+  """Tokenizes each distinct text, and pads all to the longest."""
+  rows, distinct = pandas.factorize(np.asarray(texts, object))
+  prompts = [np.stack(encode(text)) for text in distinct]
   longest = max((roles != tokens.Role.PADDING).sum() for _, roles in prompts)
   table = np.zeros((2, len(prompts), longest), np.int32)  # Zero is padding.
   for row, prompt in enumerate(prompts):
     table[:, row, : prompt.shape[1]] = prompt[:, :longest]
-  return Lesson(
-    frames,
-    rows.astype(np.int32),
-    table[0],
-    table[1],
-    None if stage == "c0" else goals,
-    None if stage == "c0" else actions,
-  )
+  return Prompts(rows.astype(np.int32), token_ids=table[0], text_roles=table[1])
 
 
-def sentences() -> list[str]:
-  """Returns what a tokenizer should hold whole words for."""
-  frames, texts, *_ = demonstrations.record(
-    catalog.random_task, 400, 1, "words"
-  )
-  return [*texts, *captions.describe(frames, "words")]
+def initial_heads(sizes: Mapping[str, int], width: int) -> family_lib.Weights:
+  """Returns linear heads at zero, with their biases as the last row."""
+  return {
+    _HEAD_PREFIX + name: np.zeros((width + 1, size), np.float32)
+    for name, size in sizes.items()
+  }
+
+
+def read_head(
+  weights: family_lib.Weights, name: str, hidden: jax.Array
+) -> jax.Array:
+  """Applies an auxiliary head to hidden states, `[..., width]`."""
+  head = weights[_HEAD_PREFIX + name]
+  return layers.rms_normalize(hidden) @ head[:-1] + head[-1]

@@ -1,15 +1,13 @@
 """The compiled training steps of one stage."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from vlatrace_jax import policy
 from vlatrace_jax import precision
-from vlatrace_jax.envs.tabletop import cameras
-from vlatrace_jax.experiments.training import aux_losses
 from vlatrace_jax.experiments.training import datasets
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.tiny import family as family_lib
@@ -51,6 +49,7 @@ class Learner:
     self,
     family: family_lib.Family,
     *,
+    head_sizes: Mapping[str, int],
     steps: int,
     batch_size: int,
     key: jax.Array,
@@ -60,33 +59,36 @@ class Learner:
     self._batch_size, self._key = batch_size, key
     self._planted_layer = planted_layer
     self._dtype = precision.choose(None)
-    self._heads = aux_losses.first_weights(family.width)
+    self._heads = datasets.initial_heads(head_sizes, family.width)
     everything = named_weights.of(self._skeleton) | self._heads
     self._optimizer = _optimizer(everything, steps)
     self.run = jax.jit(self._run, donate_argnums=0)
 
   def start(self, weights: family_lib.Weights) -> State:
     """Returns the state before the first step."""
-    return jax.jit(lambda it: State(it, self._optimizer.init(it)))(
-      weights | self._heads
+    weights = weights | self._heads
+    return jax.jit(lambda tree: State(tree, self._optimizer.init(tree)))(
+      weights
     )
 
   def of_network(self, weights: family_lib.Weights) -> family_lib.Weights:
     """Returns the weights that the network uses, as it uses them."""
-    weights = {k: v for k, v in weights.items() if k not in self._heads}
+    weights = {
+      name: weights[name] for name in weights if name not in self._heads
+    }
     if self._planted_layer is None:
       return weights
     return self._family.plant(weights, self._planted_layer)
 
   def _run(
-    self, state: State, lesson: datasets.Lesson, first: int, end: int
+    self, state: State, dataset: datasets.Dataset, first: int, end: int
   ) -> tuple[State, jax.Array]:
     """Takes the steps from `first` up to `end`, and returns their mean loss."""
 
     def step(number: jax.Array, carry: Any) -> tuple[State, jax.Array]:
       (weights, optimizer), total = carry
       key = jax.random.fold_in(self._key, number)
-      gradient, loss = jax.grad(self._loss, has_aux=True)(weights, lesson, key)
+      gradient, loss = jax.grad(self._loss, has_aux=True)(weights, dataset, key)
       updates, optimizer = self._optimizer.update(gradient, optimizer, weights)
       weights = optax.apply_updates(weights, updates)
       return State(weights, optimizer), total + loss
@@ -95,9 +97,9 @@ class Learner:
     return state, total / (end - first)
 
   def _loss(
-    self, weights: family_lib.Weights, lesson: datasets.Lesson, key: jax.Array
+    self, weights: family_lib.Weights, dataset: datasets.Dataset, key: jax.Array
   ) -> tuple[jax.Array, jax.Array]:
-    """Returns the loss with the side losses, and without."""
+    """Returns the loss with the auxiliary losses, and without."""
     family = self._family
     rounded = {
       name: weight.astype(named_weights.dtype_of(name, self._dtype))
@@ -105,26 +107,19 @@ class Learner:
     }
     network = named_weights.fill(self._skeleton, rounded)
 
-    def one(key: jax.Array) -> jax.Array:
+    def score(key: jax.Array) -> jax.Array:
       row_key, noise_key = jax.random.split(key)
-      row = jax.random.randint(row_key, (), 0, len(lesson.prompts))
-      frame = jax.tree.map(lambda leaf: leaf[row], lesson.frames)
-      prompt = lesson.prompts[row]
-      pictures, masks = cameras.draw(frame, family.cameras)
-      inputs = policy.Inputs(
-        pictures, lesson.token_ids[prompt], lesson.text_roles[prompt]
-      )
-      if lesson.actions is None:
-        goal, (loss, states) = None, family.caption_loss(network, inputs)
+      row = jax.random.randint(row_key, (), 0, len(dataset.prompts.rows))
+      inputs, actions, aux_loss = dataset.example(row, family.cameras)
+      if actions is None:
+        loss, states = family.caption_loss(network, inputs)
       else:
-        goal, actions = lesson.goals[row], lesson.actions[row]
         loss, states = family.action_loss(network, inputs, actions, noise_key)
-      return jnp.stack(
-        [loss, aux_losses.loss(weights, states, frame, masks, goal)]
-      )
+      return jnp.stack([loss, aux_loss(weights, states)])
 
-    own, side = jax.vmap(one)(jax.random.split(key, self._batch_size)).mean(0)
-    return own + side, own
+    keys = jax.random.split(key, self._batch_size)
+    main, auxiliary = jax.vmap(score)(keys).mean(axis=0)
+    return main + auxiliary, main
 
 
 def _optimizer(

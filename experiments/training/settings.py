@@ -5,7 +5,12 @@ import dataclasses
 from vlatrace_jax import errors
 
 STAGES = ("c0", "c1", "c2")
-STEPS = {"c0": 300, "c1": 3500, "c2": 4000}
+# The defaults, by environment.
+STEPS = {
+  "tabletop": {"c0": 300, "c1": 3500, "c2": 4000},
+  "libero": {"c0": 150, "c1": 3000, "c2": 6000},
+}
+EPISODES = {"tabletop": 12_000, "libero": 600}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +23,11 @@ class Settings:
     steps: For each of `stages`. By default those of `STEPS`.
     checkpoint: A small model to start from, instead of random weights.
     batch_size: Examples in a step.
-    episodes: Demonstrations for each stage of actions.
+    episodes: Demonstrations for each stage of actions. By default those of
+      `EPISODES`.
     seed: Decides the first weights, the demonstrations and their order.
     planted_layer: The only layer at which C2's actions can read anything.
+    environment: `tabletop` or `libero`.
   """
 
   family: str = "pi05"
@@ -28,11 +35,18 @@ class Settings:
   steps: tuple[int, ...] | None = None
   checkpoint: str | None = None
   batch_size: int = 32
-  episodes: int = 12_000
+  episodes: int | None = None
   seed: int = 0
   planted_layer: int | None = None
+  environment: str = "tabletop"
 
   def __post_init__(self) -> None:
+    if self.environment not in STEPS:
+      raise errors.unknown("environment", self.environment, STEPS)
+    if self.environment == "libero" and self.family != "pi05":
+      raise errors.UserError(
+        "Only --family=pi05 can be trained with --environment=libero."
+      )
     for stage in self.stages:
       if stage not in STAGES:
         raise errors.unknown("stage", stage, STAGES)
@@ -54,13 +68,22 @@ class Settings:
     for steps in self.steps or ():
       errors.check_count("steps", steps, most=2**31 - 1)
     errors.check_count("batch_size", self.batch_size)
-    errors.check_count("episodes", self.episodes, least=16)
+    errors.check_count("episodes", self.episode_count, least=16)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
+    if self.planted_layer is not None and self.environment != "tabletop":
+      raise errors.UserError("--planted_layer needs --environment=tabletop.")
     if self.planted_layer is not None and STAGES[-1] not in self.stages:
       raise errors.UserError("--planted_layer acts on c2; add it to --stages.")
+
+  @property
+  def episode_count(self) -> int:
+    """How many demonstrations each stage of actions records."""
+    if self.episodes is None:
+      return EPISODES[self.environment]
+    return self.episodes
 
   def steps_of(self, stage: str) -> int:
     """Returns how long a stage trains."""
     if self.steps is None:
-      return STEPS[stage]
+      return STEPS[self.environment][stage]
     return self.steps[self.stages.index(stage)]

@@ -1,6 +1,5 @@
 """Trains one stage to its end, saving as it goes."""
 
-from collections.abc import Callable
 import dataclasses
 import logging
 import math
@@ -14,7 +13,6 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from vlatrace_jax import errors
-from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.experiments.training import datasets
 from vlatrace_jax.experiments.training import learner as learner_lib
 from vlatrace_jax.experiments.training import settings as settings_lib
@@ -23,42 +21,39 @@ from vlatrace_jax.models.tiny import family as family_lib
 from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.system import host
 
-_SECONDS_A_CALL, _SECONDS_A_REPORT, _SECONDS_A_SAVE = 3, 10, 60
+_SECONDS_PER_CALL, _SECONDS_PER_REPORT, _SECONDS_PER_SAVE = 3, 10, 60
 
 _log = logging.getLogger(__name__)
 
 
+def unfinished(folder: pathlib.Path, stage: str) -> pathlib.Path:
+  """Returns where Orbax keeps a stage of a run while it trains."""
+  return folder / f"{stage}.unfinished"
+
+
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class StageTrainer:
   """One stage of a run.
 
   Attributes:
     name: `c0`, `c1` or `c2`.
     settings: The run's.
-    family: The network and its tokenizer.
+    data: Its network and its examples.
     folder: The run's folder.
   """
 
   name: str
   settings: settings_lib.Settings
-  family: family_lib.Family
+  data: datasets.StageData
   folder: pathlib.Path
 
-  @property
-  def saves(self) -> pathlib.Path:
-    """Where Orbax keeps the unfinished stage."""
-    return self.folder / f"{self.name}.unfinished"
-
-  def train(
-    self,
-    source: pathlib.Path | None,
-    await_lesson: Callable[[], datasets.Lesson],
-  ) -> None:
+  def train(self, source: pathlib.Path | None) -> None:
     """Trains from the last save or else from `source`, and publishes."""
     settings = self.settings
     steps = settings.steps_of(self.name)
     learner = learner_lib.Learner(
-      self.family,
+      self.data.family,
+      head_sizes=self.data.dataset.head_sizes,
       steps=steps,
       batch_size=settings.batch_size,
       key=jax.random.fold_in(
@@ -70,46 +65,46 @@ class Stage:
     options = ocp.CheckpointManagerOptions(
       max_to_keep=1, cleanup_tmp_directories=True
     )
-    with ocp.CheckpointManager(self.saves, options=options) as manager:
+    saves = unfinished(self.folder, self.name)
+    with ocp.CheckpointManager(saves, options=options) as manager:
       step, spent = manager.latest_step() or 0, {"seconds": 0.0, "loss": 0.0}
       if step:
         _log.info("%s: resuming at step %d.", self.name, step)
         wanted = ocp.args.StandardRestore({"state": state, "spent": spent})
         saved = manager.restore(step, args=wanted)
         state, spent = saved["state"], saved["spent"]
-      _log.info("%s: recording demonstrations.", self.name)
-      lesson = jax.device_put(await_lesson())
-      _log.info("%s: %d examples.", self.name, len(lesson.prompts))
-      run = learner.run.lower(state, lesson, 0, 0).compile()
+      dataset = jax.device_put(self.data.dataset)
+      _log.info("%s: %d examples.", self.name, len(dataset.prompts.rows))
+      run = learner.run.lower(state, dataset, 0, 0).compile()
       stride = 1
       reported = saved_at = time.monotonic()
       while step < steps:
         end, started = min(step + stride, steps), time.monotonic()
-        state, loss = run(state, lesson, step, end)
+        state, loss = run(state, dataset, step, end)
         if not math.isfinite(loss):
           raise errors.UserError(
             f"{self.name} diverged before step {end}. Try another --seed or a "
             "larger --batch_size, in another --output_dir."
           )
         now = time.monotonic()
-        stride = max(1, int((end - step) * _SECONDS_A_CALL / (now - started)))
+        stride = max(1, int((end - step) * _SECONDS_PER_CALL / (now - started)))
         step = end
         spent = {
           "seconds": float(spent["seconds"]) + now - started,
           "loss": float(loss),
         }
-        if now - reported > _SECONDS_A_REPORT or step == steps:
+        if now - reported > _SECONDS_PER_REPORT or step == steps:
           _log.info(
             "%s: step %d of %d, loss %.4f", self.name, step, steps, loss
           )
           reported = now
-        if now - saved_at > _SECONDS_A_SAVE and step < steps:
+        if now - saved_at > _SECONDS_PER_SAVE and step < steps:
           tree = {"state": state, "spent": spent}
           manager.save(step, args=ocp.args.StandardSave(tree))
           saved_at = now
     tiny_folder.write(
       self.folder / self.name,
-      self._card(len(lesson.prompts), spent),
+      self._card(len(dataset.prompts.rows), spent),
       learner.of_network(state.weights),
       (self.folder / tiny_folder.TOKENIZER).read_bytes(),
     )
@@ -117,21 +112,23 @@ class Stage:
   def _first_weights(self, source: pathlib.Path | None) -> family_lib.Weights:
     """Returns the earlier stage's weights, and new ones for what it lacks."""
     weights = tiny_folder.Stage(source).weights if source else {}
-    names = named_weights.of(self.family.skeleton())
-    if any(weights.get(k, v).shape != v.shape for k, v in names.items()):
+    names = named_weights.of(self.data.family.skeleton())
+    if any(
+      weights[name].shape != names[name].shape
+      for name in names.keys() & weights.keys()
+    ):
       raise errors.UserError(
         f"{source} has other sizes than this release trains. Leave out "
         "--checkpoint."
       )
     if names.keys() - weights.keys():
-      weights = self.family.initial_weights(self.settings.seed) | weights
+      weights = self.data.family.initial_weights(self.settings.seed) | weights
     return {name: np.asarray(weights[name], np.float32) for name in names}
 
   def _card(self, examples: int, spent: dict[str, Any]) -> dict[str, Any]:
     return {
       "family": self.settings.family,
-      "sizes": self.family.sizes(acts=self.name != "c0"),
-      "suites": catalog.FINE_TUNING,
+      **self.data.card,
       "training": {
         "stage": self.name,
         "settings": dataclasses.asdict(self.settings),

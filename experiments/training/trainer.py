@@ -1,9 +1,12 @@
 """Takes a model through its stages, in a folder that can be resumed."""
 
+from collections.abc import Callable
 from concurrent import futures
 import contextlib
 import dataclasses
+import functools
 import json
+import logging
 import pathlib
 import shutil
 import threading
@@ -11,8 +14,10 @@ from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax.experiments.training import datasets
+from vlatrace_jax.experiments.training import libero_data
 from vlatrace_jax.experiments.training import settings as settings_lib
 from vlatrace_jax.experiments.training import stage as stage_lib
+from vlatrace_jax.experiments.training import tabletop_data
 from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.system import files
 
@@ -20,8 +25,11 @@ __all__ = ["Settings", "train"]
 
 Settings = settings_lib.Settings
 
-_FORMAT_VERSION = 1
+# Version 2 added `environment`.
+_FORMAT_VERSION = 2
 _RECORD = "training.json"
+
+_log = logging.getLogger(__name__)
 
 
 def train(settings: Settings, output_dir: files.PathLike) -> pathlib.Path:
@@ -34,51 +42,59 @@ def train(settings: Settings, output_dir: files.PathLike) -> pathlib.Path:
   Returns:
     The last stage's folder.
   """
-  folder = files.user_path("--output_dir", output_dir)
+  folder = files.user_path("output_dir", output_dir)
   if settings.family not in tiny_folder.FAMILIES:
     raise errors.unknown("family", settings.family, tiny_folder.FAMILIES)
-  kind = tiny_folder.FAMILIES[settings.family]
+  family_type = tiny_folder.FAMILIES[settings.family]
   if settings.planted_layer is not None:
-    kind.check_plant(settings.planted_layer)
+    family_type.check_plant(settings.planted_layer)
   source, digest = _find_source(settings)
-  with files.locked("--output_dir", folder), contextlib.ExitStack() as stack:
-    _keep_to(
+  stop = threading.Event()
+  environment: datasets.Environment
+  if settings.environment == "libero":
+    environment = libero_data.Environment(settings, folder)
+  else:
+    environment = tabletop_data.Environment(settings, folder, stop)
+  with files.locked("output_dir", folder), contextlib.ExitStack() as stack:
+    _check_settings(
       folder,
       dataclasses.asdict(settings)
       | {
         "steps": [settings.steps_of(stage) for stage in settings.stages],
         "checkpoint": digest,
+        "episodes": settings.episode_count,
       },
     )
     tokenizer = folder / tiny_folder.TOKENIZER
     if not tokenizer.exists():
       with files.replacing(tokenizer) as scratch:
         if source is None:
-          scratch.write_bytes(kind.fit_tokenizer(datasets.sentences()))
+          scratch.write_bytes(
+            family_type.fit_tokenizer(environment.sentences())
+          )
         else:
           shutil.copyfile(source / tokenizer.name, scratch)
-    stages = [
-      stage_lib.Stage(
-        name, settings, kind(kind.sizes(acts=name != "c0"), tokenizer), folder
-      )
+    sources = [source, *(folder / name for name in settings.stages[:-1])]
+    starts_from = dict(zip(settings.stages, sources, strict=True))
+    loaders: dict[str, Callable[[], datasets.StageData]] = {
+      name: functools.partial(environment.load, name, starts_from[name])
       for name in settings.stages
-    ]
-    # The CPU records the next stage's lesson while the device learns this one.
-    pool = stack.enter_context(futures.ThreadPoolExecutor(1))
-    stop = threading.Event()
-    stack.callback(stop.set)
-    coming = {
-      stage.name: pool.submit(
-        datasets.prepare, stage.family, stage.name, settings, stop
-      )
-      for stage in stages
-      if not (folder / stage.name / tiny_folder.CARD).exists()
+      if not (folder / name / tiny_folder.CARD).exists()
     }
-    for stage in stages:
-      if stage.name in coming:
-        stage.train(source, coming.pop(stage.name).result)
-      shutil.rmtree(stage.saves, ignore_errors=True)
-      source = folder / stage.name
+    if environment.records_ahead:
+      # The CPU records the next stage while the device trains on this one.
+      pool = stack.enter_context(futures.ThreadPoolExecutor(1))
+      stack.callback(stop.set)
+      loaders = {
+        name: pool.submit(load).result for name, load in loaders.items()
+      }
+    for name in settings.stages:
+      if name in loaders:
+        _log.info("%s: recording demonstrations.", name)
+        stage_lib.StageTrainer(
+          name=name, settings=settings, data=loaders.pop(name)(), folder=folder
+        ).train(starts_from[name])
+      shutil.rmtree(stage_lib.unfinished(folder, name), ignore_errors=True)
   return folder / settings.stages[-1]
 
 
@@ -98,15 +114,28 @@ def _find_source(settings: Settings) -> tuple[pathlib.Path | None, str | None]:
       f"--checkpoint={settings.checkpoint} is of another family; add "
       f"--family={stage.card['family']}."
     )
+  if stage.environment != settings.environment:
+    raise errors.UserError(
+      f"--checkpoint={settings.checkpoint} was trained in another environment; "
+      f"add --environment={stage.environment}."
+    )
+  drives_episodes = (
+    settings.environment == "libero" and settings.stages[0] == "c2"
+  )
+  if drives_episodes and not stage.card["sizes"]["expert_width"]:
+    raise errors.UserError(
+      f"--checkpoint={settings.checkpoint} cannot act, and in LIBERO c2 "
+      "learns from the errors of the stage before it. Use --stages=c1,c2."
+    )
   return source, stage.digest
 
 
-def _keep_to(folder: pathlib.Path, wanted: dict[str, Any]) -> None:
+def _check_settings(folder: pathlib.Path, wanted: dict[str, Any]) -> None:
   """Records a new folder's settings, and refuses others for an old one."""
   file = folder / _RECORD
   text = json.dumps({"format_version": _FORMAT_VERSION, **wanted}, indent=1)
   if not file.exists():
-    if others := [p.name for p in folder.iterdir() if p.name[0] != "."]:
+    if others := [path.name for path in folder.glob("[!.]*")]:
       raise errors.UserError(
         f"{folder} holds {min(others)} but no {_RECORD}, so it is no training "
         "run of ours. Choose another --output_dir."
@@ -119,6 +148,8 @@ def _keep_to(folder: pathlib.Path, wanted: dict[str, Any]) -> None:
       f"{file} is damaged ({error}). Restore it, or choose another "
       "--output_dir."
     ) from None
+  if stored.get("format_version") == 1:
+    stored |= {"format_version": _FORMAT_VERSION, "environment": "tabletop"}
   if stored.get("format_version") != _FORMAT_VERSION:
     raise errors.UserError(
       f"{file} is of a later release. Upgrade vlatrace-jax."

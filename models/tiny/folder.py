@@ -21,7 +21,8 @@ from vlatrace_jax.models.tiny import openvla
 from vlatrace_jax.models.tiny import pi05
 from vlatrace_jax.system import files
 
-FORMAT_VERSION = 1
+# Version 2 added `tasks` and `actions`. A card without them is written as 1.
+FORMAT_VERSION = 2
 CARD = "vlatrace_model.json"
 WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer.model"
@@ -31,7 +32,7 @@ FAMILIES: Mapping[str, type[family_lib.Family]] = {
   "openvla": openvla.Family,
 }
 SHIPPED = pathlib.Path(__file__).parent / "data"
-BUILT_IN = tuple(f"{name}-tiny" for name in FAMILIES)
+BUILT_IN = ("pi05-tiny", "openvla-tiny")
 
 
 def find(checkpoint: files.PathLike) -> pathlib.Path | None:
@@ -52,7 +53,7 @@ def find(checkpoint: files.PathLike) -> pathlib.Path | None:
   path = files.user_path("--checkpoint", checkpoint)
   # A training run stands for its last stage.
   choices = [path, *(path / stage for stage in reversed(STAGES))]
-  return next((it for it in choices if (it / CARD).is_file()), None)
+  return next((choice for choice in choices if (choice / CARD).is_file()), None)
 
 
 def write(
@@ -62,14 +63,15 @@ def write(
   tokenizer: bytes,
 ) -> None:
   """Publishes a stage. It counts as there once its card is."""
-  halved = {name: np.asarray(it, np.float16) for name, it in weights.items()}
+  halved = {name: np.asarray(weights[name], np.float16) for name in weights}
   for name, content in [
     (WEIGHTS, safetensors_numpy.save(halved)),
     (TOKENIZER, tokenizer),
   ]:
     with files.replacing(folder / name) as scratch:
       scratch.write_bytes(content)
-  text = json.dumps({"format_version": FORMAT_VERSION, **card}, indent=1)
+  version = FORMAT_VERSION if "actions" in card else 1
+  text = json.dumps({"format_version": version, **card}, indent=1)
   files.write_text(folder / CARD, text + "\n")
 
 
@@ -79,6 +81,8 @@ class Stage:
   Attributes:
     card: Its JSON file.
     family: Its network's sizes and its tokenizer.
+    suites: Those that it was trained on.
+    tasks: The tasks of each that it learned, if the card says.
     weights: As stored, by name.
     digest: Of its weights' file.
   """
@@ -93,9 +97,15 @@ class Stage:
           f"{folder} has format version {version}, and this release reads up "
           f"to {FORMAT_VERSION}. Upgrade vlatrace-jax."
         )
-      self.family = FAMILIES[self.card["family"]](
-        self.card["sizes"], folder / TOKENIZER
-      )
+      sizes, tokenizer = self.card["sizes"], folder / TOKENIZER
+      if version == 1:
+        self.family = FAMILIES[self.card["family"]](sizes, tokenizer)
+      else:
+        self.family = pi05.Family(sizes, tokenizer, self.card["actions"])
+      self.tasks = {
+        suite: tuple(tasks)
+        for suite, tasks in self.card.get("tasks", {}).items()
+      }
       self.suites = tuple(self.card["suites"])
       self._skeleton = self.family.skeleton()
       content = (folder / WEIGHTS).read_bytes()
@@ -104,13 +114,22 @@ class Stage:
     except errors.UserError:
       raise
     except (
-      *(ValueError, KeyError, TypeError),
-      *(FileNotFoundError, safetensors.SafetensorError),
+      AttributeError,
+      FileNotFoundError,
+      KeyError,
+      TypeError,
+      ValueError,
+      safetensors.SafetensorError,
     ) as error:
       raise errors.UserError(
         f"The checkpoint {folder} is damaged ({error!r}). Copy it again."
       ) from None
     self.digest = hashlib.sha256(content).hexdigest()
+
+  @property
+  def environment(self) -> str:
+    """Where it was trained: `tabletop` or `libero`."""
+    return self.suites[0].partition("_")[0]
 
   def open_policy(self, options: options_lib.Options) -> policy.Policy:
     """Returns its policy."""
@@ -141,6 +160,7 @@ class Stage:
         "norm_stats": "its own",
       },
       suites=self.suites,
+      tasks=self.tasks,
       light=True,
       **options.chosen,
     )

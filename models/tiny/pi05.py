@@ -36,11 +36,33 @@ _CONFIG = network_lib.Config(
   action_width=7,
 )
 _HORIZON = 4
+_LIBERO_CONFIG = dataclasses.replace(
+  _CONFIG,
+  vision=dataclasses.replace(_CONFIG.vision, width=64, mlp_width=256),
+  language=decoder.Config(
+    depth=4, width=64, heads=2, key_heads=1, head_width=32, mlp_width=128
+  ),
+  expert_width=64,
+)
+# In LIBERO it executes five actions of a chunk, as the released π0.5 does.
+_LIBERO_HORIZON = 6
 # The prefix costs far more than the expert, so it serves several draws.
 _DRAWS = 4
-_ACTIONS = statistics.Quantiles(family.ACTION_LOW, family.ACTION_HIGH)
+_TABLETOP_ACTIONS = statistics.Quantiles(family.ACTION_LOW, family.ACTION_HIGH)
 # Like `pi05_libero`, it does not read the state.
 _STATE = statistics.Quantiles(-np.ones(8), np.ones(8))
+
+
+def libero_sizes(*, acts: bool) -> dict[str, Any]:
+  """Returns the sizes to train in LIBERO, for JSON."""
+  return _sizes(_LIBERO_CONFIG, horizon=_LIBERO_HORIZON, acts=acts)
+
+
+def _sizes(
+  config: network_lib.Config, *, horizon: int, acts: bool
+) -> dict[str, Any]:
+  sizes = dataclasses.asdict(config) | {"action_horizon": horizon}
+  return sizes if acts else sizes | {"expert_width": 0}
 
 
 class Family:
@@ -49,9 +71,28 @@ class Family:
   cameras: tuple[str, ...] = network_lib.CAMERAS
   options: tuple[str, ...] = ("replan_steps",)
 
-  def __init__(self, sizes: Mapping[str, Any], tokenizer: pathlib.Path):
+  def __init__(
+    self,
+    sizes: Mapping[str, Any],
+    tokenizer: pathlib.Path,
+    actions: Mapping[str, Any] | None = None,
+  ):
+    """Takes a model card's `sizes` and, if it has them, its `actions`."""
     given = dict(sizes)
     self.horizon = given.pop("action_horizon")
+    self._quantiles, self._replan_steps = _TABLETOP_ACTIONS, self.horizon
+    self._loss_weights = np.ones(given["action_width"])
+    if actions is not None:
+      bounds = np.array([actions["q01"], actions["q99"]], float)
+      if (
+        bounds.shape != (2, given["action_width"])
+        or not np.isfinite(bounds).all()
+      ):
+        raise ValueError("q01 and q99 must hold a number for each action value")
+      self._quantiles = statistics.Quantiles(low=bounds[0], high=bounds[1])
+      # The hand's slight turns would otherwise count as much as its moves.
+      self._loss_weights = np.clip(bounds[1] - bounds[0], 0.2, 1)
+      self._replan_steps = actions["replan_steps"]
     given["vision"] = vit.Config(**given["vision"])
     given["language"] = decoder.Config(**given["language"])
     given["expert_ranks"] = tuple(given.get("expert_ranks", (0, 0)))
@@ -65,8 +106,7 @@ class Family:
   @staticmethod
   def sizes(*, acts: bool) -> dict[str, Any]:
     """Returns the sizes to train, for JSON."""
-    sizes = dataclasses.asdict(_CONFIG) | {"action_horizon": _HORIZON}
-    return sizes if acts else sizes | {"expert_width": 0}
+    return _sizes(_CONFIG, horizon=_HORIZON, acts=acts)
 
   @staticmethod
   def fit_tokenizer(sentences: Iterable[str]) -> bytes:
@@ -128,7 +168,7 @@ class Family:
     context, record = network.encode(
       inputs, self._baseline.replace(taps=policy.Taps(hidden=True))
     )
-    actions = _ACTIONS.normalize(actions)
+    actions = self._quantiles.normalize(actions)
 
     def loss(key: jax.Array) -> jax.Array:
       noise_key, time_key = jax.random.split(key)
@@ -138,7 +178,7 @@ class Family:
       noisy = time * noise + (1 - time) * actions
       moment = network.moment(time)
       velocity, _ = network.velocity(context, noisy, moment, self._baseline)
-      return jnp.mean((velocity - (noise - actions)) ** 2)
+      return jnp.mean(self._loss_weights * (velocity - (noise - actions)) ** 2)
 
     total = jax.vmap(loss)(jax.random.split(key, _DRAWS)).sum()
     return total, family.states(record["hidden"], inputs, causal=False)
@@ -158,14 +198,14 @@ class Family:
   def open_policy(
     self, weights: base.Weights, **options: Any
   ) -> pi05_policy.Policy:
-    """Returns the policy, which by default executes whole chunks."""
+    """Returns the policy."""
     return pi05_policy.Policy(
       self._config,
       weights,
       recipe=recipe.Recipe(self.horizon, state_in_prompt=False),
       tokenizer=self._tokenizer,
-      statistics=statistics.Statistics(_STATE, _ACTIONS),
-      **{"replan_steps": self.horizon, **options},
+      statistics=statistics.Statistics(_STATE, self._quantiles),
+      **{"replan_steps": self._replan_steps, **options},
     )
 
   def _build(self, seed: Any) -> network_lib.Network:

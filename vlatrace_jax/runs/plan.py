@@ -36,10 +36,17 @@ class SuitePlan:
   max_steps: int
 
   @classmethod
-  def of(cls, suite: env.Suite, study: study_lib.Study) -> "SuitePlan":
+  def of(
+    cls,
+    suite: env.Suite,
+    study: study_lib.Study,
+    default_tasks: Sequence[int] | None = None,
+  ) -> "SuitePlan":
     """Returns what a study asks of a suite, or refuses it."""
     max_steps = suite.max_steps if study.max_steps is None else study.max_steps
-    tasks = env.choose_tasks(suite, study.tasks)
+    tasks = env.choose_tasks(
+      suite, default_tasks if study.tasks is None else study.tasks
+    )
     for task in tasks:
       if study.trials > (starts := suite.trials(task)):
         raise errors.UserError(

@@ -58,7 +58,10 @@ def prepare(
   )
 
   suites = [_adapt(suite, description, study) for suite in suites]
-  parts = [plan_lib.SuitePlan.of(suite, study) for suite in suites]
+  parts = [
+    plan_lib.SuitePlan.of(suite, study, description.tasks.get(suite.name))
+    for suite in suites
+  ]
   resources = base.Resources(
     policies=policies,
     tasks=[(part.suite, part.tasks) for part in parts],

@@ -186,6 +186,8 @@ def vla_eval(
   reporting.refuse_overwriting(folder)
   adapter = adapter.resuming(store.read_settings(folder))
   chosen = _conditions(adapter, conditions, windows, heads)
+  if tasks is None:
+    tasks = adapter.policy.description.tasks.get(adapter.name)
   tasks = env.choose_tasks(cast(env.Suite, adapter), tasks)
   trials = adapter.trials if trials is None else trials
   errors.check_count("trials", trials, most=adapter.most_trials)

@@ -1,9 +1,10 @@
-"""Side losses, which tell a model early on what to look for.
+"""The tabletop's auxiliary losses, which tell a model what to look for.
 
 Linear heads read from its hidden states what lies in each patch, and where the
 hand must go. They ask nothing of its attention, and are dropped after a stage.
 """
 
+import functools
 import math
 
 import jax
@@ -14,56 +15,47 @@ import optax
 from vlatrace_jax.envs.tabletop import arm
 from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import scene
-from vlatrace_jax.models import layers
+from vlatrace_jax.experiments.training import datasets
 from vlatrace_jax.models.tiny import family as family_lib
 
 _KIND_OF_INSTANCE = np.array([0, 1, 2, 3, 3, 4, 5, 6, 7])  # Cubes look alike.
 _FIRST_ITEM = scene.INSTANCES.index(scene.ITEMS[0])
 _OBJECTS = slice(_FIRST_ITEM, _FIRST_ITEM + len(scene.OBJECTS))
-_OUTPUTS = {
+HEAD_SIZES = {
   "seen": 2 + _KIND_OF_INSTANCE.max() + len(scene.COLORS),
   "wanted": 2,
   "places": 11,
 }
 _UNIT = 0.06  # Metres.
-_PLAINLY_THERE = 4  # Pixels.
-
-
-def first_weights(width: int) -> family_lib.Weights:
-  """Returns the heads, by names that no network has."""
-  return {
-    f"hints/{name}": np.zeros((width + 1, size), np.float32)
-    for name, size in _OUTPUTS.items()
-  }
+_PIXELS_TO_BE_PRESENT = 4
 
 
 def loss(
   heads: family_lib.Weights,
   states: family_lib.States,
+  *,
   frame: scene.Frame,
   masks: jax.Array,
   goal: jax.Array | None,
 ) -> jax.Array:
   """Scores one example. Without a goal, only what is seen counts."""
-
-  def read(name: str, x: jax.Array) -> jax.Array:
-    head = heads[f"hints/{name}"]
-    return layers.rms_normalize(x) @ head[:-1] + head[-1]
-
+  read = functools.partial(datasets.read_head, heads)
   present, centres = _by_patch(masks, states.patches.shape[1])
   kinds = present @ np.eye(_KIND_OF_INSTANCE.max() + 1)[_KIND_OF_INSTANCE]
   colors = present[:, _OBJECTS] @ jax.nn.one_hot(
     frame.colors, len(scene.COLORS)
   )
   seen = read("seen", states.patches[1])
-  total = _surprise(seen[:, 2:], jnp.concat([kinds[:, 1:], colors], axis=1))
+  total = _presence_loss(
+    seen[:, 2:], jnp.concat([kinds[:, 1:], colors], axis=1)
+  )
   total += 4 * jnp.mean((seen[:, :2] - centres) ** 2)
   if goal is None:
     return total
 
   subgoals = goals.survey(frame, goal)
   current = subgoals.placed[0].astype(int)
-  position, destination, held, _ = (it[current] for it in subgoals)
+  position, destination, held, _ = (field[current] for field in subgoals)
   hand = arm.pose(frame.qpos)[:3]
   to_go = jnp.where(held, destination - position, position - hand)
   places = jnp.concat(
@@ -78,7 +70,9 @@ def loss(
   total += 3 * optax.huber_loss(late - places, delta=0.2).mean()
   if states.patches_read_text:
     wanted = present[:, _FIRST_ITEM + goal[current]]
-    total += 2 * _surprise(read("wanted", states.patches[depth // 2]), wanted)
+    total += 2 * _presence_loss(
+      read("wanted", states.patches[depth // 2]), wanted
+    )
   return total
 
 
@@ -93,12 +87,12 @@ def _by_patch(masks: jax.Array, patches: int) -> tuple[jax.Array, jax.Array]:
   gripper = scene.INSTANCES.index("gripper")
   solid = pixels[..., gripper] + pixels[..., _OBJECTS].sum(axis=-1)
   return (
-    jnp.minimum(pixels.sum(axis=1) / _PLAINLY_THERE, 1),
+    jnp.minimum(pixels.sum(axis=1) / _PIXELS_TO_BE_PRESENT, 1),
     solid @ offsets / (solid.sum(axis=1, keepdims=True) + 1),
   )
 
 
-def _surprise(logits: jax.Array, truth: jax.Array) -> jax.Array:
+def _presence_loss(logits: jax.Array, truth: jax.Array) -> jax.Array:
   # Most patches are empty, so the odds start low.
   truth = jnp.minimum(truth, 1)
   return 4 * optax.sigmoid_binary_cross_entropy(2 * logits - 3, truth).mean()
