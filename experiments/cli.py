@@ -21,9 +21,10 @@ COMMANDS = {
   "serve": "Serves a policy to CALVIN, SimplerEnv, RoboTwin or LIBERO.",
   "report": "Rebuilds reports, and sets runs side by side.",
   "merge": "Joins the run folders of shards.",
-  "train": "Trains a small model on the tabletop.",
+  "train": "Trains a small model, on the tabletop or in LIBERO.",
   "download": "Fetches LIBERO's files.",
   "settle": "Records a suite's starts with the original LIBERO.",
+  "agreement": "Checks that a policy scores the same in the original LIBERO.",
   "doctor": "Checks devices, rendering and files.",
   "benchmark": "Measures speed and memory.",
 }

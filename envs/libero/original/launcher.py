@@ -18,6 +18,7 @@ import numpy as np
 from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero import suite as suite_lib
+from vlatrace_jax.envs.rendering import pool
 from vlatrace_jax.system import files
 
 _HERE = pathlib.Path(__file__).parent
@@ -81,6 +82,52 @@ def settle(
       return dict(arrays)
 
 
+def roll_out(
+  python: pathlib.Path,
+  suite: suite_lib.Suite,
+  task: int,
+  *,
+  trials: int,
+  max_steps: int,
+  port: int,
+) -> list[dict[str, Any]]:
+  """Runs a task's first trials against a server of openpi's protocol.
+
+  Args:
+    python: What `find_python` returned.
+    suite: The suite, whose starts the original must reach by its own warm-up.
+    task: Its task.
+    trials: How many episodes.
+    max_steps: When an episode fails.
+    port: Where the server listens, on this machine.
+
+  Returns:
+    Each episode's `success`, `steps`, `first_chunk`, and `hands` at replans.
+  """
+  starts = [suite.start(task, trial) for trial in range(trials)]
+  job = {
+    "kind": "roll_out",
+    "task": task,
+    "prompt": suite.tasks[task].instruction,
+    "max_steps": max_steps,
+    "port": port,
+    "starts": [
+      {
+        "qpos": start.qpos.tolist(),
+        "fixture_pos": start.fixture_pos.tolist(),
+        "fixture_quat": start.fixture_quat.tolist(),
+      }
+      for start in starts
+    ],
+  }
+  rows = init_states.read(suite.init_file(task))[:trials]
+  gl = pool.find_backend(pool.requested_backend())["backend"]
+  with tempfile.TemporaryDirectory(prefix="vlatrace-") as name:
+    output = pathlib.Path(name, "episodes.json")
+    _run_job(python, suite, task, rows, output, job, gl)
+    return json.loads(output.read_text())
+
+
 def time_steps(
   python: pathlib.Path,
   suite: suite_lib.Suite,
@@ -133,6 +180,7 @@ def _run_job(
     "PYTHONDONTWRITEBYTECODE": "1",  # The checkout is the user's.
     "LIBERO_CONFIG_PATH": str(scratch),
     "HF_HUB_OFFLINE": "1",
+    "no_proxy": "127.0.0.1",  # Where our server is.
     # robosuite insists on a backend; this one is loaded only when it is used.
     "MUJOCO_GL": gl or "glx",
   }

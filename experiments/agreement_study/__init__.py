@@ -1,0 +1,1 @@
+"""Measures whether a policy does the same in each way of running LIBERO."""
