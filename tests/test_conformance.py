@@ -36,7 +36,9 @@ lengthy = [pytest.mark.slow, pytest.mark.lengthy]
 
 
 def samples():
-  return calling.observed(suites.complete(own.Suite()), [0, 1], ["main"], "own")
+  return calling.first_frames(
+    suites.complete(own.Suite()), [0, 1], ["main"], "own"
+  )
 
 
 def require(policy, *labels, **use):
@@ -141,7 +143,7 @@ def test_knockouts_differ_in_effect_exactly_when_actions_do(one_program):
   verdicts = {
     (
       panel.must_differ(*pair),
-      panel.real[0].tells_apart(panel.programs.plain, *pair),
+      panel.with_own_weights[0].tells_apart(panel.programs.plain, *pair),
     )
     for pair in itertools.combinations(set(drawn), 2)
   }
@@ -229,7 +231,7 @@ def test_only_our_families_as_they_are_go_unchecked(policy, monkeypatch):
     assert policies.complete(other).digest != policy.digest
   vouching = type("Vouching", (Wrapper,), {"digest": policy.digest})
   assert policies.complete(vouching(policy)).digest == policy.digest
-  with pytest.raises(errors.UserError, match="played in its place"):
+  with pytest.raises(errors.UserError, match="run in its place"):
     policies.complete(Wrapper(Rewrapper(policy)))
 
 

@@ -116,7 +116,9 @@ def test_guidance_runs_from_the_policy_without_language_to_the_plain_one(pair):
   policy, guide = pair
   actor = acting.Actor(policy, 1, second_policy=guide)
   plain, free = families.query(policy), families.query(policy, "vision_only")
-  resources = base.Resources(policies={"": policy}, second_policy=guide)
+  resources = base.Resources(
+    policies={"libero_spatial": policy}, second_policy=guide
+  )
   labels = [f"guidance{va}={weight}" for va in ("", "_va") for weight in "102"]
   guided = [
     plain.replace(condition=condition)

@@ -364,5 +364,5 @@ def test_an_engine_is_labelled_and_a_renderer_stays_with_its_folder(
   for place, other in [(folder, "gl"), (stored, "warp")]:
     with pytest.raises(errors.UserError, match=f"renderer is {other} now"):
       run(policy, place, Approximate(), renderer=other)
-  with pytest.raises(errors.UserError, match="draws its own pictures"):
+  with pytest.raises(errors.UserError, match="draws its own images"):
     run(policy, stored, renderer="warp")

@@ -1,4 +1,4 @@
-"""What a sweep needs from a simulated world."""
+"""What a sweep needs from a simulated environment."""
 
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
@@ -35,7 +35,7 @@ class Task:
 class Observation(NamedTuple):
   """What some of an environment's slots see.
 
-  Pictures are already turned the way that policies are trained on, and masks
+  Images are already turned the way that policies are trained on, and masks
   line up with them pixel for pixel. Nothing downstream flips them again.
 
   Attributes:
@@ -111,19 +111,19 @@ class Env(Protocol):
 
 @runtime_checkable
 class DeviceEnv(Env, Protocol):
-  """A world drawn in JAX. Its `step` takes arrays that are on the device."""
+  """An environment drawn in JAX. Its `step` takes arrays on the device."""
 
   @property
   def image_size(self) -> int:
-    """The side of the pictures that a policy is shown."""
+    """The side of the images that a policy is shown."""
 
   def look(self, slots: Sequence[int], cameras: Sequence[str]) -> jax.Array:
-    """Returns a row of pictures for every slot. Only `slots` need be drawn."""
+    """Returns a row of images for every slot. Only `slots` need be drawn."""
 
   def look_with_masks(
     self, slots: Sequence[int], cameras: Sequence[str]
   ) -> tuple[jax.Array, jax.Array]:
-    """Returns the same pictures, and their instance masks."""
+    """Returns the same images, and their instance masks."""
 
   def film(self, slots: Sequence[int], cameras: Sequence[str]) -> np.ndarray:
     """Returns what `observe` would draw, but large enough for people."""
@@ -131,7 +131,7 @@ class DeviceEnv(Env, Protocol):
 
 @runtime_checkable
 class ProbedEnv(Env, Protocol):
-  """A world that plays edited tasks, and says what an episode did."""
+  """An environment that runs edited tasks, and says what an episode did."""
 
   def reset(
     self,
@@ -242,7 +242,7 @@ class Suite(Protocol):
   def open(
     self, tasks: Sequence[int], *, physics: str, slots: int | None = None
   ) -> Env:
-    """Builds the world of tasks that share a scene."""
+    """Builds the environment of tasks that share a scene."""
 
 
 @runtime_checkable
@@ -263,10 +263,10 @@ class AbsoluteSuite(Suite, Protocol):
 
 @runtime_checkable
 class ProbedSuite(Suite, Protocol):
-  """A suite whose tasks are data. Its worlds are `ProbedEnv`s."""
+  """A suite whose tasks are data. Its environments are `ProbedEnv`s."""
 
   def brief(self, task: int) -> task_lib.TaskSpec:
-    """Returns a task as it is usually played."""
+    """Returns a task as it is usually run."""
 
   def scenery(self, task: int) -> task_lib.SceneObjects:
     """Returns what a task's scene holds."""
@@ -282,7 +282,7 @@ class ProbedSuite(Suite, Protocol):
     slots: int | None = None,
     edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
   ) -> ProbedEnv:
-    """Builds a world that can play those other briefs of its tasks too."""
+    """Builds an environment that can also run those edits of its tasks."""
 
 
 def summarize(suite: Suite) -> str:
@@ -290,6 +290,42 @@ def summarize(suite: Suite) -> str:
   return (
     f"<Suite {suite.name!r}: {len(suite.tasks)} tasks, "
     f"max_steps={suite.max_steps}, env_seed={suite.env_seed}>"
+  )
+
+
+class TunableSuite(Suite, Protocol):
+  """A suite with choices of how it is simulated. It may have any of these."""
+
+  def with_renderer(self, name: str) -> "TunableSuite":
+    """Returns the same suite, drawn by another renderer."""
+
+  def engine_caveats(self, physics: str) -> Sequence[str]:
+    """Returns why an engine's results differ from published ones."""
+
+  def slots_for(self, episodes: int | None) -> int:
+    """Returns the default batch size for so many episodes."""
+
+
+class SuiteCapabilities(NamedTuple):
+  """Which of the members of `TunableSuite` a suite has.
+
+  Attributes:
+    chooses_renderer: Whether it has `with_renderer`.
+    has_engine_caveats: Whether it has `engine_caveats`.
+    chooses_slots: Whether it has `slots_for`.
+  """
+
+  chooses_renderer: bool
+  has_engine_caveats: bool
+  chooses_slots: bool
+
+
+def suite_capabilities(suite: Suite) -> SuiteCapabilities:
+  """Looks at a suite's members."""
+  return SuiteCapabilities(
+    chooses_renderer=hasattr(suite, "with_renderer"),
+    has_engine_caveats=hasattr(suite, "engine_caveats"),
+    chooses_slots=hasattr(suite, "slots_for"),
   )
 
 
@@ -307,10 +343,10 @@ def targets(
   suite: Suite, task: int, brief: task_lib.TaskSpec | None = None
 ) -> tuple[str, ...]:
   """Returns the instances that a task is about, of which there must be one."""
-  described = probed(suite)
-  names = (brief or described.brief(task)).targets
+  probed_suite = probed(suite)
+  names = (brief or probed_suite.brief(task)).targets
   try:
-    if found := described.scenery(task).instances(names):
+    if found := probed_suite.scenery(task).instances(names):
       return found
     problem = f"Its targets are {' and '.join(names) or 'not named'}."
   except errors.UserError as error:
@@ -322,11 +358,12 @@ def targets(
 
 
 def check_actions(actions: Any, slots: int, width: int) -> None:
-  """Refuses another robot's actions, of which a world would read only some."""
+  """Refuses another robot's actions, which would be read only in part."""
   if actions.ndim != 3 or actions.shape[::2] != (slots, width):
     raise errors.UserError(
-      f"Actions have shape {actions.shape}, and this world takes [{slots}, "
-      f"steps, {width}]. Use a checkpoint that was trained for one arm."
+      f"Actions have shape {actions.shape}, and this environment takes "
+      f"[{slots}, steps, {width}]. Use a checkpoint that was trained for one "
+      "arm."
     )
 
 

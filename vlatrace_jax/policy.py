@@ -349,13 +349,13 @@ def capabilities(policy: Any) -> Capabilities:
     drops_prompt=isinstance(policy, PromptDropper),
     is_autoregressive=isinstance(policy, TokenPolicy),
     # Unlike `isinstance`, this sees through a wrapper that forwards attributes.
-    reads_last_action=hasattr(policy, "state_after"),
+    reads_last_action=isinstance(policy, ReadsLastAction),
   )
 
 
 def fed_state(policy: Any, state: Any, last_action: np.ndarray | None) -> Any:
   """Returns the state that a policy is given, where `state` was measured."""
-  if last_action is not None and hasattr(policy, "state_after"):
+  if last_action is not None and isinstance(policy, ReadsLastAction):
     return policy.state_after(state, last_action)
   return state
 

@@ -1,4 +1,4 @@
-"""Tells an author what a policy or a world of their own gets wrong."""
+"""Tells an author what a policy or an environment of their own gets wrong."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ def check(
   """Tries a policy, a suite, or the two together. See `docs/extending.md`.
 
   Args:
-    policy: A `policy.Policy`. Without a suite it is shown random pictures of
+    policy: A `policy.Policy`. Without a suite it is shown random images of
       224 pixels, and a state of 8 values.
-    suite: An `env.Suite`. A few steps are played in its first two scenes.
+    suite: An `env.Suite`. A few steps are run in its first two scenes.
     action_width: How many values the suite's actions have. By default as many
       as the policy's, or else 7.
 
@@ -36,6 +36,6 @@ def check(
       raise errors.UserError(f"Open {given!r} with `{opener}.load` first.")
   if action_width is not None:
     errors.check_count("action_width", action_width)
-  examination = checking.Examination(action_width)
-  examination.run(policy, suite)
-  return list(examination.found.values())
+  checker = checking.Checker(action_width)
+  checker.run(policy, suite)
+  return list(checker.found.values())

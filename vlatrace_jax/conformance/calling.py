@@ -25,20 +25,22 @@ TRACED = (
   "It is traced by `jax.jit`, for one example: use `jax.numpy`, and no Python "
   "`if` on its inputs or the knockout."
 )
-WATCHED = policy_lib.Taps(attention=True)
+ATTENTION_TAP = policy_lib.Taps(attention=True)
 
 _STARTS = 3
-_USUAL_SIDE = 224
+_DEFAULT_IMAGE_SIZE = 224
 
 
-def made_up(described: policy_lib.Description) -> list[observations.Frame]:
-  """Returns observations of LIBERO's kind, for want of a world."""
-  rng, side = np.random.default_rng(0), described.direct_image_size
-  shape = (len(described.cameras), *[side or _USUAL_SIDE] * 2, 3)
+def random_frames(
+  description: policy_lib.Description,
+) -> list[observations.Frame]:
+  """Returns frames of LIBERO's kind, for when there is no suite."""
+  rng, side = np.random.default_rng(0), description.direct_image_size
+  shape = (len(description.cameras), *[side or _DEFAULT_IMAGE_SIZE] * 2, 3)
   return [
     observations.Frame.from_stacked(
       "put the bowl on the plate",
-      described.cameras,
+      description.cameras,
       rng.integers(0, 256, shape, np.uint8),
       rng.uniform(-0.1, 0.1, robot.SINGLE_ARM.state_width),
     )
@@ -46,7 +48,7 @@ def made_up(described: policy_lib.Description) -> list[observations.Frame]:
   ]
 
 
-def observed(
+def first_frames(
   suite: env.Suite, tasks: Sequence[int], cameras: Sequence[str], physics: str
 ) -> list[observations.Frame]:
   """Returns the first observations of a few episodes in one scene."""
@@ -58,11 +60,13 @@ def observed(
     if trial < suite.trials(task)
   ]
   found = []
-  with contextlib.closing(suite.open(group, physics=physics, slots=1)) as world:
+  with contextlib.closing(
+    suite.open(group, physics=physics, slots=1)
+  ) as environment:
     for task, trial in starts[:_STARTS]:
       with problems.blamed_on("world.reset", f"Let it start task {task}."):
-        world.reset(0, task, trial)
-      seen = world.observe([0], cameras)
+        environment.reset(0, task, trial)
+      seen = environment.observe([0], cameras)
       images, state = np.array(seen.images[0]), np.array(seen.state[0])
       text = suite.tasks[task].instruction
       found.append(
@@ -71,61 +75,63 @@ def observed(
   return found
 
 
-def with_other_pictures(
-  sample: observations.Frame, seed: int = 0
+def with_random_images(
+  frame: observations.Frame, seed: int = 0
 ) -> observations.Frame:
-  """Returns a sample whose pictures are noise."""
+  """Returns a frame whose images are noise."""
   rng = np.random.default_rng([1, seed])
-  return sample.replace(
+  return frame.replace(
     images={
       camera: rng.integers(0, 256, np.shape(image), np.uint8)
-      for camera, image in sample.images.items()
+      for camera, image in frame.images.items()
     }
   )
 
 
-def prepare(policy: Any, sample: observations.Frame) -> policy_lib.Inputs:
-  """Returns a sample's inputs, or refuses those that a sweep cannot batch."""
-  text = sample.instruction or ""
-  images = sample.stacked(policy.description.cameras)
+def prepare(policy: Any, frame: observations.Frame) -> policy_lib.Inputs:
+  """Returns a frame's inputs, or refuses those that a sweep cannot batch."""
+  text = frame.instruction or ""
+  images = frame.stacked(policy.description.cameras)
   fix = (
-    f"Let it take the text {text!r}, pictures of "
-    f"{problems.spelled(images)} and a state of "
-    f"{problems.spelled(sample.state)}."
+    f"Let it take the text {text!r}, images of "
+    f"{problems.describe(images)} and a state of "
+    f"{problems.describe(frame.state)}."
   )
   with problems.blamed_on("policy.prepare", fix):
-    inputs = policy.prepare(text, images, copy.copy(sample.state))
+    inputs = policy.prepare(text, images, copy.copy(frame.state))
   problems.refuse(_input_faults(inputs))
   return inputs
 
 
 def role_counts(policy: Any, inputs: policy_lib.Inputs) -> np.ndarray:
-  """Returns how many tokens have each role. Those unseen are taken on trust."""
-  described = policy.description
+  """Counts each role's tokens, up to 2. Roles outside the prompt get 2."""
+  description = policy.description
   counts = np.bincount(np.asarray(inputs.text_roles), minlength=len(Role))
-  absent = {*tokens.TEXT, *described.stack.text, Role.PADDING}
-  if set(described.cameras) <= tokens.OF_CAMERA.keys():
+  absent = {*tokens.TEXT, *description.stack.text, Role.PADDING}
+  if set(description.cameras) <= tokens.OF_CAMERA.keys():
     absent |= {
       role
       for camera, role in tokens.OF_CAMERA.items()
-      if camera not in described.cameras
+      if camera not in description.cameras
     }
-  counts[[it for it in Role if it not in absent and not counts[it]]] = 2
+  counts[[role for role in Role if role not in absent and not counts[role]]] = 2
   return np.minimum(counts, 2)
 
 
-def noise(described: policy_lib.Description, seed: int = 0) -> np.ndarray:
+def noise(description: policy_lib.Description, seed: int = 0) -> np.ndarray:
   """Returns the noise of one call."""
   rng = np.random.default_rng([2, seed])
-  return rng.standard_normal(described.noise_shape, np.float32)
+  return rng.standard_normal(description.noise_shape, np.float32)
 
 
 def are_close(first: Any, second: Any, weights: Any) -> bool:
   """Returns whether two programs' actions differ by no more than rounding."""
   coarse = jax.default_backend() != "cpu" or any(
-    getattr(it, "itemsize", 4) == 2 for it in jax.tree.leaves(weights)
+    getattr(leaf, "itemsize", 4) == 2 for leaf in jax.tree.leaves(weights)
   )
-  first, second = (np.asarray(it, np.float32) for it in (first, second))
+  first, second = (
+    np.asarray(actions, np.float32) for actions in (first, second)
+  )
   most = (5e-2 if coarse else 1e-4) * np.abs(np.nan_to_num(first)).max()
   return first.shape == second.shape and np.allclose(
     first, second, rtol=0, atol=most, equal_nan=True
@@ -140,9 +146,9 @@ class Programs:
   Attributes:
     plain: As in a sweep.
     tapped: With the taps of attention and hidden states.
-    watched: As in a sweep that records attention.
+    with_attention: As in a sweep that records attention.
     shared: As in a screen, where `encode` is given no knockout.
-    guided: As in guidance of weight 1, for a `policy.TokenPolicy`.
+    mixed: As when a `policy.TokenPolicy` mixes two passes, at a weight of 1.
   """
 
   def __init__(self, policy: Any):
@@ -150,51 +156,55 @@ class Programs:
     both = policy_lib.Taps(hidden=True, attention=True)
     self.plain = jax.jit(self._act)
     self.tapped = jax.jit(functools.partial(self._act, taps=both))
-    self.watched = jax.jit(functools.partial(self._act, taps=WATCHED))
+    self.with_attention = jax.jit(
+      functools.partial(self._act, taps=ATTENTION_TAP)
+    )
     self.shared = jax.jit(functools.partial(self._act, share=True))
-    self.guided = jax.jit(self._guide)
+    self.mixed = jax.jit(self._mix)
 
   def _act(
     self,
     weights: Any,
     inputs: policy_lib.Inputs,
-    drawn: Any,
+    noise: Any,
     knockout: knockout_lib.Knockout,
     share: bool = False,
     **taps: policy_lib.Taps,
   ) -> tuple[jax.Array, policy_lib.Record]:
-    policy, described = self._policy, self._policy.description
+    policy, description = self._policy, self._policy.description
     fix = "Let it take `taps`, a `policy.Taps`." if taps else TRACED
     early = jax.tree.map(jnp.zeros_like, knockout) if share else knockout
     with problems.blamed_on("policy.encode", fix):
       encoded = policy.encode(weights, inputs, early, **taps)
     context, _ = pair("encode", "context", encoded)
     with problems.blamed_on("policy.decode", fix):
-      decoded = policy.decode(weights, context, drawn, knockout, **taps)
+      decoded = policy.decode(weights, context, noise, knockout, **taps)
     actions, record = pair("decode", "actions", decoded)
     if not (
       getattr(actions, "ndim", 0) == 2
       and jnp.issubdtype(actions.dtype, jnp.floating)
-      and len(actions) >= described.replan_steps
+      and len(actions) >= description.replan_steps
     ):
       raise problems.RefusalError(
         Problem(
           "policy.decode",
-          f"Its actions are {problems.spelled(actions)}.",
+          f"Its actions are {problems.describe(actions)}.",
           "Return floats, [steps, values], with at least the "
-          f"{described.replan_steps} steps of `description.replan_steps`.",
+          f"{description.replan_steps} steps of `description.replan_steps`.",
         )
       )
     return actions, dict(record) if taps else {}
 
-  def _guide(
-    self, weights: Any, inputs: Any, drawn: Any, knockout: Any
+  def _mix(
+    self, weights: Any, inputs: Any, noise: Any, knockout: Any
   ) -> tuple[jax.Array, policy_lib.Record]:
-    del drawn
+    del noise
     with problems.blamed_on("policy.decode_guided", TRACED):
       context, _ = self._policy.encode(weights, inputs, knockout)
-      twice = ((weights, weights), (context, context))
-      return self._policy.decode_guided(*twice, knockout, jnp.float32(1)), {}
+      actions = self._policy.decode_guided(
+        (weights, weights), (context, context), knockout, jnp.float32(1)
+      )
+    return actions, {}
 
 
 def pair(method: str, first: str, returned: Any) -> tuple[Any, Any]:
@@ -202,7 +212,7 @@ def pair(method: str, first: str, returned: Any) -> tuple[Any, Any]:
   is_pair = type(returned) is tuple and len(returned) == 2
   if is_pair and isinstance(returned[1], dict):
     return returned
-  fault = f"It returns {problems.spelled(returned)}, not a pair with a dict."
+  fault = f"It returns {problems.describe(returned)}, not a pair with a dict."
   fix = f"Return ({first}, {{}}), with any taps in the dict."
   raise problems.RefusalError(Problem(f"policy.{method}", fault, fix))
 
@@ -221,11 +231,11 @@ def weights_of(policy: Any) -> Any:
 
 def _not_arrays(tree: Any) -> list[str]:
   return [
-    problems.spelled(it)
-    for it in jax.tree.leaves(tree)
-    if not isinstance(it, jax.Array | int | float)
+    problems.describe(leaf)
+    for leaf in jax.tree.leaves(tree)
+    if not isinstance(leaf, jax.Array | int | float)
     and not (
-      isinstance(it, np.ndarray | np.generic) and it.dtype.kind not in "OUS"
+      isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OUS"
     )
   ]
 
@@ -248,7 +258,7 @@ def _input_faults(inputs: Any) -> Iterator[Problem]:
     and np.isin(roles, list(Role)).all()
   ):
     yield problem(
-      f"Its `token_ids` are {problems.spelled(ids)} and its `text_roles` "
-      f"{problems.spelled(roles)}.",
+      f"Its `token_ids` are {problems.describe(ids)} and its `text_roles` "
+      f"{problems.describe(roles)}.",
       "Return two integer arrays, with a `tokens.Role` for each token.",
     )

@@ -29,10 +29,10 @@ from vlatrace_jax.plugins import suites
 Problem = problems.Problem
 
 _MOST_SCENES = 2
-_USUAL_ACTION = 7
+_DEFAULT_ACTION_WIDTH = 7
 
 
-class Examination:
+class Checker:
   """One call of `conformance.check`.
 
   Attributes:
@@ -52,66 +52,77 @@ class Examination:
       name = suite.name if suite is not None else "libero_spatial"
       policy = self._attempt("policy", _of_suite, policy, name)
     cameras = policy.description.cameras if policy is not None else ("main",)
-    samples = None
+    frames = None
     if suite is not None:
       self._collect("suite", environments.suite_faults, suite)
       if policy is not None and policy.description.absolute_actions:
         suite = self._attempt("suite", _absolute, suite)
     if suite is not None:
-      samples = self._attempt("suite", _samples, suite, cameras)
+      frames = self._attempt("suite", _first_frames, suite, cameras)
     if policy is not None:
-      # Without the world's pictures, its faults would be blamed on the policy.
-      self._examine_policy(policy, samples, guessing=suite is not None)
+      # If the suite gave no frames, the policy is tried on random ones, which
+      # it is not to blame for refusing.
+      self._check_policy(policy, frames, guessing=suite is not None)
     if suite is not None:
-      self._attempt("suite", self._examine_suite, suite, cameras)
-    if with_policy and self._width is None:  # Its actions were guessed at.
+      self._attempt("suite", self._check_suite, suite, cameras)
+    if with_policy and self._width is None:  # The width was only a guess.
       self.found = {
-        key: it
-        for key, it in self.found.items()
-        if not (it.subject == "world.step" and "--action_width" in it.fix)
+        key: problem
+        for key, problem in self.found.items()
+        if not (
+          problem.subject == "world.step" and "--action_width" in problem.fix
+        )
       }
 
-  def _examine_policy(
+  def _check_policy(
     self,
     policy: Any,
-    samples: Sequence[observations.Frame] | None,
+    frames: Sequence[observations.Frame] | None,
     guessing: bool,
   ) -> None:
-    described = policy.description
-    if proxy.has(policy.inner, "prepare_probe") or not described.acts:
+    description = policy.description
+    if proxy.has(policy.inner, "prepare_probe") or not description.acts:
       self._collect("policy", encoders.faults, policy)
-    if not described.acts:
+    if not description.acts:
       return
     known = dict(self.found)
-    panel = self._attempt(
-      "policy", _panel, policy, samples or calling.made_up(described)
+    examples = self._attempt(
+      "policy",
+      _test_inputs,
+      policy,
+      frames or calling.random_frames(description),
     )
-    if panel is None:
-      if guessing and samples is None:
+    if examples is None:
+      if guessing and frames is None:
         self.found = known
       return
-    self._collect("policy", _unsteady, panel)
-    if self._collect("policy", knockouts.unsound, panel):
+    self._collect("policy", _nondeterminism, examples)
+    if self._collect("policy", knockouts.unusable, examples):
       return
-    asked = _conditions(described.stack)
+    asked = _conditions(description.stack)
     checks = gate.checks(
-      panel, asked, attention=described.patches is not None, screen=["exact"]
+      examples,
+      asked,
+      attention=description.patches is not None,
+      screen=["exact"],
     )
     for check in checks:
       self._collect("policy", check)
-    self._collect("policy", _under_knockouts, panel, asked)
-    self._width = self._width or self._attempt("policy.to_env", _width, panel)
+    self._collect("policy", _under_knockouts, examples, asked)
+    self._width = self._width or self._attempt(
+      "policy.to_env", _width, examples
+    )
 
-  def _examine_suite(self, suite: env.Suite, cameras: Sequence[str]) -> None:
+  def _check_suite(self, suite: env.Suite, cameras: Sequence[str]) -> None:
     shape = (
       environments.SLOTS,
       environments.STEPS,
-      self._width or _USUAL_ACTION,
+      self._width or _DEFAULT_ACTION_WIDTH,
     )
     actions = np.random.default_rng(0).uniform(-0.5, 0.5, shape)
     groups = suite.group_by_scene(env.choose_tasks(suite, None))
     for tasks in groups[:_MOST_SCENES]:
-      trial = environments.Trial(suite, tasks, cameras, actions)
+      trial = environments.SceneChecks(suite, tasks, cameras, actions)
       with contextlib.closing(trial):
         for check in trial.checks():
           self._collect("world", check)
@@ -155,22 +166,26 @@ def _absolute(suite: env.Suite) -> env.Suite:
   return suite.with_absolute_actions()
 
 
-def _samples(
+def _first_frames(
   suite: env.Suite, cameras: Sequence[str]
 ) -> list[observations.Frame]:
   tasks = env.choose_tasks(suite, None)
   suite.check_ready(tasks, cameras)
-  seen = calling.observed(suite, tasks, cameras, suite.choose_physics("auto"))
+  seen = calling.first_frames(
+    suite, tasks, cameras, suite.choose_physics("auto")
+  )
   texts = dict.fromkeys(suite.tasks[task].instruction for task in tasks)
   return seen + [seen[0].replace(instruction=text) for text in texts]
 
 
-def _panel(
-  policy: Any, samples: Sequence[observations.Frame]
+def _test_inputs(
+  policy: Any, frames: Sequence[observations.Frame]
 ) -> test_inputs.TestInputs:
-  panel = test_inputs.TestInputs(policy, samples)
-  panel.real[0].run(panel.programs.plain, knockout_parts.NOTHING)
-  return panel
+  examples = test_inputs.TestInputs(policy, frames)
+  examples.with_own_weights[0].run(
+    examples.programs.plain, knockout_parts.NOTHING
+  )
+  return examples
 
 
 def _conditions(stack: knockout.Stack) -> list[gate.Use]:
@@ -181,10 +196,10 @@ def _conditions(stack: knockout.Stack) -> list[gate.Use]:
       knockout.named(name, stack)
       labels.append(name)
       if name in ("prefill", "gen_no_image", "gen_no_text"):
-        home = stack.of(name)
-        labels += [f"{name}@{it}w1" for it in range(home.depth)]
-        labels += [f"{name}@{home.depth // 2}w3"]
-        labels += [f"{name}@allh{it}" for it in range(home.heads)]
+        transformer = stack.of(name)
+        labels += [f"{name}@{layer}w1" for layer in range(transformer.depth)]
+        labels += [f"{name}@{transformer.depth // 2}w3"]
+        labels += [f"{name}@allh{head}" for head in range(transformer.heads)]
   edges = {*stack.edges, *(stack.encoder.edges if stack.encoder else ())}
   for edge in sorted(edges):
     with contextlib.suppress(errors.UserError):
@@ -203,23 +218,25 @@ def _conditions(stack: knockout.Stack) -> list[gate.Use]:
   ]
 
 
-def _unsteady(panel: test_inputs.TestInputs) -> Iterator[Problem]:
-  policy, witness = panel.policy, panel.real[0]
-  again = calling.prepare(policy, witness.sample)
-  pairs = zip(*map(jax.tree.leaves, (witness.inputs, again)), strict=True)
+def _nondeterminism(examples: test_inputs.TestInputs) -> Iterator[Problem]:
+  policy, example = examples.policy, examples.with_own_weights[0]
+  again = calling.prepare(policy, example.frame)
+  pairs = zip(*map(jax.tree.leaves, (example.inputs, again)), strict=True)
   fix = "Take all randomness from `noise`, and keep no state between calls."
-  if not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
+  if not all(
+    np.array_equal(first, second, equal_nan=True) for first, second in pairs
+  ):
     fault = "The same observation gave other inputs the second time."
     yield Problem("policy.prepare", fault, fix)
     return
-  chunk = witness.run(panel.programs.plain, knockout_parts.NOTHING)[0]
+  chunk = example.run(examples.programs.plain, knockout_parts.NOTHING)[0]
   # What is drawn while a function is traced stays fixed in its program.
-  anew = witness.run(calling.Programs(policy).plain, knockout_parts.NOTHING)[0]
-  if not calling.are_close(chunk, anew, witness.weights):
+  anew = example.run(calling.Programs(policy).plain, knockout_parts.NOTHING)[0]
+  if not calling.are_close(chunk, anew, example.weights):
     fault = "The same inputs and noise gave other actions when compiled anew."
     yield Problem("policy.decode", fault, fix)
   with problems.blamed_on("policy.to_env", gate.TO_ENV):
-    state = witness.sample.state
+    state = example.frame.state
     twice = [policy.to_env(chunk.copy(), state.copy()) for _ in range(2)]
   if not np.array_equal(twice[0], twice[1], equal_nan=True):
     fault = "The same chunk gave other actions the second time."
@@ -229,26 +246,29 @@ def _unsteady(panel: test_inputs.TestInputs) -> Iterator[Problem]:
 
 
 def _under_knockouts(
-  panel: test_inputs.TestInputs, asked: Sequence[gate.Use]
+  examples: test_inputs.TestInputs, asked: Sequence[gate.Use]
 ) -> Iterator[Problem]:
-  stack, witness = panel.policy.description.stack, panel.real[0]
+  stack, example = (
+    examples.policy.description.stack,
+    examples.with_own_weights[0],
+  )
   labelled = {
-    it.label: knockout_parts.take_apart(it.knockout, stack) for it in asked
+    use.label: knockout_parts.take_apart(use.knockout, stack) for use in asked
   }
-  for label, probe in labelled.items():
-    if witness.digest(panel.programs.plain, probe) is None:
+  for label, parts in labelled.items():
+    if example.digest(examples.programs.plain, parts) is None:
       yield Problem(
         "policy.decode",
         f"Its actions are NaN or infinite under {label}.",
         "Let a token always see itself, as `attention.mask` does.",
       )
       break
-  if panel.has_taps:
-    yield from knockouts.disagreements(panel, labelled, "tapped")
+  if examples.has_taps:
+    yield from knockouts.disagreements(examples, labelled, "tapped")
 
 
-def _width(panel: test_inputs.TestInputs) -> int:
-  witness = panel.real[0]
-  chunk = witness.run(panel.programs.plain, knockout_parts.NOTHING)[0]
+def _width(examples: test_inputs.TestInputs) -> int:
+  example = examples.with_own_weights[0]
+  chunk = example.run(examples.programs.plain, knockout_parts.NOTHING)[0]
   with problems.blamed_on("policy.to_env", gate.TO_ENV):
-    return panel.policy.to_env(chunk.copy(), witness.sample.state).shape[-1]
+    return examples.policy.to_env(chunk.copy(), example.frame.state).shape[-1]

@@ -23,7 +23,7 @@ def faults(model: Any) -> Iterator[problems.Problem]:
   if absent := list(problems.missing("policy", model.inner, _NEEDED)):
     yield from absent
     return
-  fix = "Let it take any text, and a picture of any size."
+  fix = "Let it take any text, and an image of any size."
   with problems.blamed_on("policy.prepare_probe", fix):
     inputs = model.prepare_probe("a bowl", np.zeros((48, 64, 3), np.uint8))
   stack = model.description.stack
@@ -39,7 +39,8 @@ def faults(model: Any) -> Iterator[problems.Problem]:
   if getattr(pooled, "shape", ())[:-1] != shape:
     yield problems.Problem(
       "policy.encode",
-      f"For two sets of roles, its `pooled` tap is {problems.spelled(pooled)}.",
+      f"For two sets of roles, its `pooled` tap is "
+      f"{problems.describe(pooled)}.",
       f"Record [{shape[0]}, sets, width]: the mean state of each set in "
       "`taps.pooled`, before the first layer and after each.",
     )

@@ -41,7 +41,7 @@ class Use(NamedTuple):
 def require(
   policy: Any,
   conditions: Sequence[conditions_lib.Condition],
-  samples: Callable[[], Sequence[observations.Frame]] | None = None,
+  frames: Callable[[], Sequence[observations.Frame]] | None = None,
   *,
   attention: bool = False,
   screen: Sequence[str] = (),
@@ -55,8 +55,8 @@ def require(
   Args:
     policy: One suite's, as `policy.for_suite` returns it.
     conditions: All that it will be run under.
-    samples: Returns a few observations of the kind that it will get. By default
-      they are random, with pictures of 224 pixels and LIBERO's state of 8.
+    frames: Returns a few observations of the kind that it will get. By default
+      they are random, with images of 224 pixels and LIBERO's state of 8.
     attention: Whether its attention will be recorded.
     screen: The methods by which the conditions will be screened, if any.
     instructions: Other texts that it will get.
@@ -65,115 +65,123 @@ def require(
     return
   if not isinstance(policy, policies.UserPolicy):
     policy = policies.UserPolicy(policy, "", {})
-  use = (attention, tuple(screen), tuple(instructions))
+  options = (attention, tuple(screen), tuple(instructions))
   keys = {
-    (condition.knockout.digest(), condition.needs, use): Use(
+    (condition.knockout.digest(), condition.needs, options): Use(
       condition.label, condition.knockout, condition.needs
     )
     for condition in conditions
   }
-  new = [it for key, it in keys.items() if key not in policy.verified]
+  new = [use for key, use in keys.items() if key not in policy.verified]
   if not new:
     return
-  described = policy.description
-  _log.info("Checking %s.", described.origins["checkpoint"])
-  seen = list(samples() if samples else calling.made_up(described))
-  seen += [seen[0].replace(instruction=it) for it in instructions]
-  panel = test_inputs.TestInputs(policy, seen)
-  problems.refuse(knockouts.unsound(panel))
-  for check in checks(panel, new, attention=attention, screen=screen):
+  description = policy.description
+  _log.info("Checking %s.", description.origins["checkpoint"])
+  seen = list(frames() if frames else calling.random_frames(description))
+  seen += [seen[0].replace(instruction=text) for text in instructions]
+  examples = test_inputs.TestInputs(policy, seen)
+  problems.refuse(knockouts.unusable(examples))
+  for check in checks(examples, new, attention=attention, screen=screen):
     problems.refuse(itertools.islice(check(), 1))
   policy.verified.update(keys)
 
 
 def checks(
-  panel: test_inputs.TestInputs,
+  examples: test_inputs.TestInputs,
   conditions: Sequence[Use],
   *,
   attention: bool,
   screen: Sequence[str],
 ) -> Iterator[Callable[[], Iterator[Problem]]]:
   """Yields the checks on which results under some conditions depend."""
-  policy, described = panel.policy, panel.policy.description
+  policy, description = examples.policy, examples.policy.description
   every = {
-    it.label: knockout_parts.take_apart(it.knockout, described.stack)
-    for it in conditions
+    use.label: knockout_parts.take_apart(use.knockout, description.stack)
+    for use in conditions
   }
 
-  def compare(chosen: knockouts.Labelled, route: str) -> Callable:
-    return functools.partial(knockouts.disagreements, panel, chosen, route)
+  def compare(chosen: knockouts.ByLabel, route: str) -> Callable:
+    return functools.partial(knockouts.disagreements, examples, chosen, route)
 
-  if labelled := {label: it for label, it in every.items() if it}:
-    yield functools.partial(knockouts.ignored, panel, labelled)
-  wordless = any(base.Need.EMPTY_INSTRUCTION in it.needs for it in conditions)
-  yield functools.partial(_on_the_host, panel, wordless)
+  if labelled := {label: parts for label, parts in every.items() if parts}:
+    yield functools.partial(knockouts.ignored, examples, labelled)
+  without_language = any(
+    base.Need.EMPTY_INSTRUCTION in use.needs for use in conditions
+  )
+  yield functools.partial(_on_the_host, examples, without_language)
   if attention:
-    yield functools.partial(_in_recording, panel)
-    yield compare(every, "watched")
+    yield functools.partial(_in_recording, examples)
+    yield compare(every, "with_attention")
   if policy_lib.capabilities(policy).is_autoregressive:
-    guided = {
-      it.label: every[it.label]
-      for it in conditions
-      if base.Need.SECOND_PASS in it.needs
+    mixed = {
+      use.label: every[use.label]
+      for use in conditions
+      if base.Need.SECOND_PASS in use.needs
     }
-    yield compare(guided, "guided")
-  if screen and described.actions_after_prefix:
-    late = {k: it for k, it in labelled.items() if _is_late(it, described)}
-    yield compare(late, "shared")
+    yield compare(mixed, "mixed")
+  if screen and description.actions_after_prefix:
+    in_decode = {
+      k: parts
+      for k, parts in labelled.items()
+      if _is_only_in_decode(parts, description)
+    }
+    yield compare(in_decode, "shared")
   if "gradient" in screen:
-    yield functools.partial(knockouts.without_slopes, panel, labelled)
+    yield functools.partial(knockouts.without_slopes, examples, labelled)
 
 
-def _is_late(
-  probe: knockout_parts.Probe, described: policy_lib.Description
+def _is_only_in_decode(
+  parts: knockout_parts.Parts, description: policy_lib.Description
 ) -> bool:
   """Returns whether a screen would keep a knockout from `encode`."""
-  if described.stack.encoder is not None:
-    return not any(part.in_encoder for part in probe)
-  return all(it[0] == tokens.Role.ACTION for part in probe for it in part.edges)
+  if description.stack.encoder is not None:
+    return not any(part.in_encoder for part in parts)
+  return all(
+    edge[0] == tokens.Role.ACTION for part in parts for edge in part.edges
+  )
 
 
 def _on_the_host(
-  panel: test_inputs.TestInputs, wordless: bool
+  examples: test_inputs.TestInputs, without_language: bool
 ) -> Iterator[Problem]:
   """Tries what a sweep does before and after the compiled call."""
-  policy, witness = panel.policy, panel.real[0]
-  sample, inputs = witness.sample, witness.inputs
-  chunk = witness.run(panel.programs.plain, knockout_parts.NOTHING)[0]
+  policy, example = examples.policy, examples.with_own_weights[0]
+  frame, inputs = example.frame, example.inputs
+  chunk = example.run(examples.programs.plain, knockout_parts.NOTHING)[0]
   with problems.blamed_on("policy.to_env", TO_ENV):
-    actions = policy.to_env(chunk.copy(), copy.copy(sample.state))
+    actions = policy.to_env(chunk.copy(), copy.copy(frame.state))
   if actions.ndim != 2 or len(actions) < policy.description.replan_steps:
     yield Problem(
-      "policy.to_env", f"It returns {problems.spelled(actions)}.", TO_ENV
+      "policy.to_env", f"It returns {problems.describe(actions)}.", TO_ENV
     )
     return
-  if wordless:
-    calling.prepare(policy, sample.replace(instruction=""))
-  images = sample.stacked(policy.description.cameras)
+  if without_language:
+    calling.prepare(policy, frame.replace(instruction=""))
+  images = frame.stacked(policy.description.cameras)
   if images.shape[1:3] != (policy.description.direct_image_size,) * 2:
     return
   subject = "policy.description.direct_image_size"
   fix = "Set it to None, or implement `policy.DirectPolicy` to match."
   with problems.blamed_on(subject, fix):
     direct = policy_lib.Inputs(
-      images, *policy.tokenize(sample.instruction or "")
+      images, *policy.tokenize(frame.instruction or "")
     )
     same = inputs.state is None and all(
-      np.array_equal(*it) for it in zip(inputs[:3], direct[:3], strict=True)
+      np.array_equal(*pair) for pair in zip(inputs[:3], direct[:3], strict=True)
     )
     on_device = policy.to_env_on_device(chunk[None])[0]
   if not (same and calling.are_close(actions, on_device, ())):
     fault = (
-      "It lets a world in JAX skip `prepare` and `to_env`, which do more than "
-      "`tokenize` and `to_env_on_device`."
+      "It lets an environment in JAX skip `prepare` and `to_env`, which do "
+      "more than `tokenize` and `to_env_on_device`."
     )
     yield Problem(subject, fault, fix)
 
 
-def _in_recording(panel: test_inputs.TestInputs) -> Iterator[Problem]:
+def _in_recording(examples: test_inputs.TestInputs) -> Iterator[Problem]:
   """Checks a `policy.RecordsAttention`."""
-  policy, witness = panel.policy, panel.real[0]
-  described = policy.description
+  policy, example = examples.policy, examples.with_own_weights[0]
+  description = policy.description
   members = {
     name: f"`{name}`, as in `policy.RecordsAttention`"
     for name in ("roles", "encoder_roles", "token_strings")
@@ -184,17 +192,17 @@ def _in_recording(panel: test_inputs.TestInputs) -> Iterator[Problem]:
     yield from absent
     return
   with problems.blamed_on("policy.roles", "Return the role of each key."):
-    roles = np.asarray(policy.roles(witness.inputs))
-  weights = witness.run(panel.programs.watched, knockout_parts.NOTHING)[1].get(
-    "attention"
-  )
-  steps = [described.denoising_steps] if described.denoising_steps else []
+    roles = np.asarray(policy.roles(example.inputs))
+  weights = example.run(
+    examples.programs.with_attention, knockout_parts.NOTHING
+  )[1].get("attention")
+  steps = [description.denoising_steps] if description.denoising_steps else []
   shape = list(np.shape(weights))
-  if shape[:-2] + shape[-1:] != [*steps, described.stack.depth, len(roles)]:
-    wanted = [*steps, described.stack.depth, "queries", len(roles)]
+  if shape[:-2] + shape[-1:] != [*steps, description.stack.depth, len(roles)]:
+    wanted = [*steps, description.stack.depth, "queries", len(roles)]
     yield Problem(
       "policy.decode",
-      f"Its `attention` tap is {problems.spelled(weights)}.",
+      f"Its `attention` tap is {problems.describe(weights)}.",
       f"Record [{', '.join(map(str, wanted))}], with a key for each of "
       "`roles`.",
     )
@@ -204,11 +212,11 @@ def _in_recording(panel: test_inputs.TestInputs) -> Iterator[Problem]:
       "The rows of its `attention` tap do not sum to 1.",
       "Record the weights after the softmax, averaged over heads.",
     )
-  if described.patches is None:
+  if description.patches is None:
     return
-  each = described.patches.leading + described.patches.grid**2
+  each = description.patches.leading + description.patches.grid**2
   count = np.isin(roles, list(tokens.OF_CAMERA.values())).sum()
-  if count != each * len(described.cameras):
+  if count != each * len(description.cameras):
     yield Problem(
       "policy.description.patches",
       f"It has {each} tokens for each camera, and `roles` has {count} in all.",

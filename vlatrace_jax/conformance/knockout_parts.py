@@ -1,4 +1,4 @@
-"""Knockouts taken apart, and which of them cannot leave the actions alike."""
+"""Splits knockouts into parts, and says which parts must change the actions."""
 
 import collections
 from collections.abc import Iterator
@@ -23,31 +23,32 @@ class Part(NamedTuple):
   heads: frozenset[int]
 
 
-Probe = frozenset[Part]
-NOTHING: Probe = frozenset()
+# A knockout, as the parts whose union it is.
+Parts = frozenset[Part]
+NOTHING: Parts = frozenset()
 
 
-class Demand(NamedTuple):
+class Requirement(NamedTuple):
   """Two knockouts that a policy must tell apart, if they differ in effect.
 
   Attributes:
-    first: One.
+    first: One knockout.
     second: The other.
     kind: `whole`, `half`, `edges`, `layers` or `heads`: what is at stake.
     fault: What it means if they give the same result.
-    provided: If given, it is waived when this probe changes nothing.
+    provided: If given, it is waived when this knockout changes nothing.
   """
 
-  first: Probe
-  second: Probe
+  first: Parts
+  second: Parts
   kind: str
   fault: str
-  provided: Probe | None = None
+  provided: Parts | None = None
 
 
 def take_apart(
   knockout: knockout_lib.Knockout, stack: knockout_lib.Stack
-) -> Probe:
+) -> Parts:
   """Returns the parts of which a knockout is the union."""
   grouped = collections.defaultdict(set)
   for in_encoder, blocked in enumerate([knockout.blocked, knockout.encoder]):
@@ -69,11 +70,11 @@ def take_apart(
 
 
 def put_together(
-  probe: Probe, stack: knockout_lib.Stack
+  parts: Parts, stack: knockout_lib.Stack
 ) -> knockout_lib.Knockout:
   """Undoes `take_apart`."""
   knockout = knockout_lib.none(stack)
-  for part in probe:
+  for part in parts:
     blocked = knockout.encoder if part.in_encoder else knockout.blocked
     where = np.ix_(list(part.layers), list(part.heads))
     for edge in part.edges:
@@ -81,18 +82,18 @@ def put_together(
   return knockout
 
 
-def everything(stack: knockout_lib.Stack) -> Probe:
+def everything(stack: knockout_lib.Stack) -> Parts:
   """Returns the knockout of every edge between two different roles."""
   knockout = knockout_lib.none(stack)
-  homes = [(stack, knockout.blocked), (stack.encoder, knockout.encoder)]
-  for home, blocked in homes:
-    for query, key in home.edges if home else ():
+  transformers = [(stack, knockout.blocked), (stack.encoder, knockout.encoder)]
+  for transformer, blocked in transformers:
+    for query, key in transformer.edges if transformer else ():
       blocked[..., query, key] = query != key
   return take_apart(knockout, stack)
 
 
 def effect(
-  probe: Probe, stack: knockout_lib.Stack, counts: np.ndarray
+  parts: Parts, stack: knockout_lib.Stack, counts: np.ndarray
 ) -> bytes:
   """Digests the edges that are left, and on which the actions depend.
 
@@ -101,18 +102,18 @@ def effect(
   in tokens that nothing reads any more.
 
   Args:
-    probe: The knockout.
+    parts: The knockout.
     stack: The model's transformer.
     counts: How many tokens have each role.
   """
-  knockout, found = put_together(probe, stack), hashlib.sha256()
+  knockout, found = put_together(parts, stack), hashlib.sha256()
   matters = np.isin(np.arange(len(Role)), list(stack.action_queries))
-  homes = [(stack, knockout.blocked), (stack.encoder, knockout.encoder)]
-  for home, blocked in homes:
-    if home is None:
+  transformers = [(stack, knockout.blocked), (stack.encoder, knockout.encoder)]
+  for transformer, blocked in transformers:
+    if transformer is None:
       continue
     edges = np.zeros((len(Role), len(Role)), bool)
-    for query, key in home.edges:
+    for query, key in transformer.edges:
       edges[query, key] = min(counts[query], counts[key]) > (query == key)
     for layer in blocked[::-1]:
       left = edges & ~layer & matters[:, None]
@@ -121,35 +122,39 @@ def effect(
   return found.digest()
 
 
-def demands(
-  probe: Probe, stack: knockout_lib.Stack, *, sealed: bool
-) -> Iterator[Demand]:
+def requirements(
+  parts: Parts, stack: knockout_lib.Stack, *, acts_in_every_layer: bool
+) -> Iterator[Requirement]:
   """Yields what a policy must do to be reported under a knockout.
 
   Args:
-    probe: The knockout.
+    parts: The knockout.
     stack: The model's transformer.
-    sealed: Whether a knockout of all layers and heads is known to act in each.
+    acts_in_every_layer: Whether a knockout of all layers and heads is already
+      known to act in each of them.
   """
-  yield Demand(probe, NOTHING, "whole", "it changes nothing")
-  parts = sorted(probe, key=lambda it: (sorted(it.edges), min(it.layers)))
-  for part in parts:
+  yield Requirement(parts, NOTHING, "whole", "it changes nothing")
+  in_order = sorted(
+    parts, key=lambda part: (sorted(part.edges), min(part.layers))
+  )
+  for part in in_order:
     fault = f"its {_half(part, stack)} part changes nothing"
-    yield Demand(probe, probe - {part}, "half", fault)
-  for part in parts:
-    home = stack.encoder if part.in_encoder and stack.encoder else stack
+    yield Requirement(parts, parts - {part}, "half", fault)
+  for part in in_order:
+    transformer = stack.encoder if part.in_encoder and stack.encoder else stack
     whole = part._replace(
-      layers=frozenset(range(home.depth)), heads=frozenset(range(home.heads))
+      layers=frozenset(range(transformer.depth)),
+      heads=frozenset(range(transformer.heads)),
     )
     for axis in ("layers", "heads"):
-      if getattr(part, axis) != getattr(whole, axis) or not sealed:
+      if getattr(part, axis) != getattr(whole, axis) or not acts_in_every_layer:
         yield from _along(axis, part, whole, _half(part, stack))
-    yield from _by_edge(whole, home)
+    yield from _by_edge(whole, transformer)
     if part.layers != whole.layers and not part.in_encoder:
       yield from _in_order(whole, stack)
 
 
-def _in_order(whole: Part, stack: knockout_lib.Stack) -> Iterator[Demand]:
+def _in_order(whole: Part, stack: knockout_lib.Stack) -> Iterator[Requirement]:
   """The one layer in which the prefill is idle must be numbered last."""
   edges = frozenset(
     (query, key)
@@ -160,12 +165,12 @@ def _in_order(whole: Part, stack: knockout_lib.Stack) -> Iterator[Demand]:
     frozenset({whole._replace(edges=edges, layers=frozenset({layer}))})
     for layer in range(stack.depth)
   )
-  for layer, probe in enumerate(earlier):
+  for layer, parts in enumerate(earlier):
     fault = (
       f"the prefill matters in its last layer and not in layer {layer}, so "
       "its layers are numbered otherwise than the knockout's"
     )
-    yield Demand(probe, NOTHING, "layers", fault, provided=last)
+    yield Requirement(parts, NOTHING, "layers", fault, provided=last)
 
 
 def _half(part: Part, stack: knockout_lib.Stack) -> str:
@@ -173,41 +178,47 @@ def _half(part: Part, stack: knockout_lib.Stack) -> str:
   return "generation" if acts and not part.in_encoder else "prefill"
 
 
-def _along(axis: str, part: Part, whole: Part, half: str) -> Iterator[Demand]:
+def _along(
+  axis: str, part: Part, whole: Part, half: str
+) -> Iterator[Requirement]:
   chosen, every = getattr(part, axis), getattr(whole, axis)
 
-  def at(base: Part, *indices: int) -> Probe:
+  def at(base: Part, *indices: int) -> Parts:
     return frozenset({base._replace(**{axis: frozenset(indices)})})  # type: ignore[arg-type]
 
-  def demand(first: Probe, second: Probe, fault: str) -> Demand:
-    return Demand(first, second, axis, f"in {half}, {fault}")
+  def requirement(first: Parts, second: Parts, fault: str) -> Requirement:
+    return Requirement(first, second, axis, f"in {half}, {fault}")
 
   for index in sorted(chosen):
     fault = f"blocking {axis[:-1]} {index} changes nothing"
-    yield demand(at(whole, index), NOTHING, fault)
+    yield requirement(at(whole, index), NOTHING, fault)
   if chosen == every:
     return
   named = f"{axis} {sorted(chosen)}"
   fault = f"blocking {named} is the same as blocking all {axis}"
-  yield demand(at(part, *chosen), at(part, *every), fault)
+  yield requirement(at(part, *chosen), at(part, *every), fault)
   for index in sorted(chosen):
     fault = f"blocking {named} is the same as blocking {index} alone"
-    yield demand(at(part, *chosen), at(part, index), fault)
+    yield requirement(at(part, *chosen), at(part, index), fault)
     for other in sorted(every - {index}):
       fault = f"blocking {axis[:-1]} {index} is the same as blocking {other}"
-      yield demand(at(whole, index), at(whole, other), fault)
+      yield requirement(at(whole, index), at(whole, other), fault)
 
 
-def _by_edge(whole: Part, home: knockout_lib.Stack) -> Iterator[Demand]:
-  def of(*edges: Edge) -> Probe:
+def _by_edge(
+  whole: Part, transformer: knockout_lib.Stack
+) -> Iterator[Requirement]:
+  def of(*edges: Edge) -> Parts:
     return frozenset({whole._replace(edges=frozenset(edges))})
 
   queries = {query for query, _ in whole.edges}
-  for edge in sorted(home.edges):
+  for edge in sorted(transformer.edges):
     name = ":".join(role.name.lower() for role in edge)
     if edge in whole.edges:
       fault = f"blocking {name} changes nothing"
-      yield Demand(of(edge), NOTHING, "edges", fault)
+      yield Requirement(of(edge), NOTHING, "edges", fault)
     elif edge[0] in queries and edge[0] != edge[1]:
       more, fault = of(*whole.edges, edge), f"it blocks {name} too"
-      yield Demand(of(*whole.edges), more, "edges", fault, provided=of(edge))
+      yield Requirement(
+        of(*whole.edges), more, "edges", fault, provided=of(edge)
+      )

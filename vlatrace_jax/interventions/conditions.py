@@ -99,6 +99,11 @@ class Condition:
     """Whether it may change an observation's images or state."""
     return bool(self._frame_changers)
 
+  def without(self, need: base.Need) -> "Condition":
+    """Returns a copy for warming up, in which only the hooks may need that."""
+    kept = [one for one in self.interventions if need not in one.needs]
+    return dataclasses.replace(self, interventions=tuple(kept))
+
   def applies_to(self, suite: str, task: int) -> bool:
     """Returns whether a task is run under it at all."""
     return all(

@@ -1,1 +1,1 @@
-"""Opens users' own policies and worlds, and fills in what they leave out."""
+"""Opens users' policies and environments, and fills in what they leave out."""

@@ -87,7 +87,8 @@ def _current_folder_first() -> Iterator[None]:
   finally:
     with contextlib.suppress(ValueError):
       sys.path.remove(here)
-    # Last, it serves the module's later imports and shadows none of ours.
+    # Keep it at the end of the path: the module's later imports then work, and
+    # it hides no installed package.
     if here not in sys.path:
       sys.path.append(here)
 

@@ -32,31 +32,40 @@ _TO_ACT = {
     "`decode(weights, context, noise, knockout)`, returning (actions, {})"
   ),
 }
-_OPTIONAL = (policy_lib.PromptDropper, policy_lib.TokenPolicy)
+_OPTIONAL = (
+  policy_lib.PromptDropper,
+  policy_lib.TokenPolicy,
+  policy_lib.ReadsLastAction,
+)
 # A run folder keeps its own settings under these names.
 _RESERVED = ("family", "checkpoint", "seed", "physics", "max_steps", "env_seed")
 _RESERVED_IN_A_SUITE = (
   *_RESERVED,
-  *("task_count", "task_names", "tasks", "published_rate", "caveats"),
+  "task_count",
+  "task_names",
+  "tasks",
+  "published_rate",
+  "caveats",
 )
 _FAMILIES = "vlatrace_jax.models."
 
 
 def is_built_in(policy: Any) -> bool:
   """Returns whether a policy is of our families, with nothing overridden."""
-  home = type(policy).__module__
-  if not home.startswith(_FAMILIES) or home == f"{_FAMILIES}base":
+  module = type(policy).__module__
+  if not module.startswith(_FAMILIES) or module == f"{_FAMILIES}base":
     return False
   methods = [
-    getattr(policy, it, None) for it in ("encode", "decode", "decode_guided")
+    getattr(policy, name, None)
+    for name in ("encode", "decode", "decode_guided")
   ]
   return all(
-    getattr(it, "__self__", policy) is policy
-    and getattr(getattr(it, "__func__", it), "__globals__", {})
+    getattr(method, "__self__", policy) is policy
+    and getattr(getattr(method, "__func__", method), "__globals__", {})
     .get("__name__", "")
     .startswith(_FAMILIES)
-    for it in methods
-    if it is not None
+    for method in methods
+    if method is not None
   )
 
 
@@ -89,17 +98,17 @@ class UserPolicy(proxy.Proxy):
     with problems.blamed_on("policy", "Let its members be read."):
       problems.refuse(_faults(inner))
       super().__init__(inner, _OPTIONAL)
-    self._factory, described = factory, inner.description
+    self._factory, description = factory, inner.description
     name = factory or f"{type(inner).__module__}.{type(inner).__qualname__}"
-    origins = {"checkpoint": name, **described.origins}
+    origins = {"checkpoint": name, **description.origins}
     if factory and origins["checkpoint"] != factory:
       origins |= {"checkpoint": factory, "made from": origins["checkpoint"]}
     self.description = dataclasses.replace(
-      described,
-      cameras=tuple(described.cameras),
-      noise_shape=tuple(described.noise_shape),
-      settings=_as_stored({**arguments, **described.settings}),
-      suite_settings=_as_stored(described.suite_settings),
+      description,
+      cameras=tuple(description.cameras),
+      noise_shape=tuple(description.noise_shape),
+      settings=_as_stored({**arguments, **description.settings}),
+      suite_settings=_as_stored(description.suite_settings),
       origins=origins,
       # A wrapper inherits the sites of one of ours, but might drop the edits.
       sites=(),
@@ -108,7 +117,8 @@ class UserPolicy(proxy.Proxy):
     if proxy.has(inner, "spell"):  # Its name in earlier releases.
       self.token_strings = inner.spell
     if type(inner).__module__.startswith(_FAMILIES):
-      # One of ours with a method replaced is traced once for check and sweep.
+      # For one of ours with a method replaced: `jit` lets the checks and the
+      # sweep share one trace of the slow `encode`.
       self.encode = jax.jit(
         lambda *given, **taps: inner.encode(*given, **taps),
         static_argnames="taps",
@@ -118,7 +128,7 @@ class UserPolicy(proxy.Proxy):
     return policy_lib.summarize(self.description)
 
   def __getattr__(self, name: str) -> Any:
-    if name == "for_suite":  # `_UserPerSuite` has seen to that.
+    if name == "for_suite":  # `_UserPerSuite` has resolved it already.
       raise AttributeError(name)
     return super().__getattr__(name)
 
@@ -126,25 +136,28 @@ class UserPolicy(proxy.Proxy):
   def digest(self) -> str:
     """Its own if it defines one, else that of its weights and its code."""
     stated = inspect.getattr_static(self.inner, "digest", None)
-    home = getattr(getattr(stated, "fget", None), "__module__", "")
-    # What it has from one of ours would pass its episodes off as that one's.
-    if stated is not None and not home.startswith("vlatrace_jax."):
+    module = getattr(getattr(stated, "fget", None), "__module__", "")
+    # A digest inherited from one of our policies would pass this policy's
+    # episodes off as that one's, so it does not count.
+    if stated is not None and not module.startswith("vlatrace_jax."):
       return str(self.inner.digest)
     code = factories.code_digest(self.inner, self._factory)
     found = hashlib.sha256(f"{code} {self.description.replan_steps}".encode())
     for leaf in jax.tree.leaves(self.weights):
       if jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key):
         leaf = jax.random.key_data(leaf)
-      found.update(problems.spelled(leaf).encode() + np.asarray(leaf).tobytes())
+      found.update(
+        problems.describe(leaf).encode() + np.asarray(leaf).tobytes()
+      )
     return found.hexdigest()
 
   def release(self) -> None:
     """Frees the weights, if it can."""
-    self._ask("release", None)
+    self._call_if_defined("release", None)
 
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Returns the simulator's actions, which by default are the policy's."""
-    return np.asarray(self._ask("to_env", actions, actions, state))
+    return np.asarray(self._call_if_defined("to_env", actions, actions, state))
 
 
 class _UserPerSuite(proxy.Proxy):
@@ -160,7 +173,7 @@ class _UserPerSuite(proxy.Proxy):
         Problem(
           "policy.for_suite",
           f"{type(inner).__name__} forwards it, so the policy inside would be "
-          "played in its place.",
+          "run in its place.",
           "Define `for_suite`, and wrap what the inner policy's returns.",
         )
       )
@@ -179,7 +192,7 @@ class _UserPerSuite(proxy.Proxy):
 
   def release(self) -> None:
     """Frees the weights, if it can."""
-    self._ask("release", None)
+    self._call_if_defined("release", None)
 
 
 def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -194,35 +207,35 @@ def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _faults(policy: Any) -> Iterator[Problem]:
   yield from problems.missing("policy", policy, _TO_ENCODE)
-  described = getattr(policy, "description", None)
-  if getattr(described, "acts", True):
+  description = getattr(policy, "description", None)
+  if getattr(description, "acts", True):
     yield from problems.missing("policy", policy, _TO_ACT)
-  if described is None:
+  if description is None:
     return
-  if not isinstance(described, policy_lib.Description):
-    fault = f"It is a {type(described).__name__}."
+  if not isinstance(description, policy_lib.Description):
+    fault = f"It is a {type(description).__name__}."
     yield Problem("policy.description", fault, "Use a `policy.Description`.")
     return
-  cameras, shape = described.cameras, described.noise_shape
+  cameras, shape = description.cameras, description.noise_shape
   rules = {
-    "family": (isinstance(described.family, str), "a text"),
+    "family": (isinstance(description.family, str), "a text"),
     "cameras": (
       isinstance(cameras, tuple | list)
-      and all(isinstance(it, str) for it in cameras)
+      and all(isinstance(camera, str) for camera in cameras)
       and 0 < len(cameras) == len(set(cameras)),
       'a tuple of distinct names, such as ("main",)',
     ),
     "noise_shape": (
       isinstance(shape, tuple | list)
-      and all(problems.is_count(it, 0) for it in shape),
+      and all(problems.is_count(size, 0) for size in shape),
       "a tuple of sizes, or (0,) for no noise",
     ),
     "replan_steps": (
-      problems.is_count(described.replan_steps),
+      problems.is_count(description.replan_steps),
       "a whole number of 1 or more",
     ),
     "stack": (
-      _is_stack(described.stack),
+      _is_stack(description.stack),
       "a `knockout.Stack` with a depth and heads of 1 or more, and a frozenset "
       "of (query, key) pairs of `tokens.Role` as its edges",
     ),
@@ -230,12 +243,12 @@ def _faults(policy: Any) -> Iterator[Problem]:
   reserved = {"settings": _RESERVED, "suite_settings": _RESERVED_IN_A_SUITE}
   for name, keys in reserved.items():
     rules[name] = (
-      _can_be_stored(getattr(described, name), keys),
+      _can_be_stored(getattr(description, name), keys),
       f"a dict that JSON can hold, without the keys {', '.join(keys)}",
     )
   for name, (sound, wanted) in rules.items():
     if not sound:
-      fault = f"It is {repr(getattr(described, name))[:120]}."
+      fault = f"It is {repr(getattr(description, name))[:120]}."
       yield Problem(f"policy.description.{name}", fault, f"Use {wanted}.")
 
 
@@ -255,7 +268,7 @@ def _is_stack(stack: Any) -> bool:
     and all(
       isinstance(edge, tuple)
       and len(edge) == 2
-      and all(isinstance(it, tokens.Role) for it in edge)
+      and all(isinstance(role, tokens.Role) for role in edge)
       for edge in stack.edges
     )
     and (stack.encoder is None or _is_stack(stack.encoder))

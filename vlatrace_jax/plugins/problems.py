@@ -91,7 +91,7 @@ def is_count(value: Any, least: int = 1) -> bool:
   return whole and value >= least
 
 
-def spelled(value: Any) -> str:
+def describe(value: Any) -> str:
   """Returns an array's type and shape, or else a value's type."""
   if hasattr(value, "shape") and hasattr(value, "dtype"):
     return f"{value.dtype}{list(value.shape)}"

@@ -9,6 +9,7 @@ class Proxy:
   """Forwards to `inner` whatever it does not define itself."""
 
   def __init__(self, inner: Any, protocols: Iterable[type]):
+    """Wraps `inner`, which may implement any of some optional protocols."""
     self.inner = inner
     # From Python 3.12, `isinstance` does not ask `__getattr__` for members.
     for protocol in protocols:
@@ -18,11 +19,11 @@ class Proxy:
           setattr(self, name, getattr(inner, name))
 
   def __getattr__(self, name: str) -> Any:
-    if name == "inner":  # It is being copied.
+    if name == "inner":  # Not set yet, as in `copy.copy`. Avoid recursing.
       raise AttributeError(name)
     return getattr(self.inner, name)
 
-  def _ask(self, name: str, default: Any, *arguments: Any) -> Any:
+  def _call_if_defined(self, name: str, default: Any, *arguments: Any) -> Any:
     """Calls a method of `inner` if it has one."""
     if not has(self.inner, name):
       return default

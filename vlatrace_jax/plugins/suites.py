@@ -1,4 +1,4 @@
-"""Completes a user's suite and its worlds, and refuses malformed answers."""
+"""Completes a user's suite and environments, and refuses malformed answers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 import functools
@@ -22,16 +22,16 @@ OWN_PHYSICS = "own"
 _OF_A_SUITE = {
   "tasks": "a sequence of `env.Task`",
   "max_steps": "the number of steps after which an episode fails",
-  "open": "`open(tasks, *, physics, slots)`, returning a world",
+  "open": "`open(tasks, *, physics, slots)`, returning an environment",
 }
-_OF_A_WORLD = {
+_OF_AN_ENVIRONMENT = {
   "slots": "the number of episodes that run at once",
   "reset": "`reset(slot, task, trial)`",
   "step": "`step(actions, counts)`, returning `env.Progress`",
   "observe": "`observe(slots, cameras, *, masks)`, returning `env.Observation`",
 }
-_USUAL_TRIALS = 10_000
-_USUAL_SLOTS = 8
+_DEFAULT_TRIALS = 10_000
+_DEFAULT_SLOTS = 8
 
 
 def complete(
@@ -84,15 +84,15 @@ class UserSuite(proxy.Proxy):
         "`choose_physics`. Leave it out, and use an --output_dir without "
         "episodes of that engine."
       )
-    return self._ask("choose_physics", OWN_PHYSICS, physics)
+    return self._call_if_defined("choose_physics", OWN_PHYSICS, physics)
 
   def check_ready(self, tasks: Sequence[int], cameras: Sequence[str]) -> None:
     """By default nothing can be missing."""
-    self._ask("check_ready", None, tasks, cameras)
+    self._call_if_defined("check_ready", None, tasks, cameras)
 
   def trials(self, task: int) -> int:
     """By default every trial's number gives a start."""
-    return self._ask("trials", _USUAL_TRIALS, task)
+    return self._call_if_defined("trials", _DEFAULT_TRIALS, task)
 
   def fingerprint(self, task: int, trial: int) -> str:
     """By default a start changes whenever the suite's code does."""
@@ -102,13 +102,13 @@ class UserSuite(proxy.Proxy):
 
   def caveats(self, task: int) -> Sequence[str]:
     """By default there are none."""
-    return self._ask("caveats", (), task)
+    return self._call_if_defined("caveats", (), task)
 
   def group_by_scene(self, tasks: Sequence[int]) -> list[list[int]]:
-    """By default one world plays all tasks."""
+    """By default one environment runs all tasks."""
     with problems.blamed_on("suite.group_by_scene", "Return lists of tasks."):
-      groups = self._ask("group_by_scene", [list(tasks)], tasks)
-      if sorted(it for group in groups for it in group) == sorted(tasks):
+      groups = self._call_if_defined("group_by_scene", [list(tasks)], tasks)
+      if sorted(task for group in groups for task in group) == sorted(tasks):
         return groups
     fault = f"It split {list(tasks)} into {groups}."
     raise problems.RefusalError(
@@ -122,13 +122,15 @@ class UserSuite(proxy.Proxy):
     physics: str,
     slots: int | None = None,
     **edited: Any,
-  ) -> "World":
-    """Builds a world. A suite without engines is always told its size."""
+  ) -> "UserEnvironment":
+    """Builds an environment. A suite without engines always gets `slots`."""
     if not has_engines(self):
-      physics, slots = OWN_PHYSICS, slots or _USUAL_SLOTS
+      physics, slots = OWN_PHYSICS, slots or _DEFAULT_SLOTS
     with problems.blamed_on("suite.open", f"Write {_OF_A_SUITE['open']}."):
-      world = self.inner.open(tasks, physics=physics, slots=slots, **edited)
-    return World(world)
+      environment = self.inner.open(
+        tasks, physics=physics, slots=slots, **edited
+      )
+    return UserEnvironment(environment)
 
   @functools.cached_property
   def _code(self) -> str:
@@ -137,18 +139,18 @@ class UserSuite(proxy.Proxy):
   def _variant(self, method: str, *arguments: Any) -> "UserSuite":
     varied = getattr(self.inner, method)(*arguments)
     if type(varied) is not type(self.inner) and complete(varied) is varied:
-      fault = "It returns one of our suites, which would be played instead."
+      fault = "It returns one of our suites, which would be run instead."
       raise problems.RefusalError(
         Problem(f"suite.{method}", fault, "Define it, and wrap that suite.")
       )
     return UserSuite(varied, *self._made_by)
 
 
-class World(proxy.Proxy):
-  """A user's world. Its methods are those of `env.Env`."""
+class UserEnvironment(proxy.Proxy):
+  """A user's environment. Its methods are those of `env.Env`."""
 
   def __init__(self, inner: Any):
-    problems.refuse(problems.missing("world", inner, _OF_A_WORLD))
+    problems.refuse(problems.missing("world", inner, _OF_AN_ENVIRONMENT))
     super().__init__(inner, [env.DeviceEnv, env.ProbedEnv])
     usual = {"slots": 0, "instances": ("background",), "steps_per_second": 20}
     for name, default in usual.items():
@@ -179,12 +181,14 @@ class World(proxy.Proxy):
     return seen
 
   def describe(self) -> Mapping[str, Any]:
-    """By default the world is its own renderer."""
-    return self._ask("describe", {"renderer": type(self.inner).__name__})
+    """By default the environment is its own renderer."""
+    return self._call_if_defined(
+      "describe", {"renderer": type(self.inner).__name__}
+    )
 
   def close(self) -> None:
     """By default there is nothing to free."""
-    self._ask("close", None)
+    self._call_if_defined("close", None)
 
   def _seen_faults(
     self, seen: Any, size: tuple[int, int], with_masks: bool
@@ -192,7 +196,7 @@ class World(proxy.Proxy):
     def wrong(name: str, wanted: str) -> Problem:
       fault = (
         f"For {size[0]} slots and {size[1]} cameras, `{name}` is "
-        f"{problems.spelled(getattr(seen, name))}."
+        f"{problems.describe(getattr(seen, name))}."
       )
       return Problem("world.observe", fault, f"Return {wanted}.")
 
@@ -224,9 +228,9 @@ class World(proxy.Proxy):
 
 def _takes(actions: Any) -> str:
   return (
-    f"It was given {problems.spelled(actions)}, [slots, steps, values]. Make "
-    "the policy's actions and the world's agree; to check a world alone, give "
-    "--action_width."
+    f"It was given {problems.describe(actions)}, [slots, steps, values]. Make "
+    "the policy's actions and the environment's agree; to check an "
+    "environment alone, give --action_width."
   )
 
 
@@ -235,7 +239,10 @@ def _fits(array: Any, kinds: str, *shape: int | None) -> bool:
     hasattr(array, "dtype")
     and array.dtype.kind in kinds
     and array.ndim == len(shape)
-    and all(a in (None, b) for a, b in zip(shape, array.shape, strict=True))
+    and all(
+      wanted in (None, size)
+      for wanted, size in zip(shape, array.shape, strict=True)
+    )
   )
 
 
@@ -248,7 +255,7 @@ def _progress_faults(progress: Any, counts: np.ndarray) -> Iterator[Problem]:
   for name, value in progress._asdict().items():
     kinds, wanted = ("iu", "integers") if name == "steps" else ("b", "booleans")
     if not _fits(value, kinds, len(counts)):
-      sound, fault = False, f"`{name}` is {problems.spelled(value)}."
+      sound, fault = False, f"`{name}` is {problems.describe(value)}."
       yield Problem("world.step", fault, f"Return {wanted}, [slots].")
   if not sound:
     return
@@ -268,23 +275,25 @@ def _faults(suite: Any) -> Iterator[Problem]:
   yield from problems.missing("suite", suite, _OF_A_SUITE)
   rules = {
     "name": (
-      lambda it: isinstance(it, str) and re.fullmatch(r"\w[\w .+-]*", it),
+      lambda value: (
+        isinstance(value, str) and re.fullmatch(r"\w[\w .+-]*", value)
+      ),
       "letters, digits and underscores: it becomes part of files' names",
     ),
     "tasks": (
-      lambda it: (
-        isinstance(it, Sequence)
-        and len(it)
+      lambda value: (
+        isinstance(value, Sequence)
+        and len(value)
         and all(
           isinstance(getattr(task, field, None), str)
-          for task in it
+          for task in value
           for field in ("name", "instruction")
         )
       ),
       "a sequence of one or more `env.Task(name, instruction)`",
     ),
     "max_steps": (problems.is_count, "a whole number of 1 or more"),
-    "env_seed": (lambda it: isinstance(it, int), "an int"),
+    "env_seed": (lambda value: isinstance(value, int), "an int"),
   }
   for name, (is_sound, wanted) in rules.items():
     if proxy.has(suite, name) and not is_sound(getattr(suite, name)):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import contextlib
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
@@ -34,6 +34,11 @@ class SuitePlan:
   tasks: tuple[int, ...]
   trials: int
   max_steps: int
+
+  @functools.cached_property
+  def capabilities(self) -> env.SuiteCapabilities:
+    """Which of the optional members its suite has."""
+    return env.suite_capabilities(self.suite)
 
   @classmethod
   def of(
@@ -142,10 +147,10 @@ class Plan:
     options: dict[str, Any] = {}
     if edited := self.edited_tasks(part, tasks):
       options["edited"] = edited
-    if slots is None and hasattr(part.suite, "slots_for"):
+    if slots is None and part.capabilities.chooses_slots:
       # Stored episodes count too, so that a resumed run has the same shapes.
       episodes = len(self.distinct) * len(tasks) * part.trials
-      slots = part.suite.slots_for(episodes)
+      slots = cast(env.TunableSuite, part.suite).slots_for(episodes)
     physics = self.run_settings["physics"]
     return part.suite.open(tasks, physics=physics, slots=slots, **options)
 
@@ -204,8 +209,9 @@ class Plan:
     """Returns why a task's results cannot be compared with published ones."""
     caveats = list(part.suite.caveats(task))
     caveats += manifest_lib.step_caveats(part.max_steps, part.suite.max_steps)
-    if hasattr(part.suite, "engine_caveats"):
-      caveats += part.suite.engine_caveats(self.run_settings["physics"])
+    if part.capabilities.has_engine_caveats:
+      suite = cast(env.TunableSuite, part.suite)
+      caveats += suite.engine_caveats(self.run_settings["physics"])
     return caveats
 
   def check_fits(self, record: store.Record) -> None:
@@ -309,12 +315,12 @@ def with_renderer(suite: env.Suite, name: str | None) -> env.Suite:
   """Returns a suite drawn by a renderer, or refuses one that has no choice."""
   if name is None:
     return suite
-  if not hasattr(suite, "with_renderer"):
+  if not env.suite_capabilities(suite).chooses_renderer:
     raise errors.UserError(
       f"{errors.option('renderer')}={name} is for LIBERO, and {suite.name} "
       "draws its own images. Leave it out."
     )
-  return suite.with_renderer(name)
+  return cast(env.TunableSuite, suite).with_renderer(name)
 
 
 def _task_as_stored(suite: env.Suite, task: int) -> dict[str, Any]:

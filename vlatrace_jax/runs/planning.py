@@ -128,7 +128,7 @@ def verify(
       edited = plan.edited_tasks(part, part.tasks)
       instructions += [spec.instruction for _, spec in edited]
     observe = functools.partial(
-      calling.observed,
+      calling.first_frames,
       parts[0].suite,
       parts[0].tasks,
       policy.description.cameras,

@@ -42,7 +42,7 @@ class Adapter:
 
   Attributes:
     name: The suite's.
-    policy: What plays it.
+    policy: What runs it.
     tasks: The suite's, in the paper's order.
     max_steps: The limit that the user has chosen, if any.
     env_seed: Which set of starts.
@@ -50,7 +50,7 @@ class Adapter:
     client: Our class for `vla-eval`, as `module:Class` in `vlatrace_client`.
     cameras: The client's name for each of ours.
     families: Those of ours whose conventions here are known.
-    trials: How many starts of a task the paper plays.
+    trials: How many starts of a task the paper runs.
     most_trials: How many there are.
     one_task_at_a_time: Whether the client class takes a `task_name`.
     robot: The simulator's cameras, state and actions.
@@ -121,7 +121,7 @@ class Adapter:
     raise NotImplementedError
 
   def own_client_parameters(self, task: int | None) -> dict[str, Any]:
-    """Returns what else our class takes, perhaps to play one task."""
+    """Returns what else our class takes, perhaps to run one task."""
     return {} if task is None else {"task_name": self.tasks[task].name}
 
   def identify(self, task: wire.Fields) -> Start:

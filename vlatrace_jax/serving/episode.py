@@ -108,13 +108,15 @@ class Episode:
       segmentation = observations.segmentation(
         message, self._image_keys, images
       )
-    measured = self._adapter.state(message, self._last_action)
+    state = self._adapter.state(message, self._last_action)
+    if self._batcher.actor.capabilities.reads_last_action:
+      state = policy_lib.fed_state(
+        self._adapter.policy, state, self._last_action
+      )
     frame = observations_lib.Frame(
       instruction=claim.start.instruction or message.text("task_description"),
       images=dict(zip(self._description.cameras, images, strict=True)),
-      state=policy_lib.fed_state(
-        self._adapter.policy, measured, self._last_action
-      ),
+      state=state,
       step=self.steps,
     )
     recorded: list[tuple[policy_lib.Inputs, np.ndarray]] = []

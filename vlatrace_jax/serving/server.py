@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any, cast
 
+import jax
 import numpy as np
 
 from vlatrace_jax import env
@@ -65,7 +66,7 @@ class Options:
   attention: recording.Attention | None = None
 
 
-_USUAL = Options()
+_DEFAULT_OPTIONS = Options()
 
 
 @dataclasses.dataclass
@@ -73,12 +74,12 @@ class Server:
   """A server that is listening.
 
   Attributes:
-    client_config: With `vla_eval`, the config that plays what is missing, if
+    client_config: With `vla_eval`, the config that runs what is missing, if
       anything is.
     results: With `vla_eval`, what the folder holds once the server has ended.
   """
 
-  _door: sockets.Listener
+  _listener: sockets.Listener
   _batcher: batcher_lib.Batcher
   _ledger: ledger_lib.Ledger | None = None
   client_config: pathlib.Path | None = None
@@ -87,12 +88,12 @@ class Server:
   @property
   def address(self) -> str:
     """What clients connect to, such as `ws://127.0.0.1:8000`."""
-    return self._door.address
+    return self._listener.address
 
   @property
   def port(self) -> int:
     """The port in that address."""
-    return self._door.port
+    return self._listener.port
 
   @property
   def mean_batch(self) -> float:
@@ -104,13 +105,13 @@ class Server:
 
     Args:
       linger: For how many seconds no client must have been connected. A shard
-        connects anew for each condition, even if it finds nothing to play.
+        connects anew for each condition, even if it finds nothing to run.
     """
     ledger = self._ledger
     if ledger is None:
       threading.Event().wait()
     elif ledger.missing():
-      while ledger.missing() or self._door.idle_seconds() < linger:
+      while ledger.missing() or self._listener.idle_seconds() < linger:
         time.sleep(0.25)
         if ledger.books.publish_if_due(min_wait=_SECONDS_BETWEEN_TABLES):
           total = ledger.books.total
@@ -121,7 +122,7 @@ class Server:
 def openpi(
   adapter: adapter_lib.Adapter,
   condition: labels_lib.Spec = "baseline",
-  options: Options = _USUAL,
+  options: Options = _DEFAULT_OPTIONS,
 ) -> Iterator[Server]:
   """Serves one condition over openpi's protocol, while the block runs.
 
@@ -143,18 +144,22 @@ def openpi(
   actor, attention = _actor(adapter, options)
   with _server(actor, options) as server:
     _warm_up(actor, adapter, [chosen], bool(attention))
-    begin = functools.partial(
+    new_session = functools.partial(
       openpi_lib.Session,
-      *(server._batcher, adapter.name, chosen, options.seed, bool(attention)),
+      batcher=server._batcher,
+      suite=adapter.name,
+      condition=chosen,
+      seed=options.seed,
+      attention=bool(attention),
     )
-    server._door.open(begin, server._batcher)
+    server._listener.open(new_session, server._batcher)
     yield server
 
 
 @contextlib.contextmanager
 def vla_eval(
   adapter: adapter_lib.Adapter,
-  options: Options = _USUAL,
+  options: Options = _DEFAULT_OPTIONS,
   *,
   conditions: Sequence[labels_lib.Spec],
   output_dir: files.PathLike,
@@ -175,7 +180,7 @@ def vla_eval(
     windows: `all`, and widths to try at each centre.
     heads: `all`, and heads to try one at a time.
     tasks: Task numbers; by default all.
-    trials: Starts for each task; by default as many as the paper plays.
+    trials: Starts for each task; by default as many as the paper runs.
     flags: A command line to keep in the manifest.
     report: Whether to write the report at the end.
 
@@ -194,8 +199,9 @@ def vla_eval(
   actor, attention = _actor(adapter, options)
   with store.writing(folder) as writer, _server(actor, options) as server:
     manifests.enter(
-      *(writer, adapter),
-      digests={it.label: it.digest for it in chosen},
+      writer,
+      adapter,
+      digests={condition.label: condition.digest for condition in chosen},
       tasks=tasks,
       trials=int(trials),
       seed=options.seed,
@@ -218,17 +224,21 @@ def vla_eval(
     )
     server._ledger = ledger
     config = client_files.write(
-      *(folder, ledger, server.address),
+      folder,
+      ledger,
+      address=server.address,
       run=len(writer.manifest.runs) - 1,
       keyed=bool(options.api_key),
     )
     server.client_config = config if ledger.missing() else None
-    begin = functools.partial(vla_eval_lib.Session, server._batcher, ledger)
-    server._door.open(begin, server._batcher)
+    new_session = functools.partial(
+      vla_eval_lib.Session, server._batcher, ledger
+    )
+    server._listener.open(new_session, server._batcher)
     try:
       yield server
     finally:
-      server._door.close()
+      server._listener.close()
       server.results = ledger.books.publish()
       if report:
         server.results = reporting.publish(writer)
@@ -260,8 +270,10 @@ def _actor(
   adapter: adapter_lib.Adapter, options: Options
 ) -> tuple[acting.Actor, dict[str, Any]]:
   errors.check_count("seed", options.seed, least=0, most=2**32 - 1)
-  described = adapter.policy.description
-  attention = options.attention.resolve(described) if options.attention else {}
+  description = adapter.policy.description
+  attention = (
+    options.attention.resolve(description) if options.attention else {}
+  )
   actor = acting.Actor(
     adapter.policy,
     options.policy_batch_size,
@@ -273,11 +285,11 @@ def _actor(
 @contextlib.contextmanager
 def _server(actor: acting.Actor, options: Options) -> Iterator[Server]:
   with contextlib.closing(batcher_lib.Batcher(actor)) as batcher:
-    door = sockets.Listener(
+    listener = sockets.Listener(
       options.host, options.port, options.api_key, options.max_message_mb
     )
-    with contextlib.closing(door):
-      yield Server(door, batcher)
+    with contextlib.closing(listener):
+      yield Server(listener, batcher)
 
 
 def _warm_up(
@@ -287,27 +299,33 @@ def _warm_up(
   attention: bool,
 ) -> None:
   """Compiles before a client can time out, and finds a policy that misfits."""
-  samples = [
+  frames = [
     frame.replace(
       instruction=adapter.tasks[0].instruction,
       state=np.resize(frame.state, adapter.state_width),
     )
-    for frame in calling.made_up(actor.description)
+    for frame in calling.random_frames(actor.description)
   ]
-  gate.require(adapter.policy, conditions, lambda: samples, attention=attention)
-  # There are no instance masks yet, so only the condition's hooks are tried.
-  hooks_only = dataclasses.replace(conditions[0], interventions=())
-  query = acting.Query(
-    frame=samples[0],
-    condition=hooks_only,
-    noise_seed=acting.noise_seed(0, "", 0, 0, 0),
-    listener=(lambda *_: None) if attention else None,
-  )
+  gate.require(adapter.policy, conditions, lambda: frames, attention=attention)
+  # One condition of each kind of program. A sweep over layers needs only one.
+  by_program = {
+    (jax.tree.structure(condition.hooks), condition.needs): condition
+    for condition in conditions
+  }
+  queries = [
+    acting.Query(
+      frame=frames[0],
+      condition=condition.without(base.Need.INSTANCE_MASKS),
+      noise_seed=acting.noise_seed(0, "", 0, 0, 0),
+      listener=(lambda *_: None) if attention else None,
+    )
+    for condition in by_program.values()
+  ]
   try:
-    (chunk,) = actor.act([query])
+    chunk, *_ = actor.act(queries)
   except errors.UserError as error:
     raise errors.UserError(
-      f"This policy cannot play {adapter.name}. {error}"
+      f"This policy cannot run {adapter.name}. {error}"
     ) from None
   if chunk.shape[1] != adapter.action_width:
     raise errors.UserError(

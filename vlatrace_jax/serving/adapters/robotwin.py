@@ -15,7 +15,10 @@ from vlatrace_jax.serving import wire
 from vlatrace_jax.serving.adapters import rotations
 
 _TASKS = (
-  *("click_alarmclock", "click_bell", "grab_roller", "lift_pot"),
+  "click_alarmclock",
+  "click_bell",
+  "grab_roller",
+  "lift_pot",
   "press_stapler",
 )
 _STEPS = 400  # Each task's, in RoboTwin's `_eval_step_limit.yml`.
@@ -37,7 +40,7 @@ class Adapter(adapter.Adapter):
     "second_wrist": "right_camera",
   }
   families = ("openvla_oft", "xvla")
-  tasks = tuple(env.Task(it, it.replace("_", " ")) for it in _TASKS)
+  tasks = tuple(env.Task(name, name.replace("_", " ")) for name in _TASKS)
   trials = most_trials = 100
   one_task_at_a_time = True
   robot = robot_lib.Robot(tuple(cameras), state=_JOINTS, actions=_JOINTS)

@@ -15,7 +15,8 @@ from vlatrace_jax.serving.adapters import rotations
 _TASKS = {
   "widowx_carrot_on_plate": ("put carrot on plate", 60, 0.95),
   "widowx_put_eggplant_in_basket": (
-    *("put eggplant into yellow basket", 120),
+    "put eggplant into yellow basket",
+    120,
     0.8,
   ),
   "widowx_spoon_on_towel": ("put the spoon on the towel", 60, 0.7),
