@@ -2,7 +2,7 @@
 
 C0 learns captions, C1 learns actions, and C2 is fine-tuned. The defaults made
 pi05-tiny on the tabletop, and --environment=libero made pi05-tiny-libero. Each
-takes one to two hours on one core. Run the same command again to resume it.
+takes about an hour on one core. Run the same command again to resume it.
 """
 
 import sys
@@ -75,6 +75,8 @@ def _main(values: flags.FlagValues) -> int:
   given = values.flag_values_dict()
   suffix = "-libero" if values.environment == "libero" else ""
   output_dir = given.pop("output_dir") or f"runs/train-{values.family}{suffix}"
+  if not values["episodes"].present and values.environment == "libero":
+    given["episodes"] = settings_lib.EPISODES["libero"]
   given["stages"] = tuple(values.stages)
   if values.steps is not None:
     if not all(text.isascii() and text.isdigit() for text in values.steps):

@@ -167,7 +167,7 @@ class Environment:
     sizes = pi05.libero_sizes(acts=True)
     image_size = sizes["vision"]["patch"] * sizes["vision"]["grid"]
     actor = acting.Actor(models.load(driver)) if driver else None
-    episodes = math.ceil(self._settings.episode_count / len(self._tasks))
+    episodes = math.ceil(self._settings.episodes / len(self._tasks))
     if actor:
       episodes = math.ceil(episodes * _DRIVEN_SHARE)
 

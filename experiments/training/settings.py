@@ -8,7 +8,7 @@ STAGES = ("c0", "c1", "c2")
 # The defaults, by environment.
 STEPS = {
   "tabletop": {"c0": 300, "c1": 3500, "c2": 4000},
-  "libero": {"c0": 150, "c1": 3000, "c2": 6000},
+  "libero": {"c0": 150, "c1": 3000, "c2": 2000},
 }
 EPISODES = {"tabletop": 12_000, "libero": 600}
 
@@ -23,8 +23,8 @@ class Settings:
     steps: For each of `stages`. By default those of `STEPS`.
     checkpoint: A small model to start from, instead of random weights.
     batch_size: Examples in a step.
-    episodes: Demonstrations for each stage of actions. By default those of
-      `EPISODES`.
+    episodes: Demonstrations for each stage of actions. The default suits the
+      tabletop; `EPISODES` has LIBERO's.
     seed: Decides the first weights, the demonstrations and their order.
     planted_layer: The only layer at which C2's actions can read anything.
     environment: `tabletop` or `libero`.
@@ -35,7 +35,7 @@ class Settings:
   steps: tuple[int, ...] | None = None
   checkpoint: str | None = None
   batch_size: int = 32
-  episodes: int | None = None
+  episodes: int = EPISODES["tabletop"]
   seed: int = 0
   planted_layer: int | None = None
   environment: str = "tabletop"
@@ -68,19 +68,12 @@ class Settings:
     for steps in self.steps or ():
       errors.check_count("steps", steps, most=2**31 - 1)
     errors.check_count("batch_size", self.batch_size)
-    errors.check_count("episodes", self.episode_count, least=16)
+    errors.check_count("episodes", self.episodes, least=16)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     if self.planted_layer is not None and self.environment != "tabletop":
       raise errors.UserError("--planted_layer needs --environment=tabletop.")
     if self.planted_layer is not None and STAGES[-1] not in self.stages:
       raise errors.UserError("--planted_layer acts on c2; add it to --stages.")
-
-  @property
-  def episode_count(self) -> int:
-    """How many demonstrations each stage of actions records."""
-    if self.episodes is None:
-      return EPISODES[self.environment]
-    return self.episodes
 
   def steps_of(self, stage: str) -> int:
     """Returns how long a stage trains."""

@@ -101,7 +101,7 @@ class Environment:
 
     seed, episodes = (
       f"{stage} {self._settings.seed}",
-      self._settings.episode_count,
+      self._settings.episodes,
     )
     if stage == "c0":
       episodes //= _EPISODES_PER_CAPTIONED_EPISODE

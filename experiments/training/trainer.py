@@ -62,7 +62,6 @@ def train(settings: Settings, output_dir: files.PathLike) -> pathlib.Path:
       | {
         "steps": [settings.steps_of(stage) for stage in settings.stages],
         "checkpoint": digest,
-        "episodes": settings.episode_count,
       },
     )
     tokenizer = folder / tiny_folder.TOKENIZER

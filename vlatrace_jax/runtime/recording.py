@@ -49,25 +49,25 @@ class Attention:
   patch_rule: str = "area"
   views: int = 1
 
-  def resolve(self, description: policy_lib.Description) -> dict[str, Any]:
+  def resolve(self, described: policy_lib.Description) -> dict[str, Any]:
     """Checks the request against a model, and lists every choice in full."""
-    if description.patches is None:
+    if described.patches is None:
       raise errors.UserError(
         "This policy does not say where its image tokens lie, so its attention "
         "cannot be localized. See `policy.RecordsAttention`."
       )
-    if self.camera not in description.cameras:
-      raise errors.unknown("--camera", self.camera, description.cameras)
+    if self.camera not in described.cameras:
+      raise errors.unknown("--camera", self.camera, described.cameras)
     if self.patch_rule not in patches.RULES:
       raise errors.unknown("--patch_rule", self.patch_rule, patches.RULES)
-    if len(self.denoising_steps) and not description.denoising_steps:
+    if len(self.denoising_steps) and not described.denoising_steps:
       raise errors.UserError(
-        f"{description.family} does not denoise. Leave out --denoising_steps."
+        f"{described.family} does not denoise. Leave out --denoising_steps."
       )
     sizes = {
-      "layers": description.stack.depth,
-      "heads": description.stack.heads,
-      "denoising_steps": description.denoising_steps,
+      "layers": described.stack.depth,
+      "heads": described.stack.heads,
+      "denoising_steps": described.denoising_steps,
     }
     return {
       name: sorted(
@@ -82,7 +82,7 @@ class Attention:
       "camera": self.camera,
       "patch_rule": self.patch_rule,
       "views": errors.check_count("views", self.views, least=0),
-      "cameras": list(description.cameras),
+      "cameras": list(described.cameras),
     }
 
 
