@@ -36,19 +36,17 @@ def test_a_caption_is_scored_without_a_look_ahead(name):
 
 
 @pytest.mark.slow
-def test_two_steps_move_the_weights_of_a_trained_model_a_little(tmp_path):
+def test_one_step_moves_the_weights_of_a_trained_model_a_little(tmp_path):
   settings = trainer.Settings(
-    stages=("c2",), steps=(2,), checkpoint="pi05-tiny/c2", **SHORT
+    stages=("c2",), steps=(1,), checkpoint="pi05-tiny/c2", **SHORT
   )
   before = tiny_folder.Stage(tiny_folder.find("pi05-tiny/c2"))
   after = tiny_folder.Stage(trainer.train(settings, tmp_path))
   for name in ("vision/patches/kernel", "language/query", "expert/out"):
     old, new = (stage.weights[name].astype(float) for stage in (before, after))
     assert 0 < np.abs(new - old).mean() < 0.1 * old.std(), name
-  # The loss is low only if training feeds the network as the policy learned.
-  print(
-    after.card["training"]["last_loss"], before.card["training"]["last_loss"]
-  )
+  # This loss is from before the update. It is low only if training feeds the
+  # network as it did for the shipped model; predicting zero scores over 4.
   assert after.card["training"]["last_loss"] < 1
 
 
