@@ -13,6 +13,7 @@ from tests import toy
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
+from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.envs.tabletop import contact
@@ -113,7 +114,7 @@ def pair(request, tmp_path_factory):
 
 
 def test_guidance_runs_from_the_policy_without_language_to_the_plain_one(pair):
-  policy, guide = pair
+  policy, guide = (policy_lib.for_suite(one, "libero_spatial") for one in pair)
   actor = acting.Actor(policy, 1, second_policy=guide)
   plain, free = families.query(policy), families.query(policy, "vision_only")
   resources = base.Resources(

@@ -216,12 +216,73 @@ class ZeroesASite(Anything):
     return hooks.with_edit(sites.Edit("action.mlp_out", keep=0.0))
 
 
-def test_a_site_that_the_policy_lacks_is_refused_when_binding(policy, stack):
+class BlocksTokens(Anything):
+  def on_forward(self, hooks):
+    return hooks.replace(blocked_tokens=np.ones((1, 1, 1), bool))
+
+
+def test_hooks_that_a_policy_might_ignore_are_refused(policy, stack):
   bare = dataclasses.make_dataclass("Bare", ["description"])(
     dataclasses.replace(policy.description, sites=())
   )
+  resources = base.Resources(policies={"": bare})
   with pytest.raises(errors.UserError, match="declares no sites"):
-    conditions.parse(ZeroesASite(), stack, base.Resources(policies={"": bare}))
+    conditions.parse(ZeroesASite(), stack, resources)
+  with pytest.raises(errors.UserError, match="blocks single tokens"):
+    conditions.parse(BlocksTokens(), stack, resources)
+
+
+@dataclasses.dataclass(frozen=True)
+class SkipsMlps(base.Intervention):
+  """Ablates the action queries' MLPs in some layers."""
+
+  syntax = ("no_mlp",)
+  has_layers = True
+
+  place: base.Place = dataclasses.field(default_factory=base.Place)
+  selected: tuple[bool, ...] = ()
+
+  @classmethod
+  def parse(cls, term):
+    return cls() if term == "no_mlp" else None
+
+  def at(self, place):
+    return dataclasses.replace(self, place=place)
+
+  def bind(self, stack, resources):
+    layers = self.place.layers(stack.depth)
+    selected = tuple(layer in layers for layer in range(stack.depth))
+    return dataclasses.replace(self, selected=selected)
+
+  def identity(self):
+    return self.selected
+
+  def on_forward(self, hooks):
+    where = np.array(self.selected)[:, None, None]
+    return hooks.with_edit(sites.Edit("action.mlp_out", keep=0.0, where=where))
+
+
+def test_a_new_kind_is_swept_over_layers_in_one_program(
+  policy, stack, monkeypatch
+):
+  monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, SkipsMlps])
+  traces, noise = [], acting.noise
+  monkeypatch.setattr(
+    acting, "noise", lambda *given: traces.append(1) or noise(*given)
+  )
+  swept = conditions.expand(["no_mlp"], stack, windows=[1])
+  query = families.query(policy).replace(capture=("action.mlp_out",))
+
+  outputs = acting.Actor(policy, 1).run(
+    [query.replace(condition=one) for one in swept]
+  )
+
+  assert len(traces) == 1
+  assert len({condition.digest for condition in swept}) == stack.depth
+  for layer, output in enumerate(outputs):
+    assert labels.curve_point(swept[layer].label) == ("no_mlp", layer, 1)
+    is_zero = ~output.activations["action.mlp_out"].any(axis=(0, 2, 3))
+    assert np.flatnonzero(is_zero).tolist() == [layer]
 
 
 def _decode_the_second_pass(policy, first, second, noise, weight):

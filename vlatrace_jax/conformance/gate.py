@@ -121,8 +121,8 @@ def checks(
     yield compare(mixed, "mixed")
   if screen and description.actions_after_prefix:
     in_decode = {
-      k: parts
-      for k, parts in labelled.items()
+      label: parts
+      for label, parts in labelled.items()
       if _is_only_in_decode(parts, description)
     }
     yield compare(in_decode, "shared")
@@ -193,9 +193,9 @@ def _in_recording(examples: test_inputs.TestInputs) -> Iterator[Problem]:
     return
   with problems.blamed_on("policy.roles", "Return the role of each key."):
     roles = np.asarray(policy.roles(example.inputs))
-  weights = example.run(
-    examples.programs.with_attention, knockout_parts.NOTHING
-  )[1].get("attention")
+  program = examples.programs.with_attention
+  _, record = example.run(program, knockout_parts.NOTHING)
+  weights = record.get("attention")
   steps = [description.denoising_steps] if description.denoising_steps else []
   shape = list(np.shape(weights))
   if shape[:-2] + shape[-1:] != [*steps, description.stack.depth, len(roles)]:

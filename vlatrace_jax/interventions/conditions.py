@@ -268,11 +268,24 @@ def _build_all(
     hooks = sites.none(stack)
     for intervention in interventions:
       hooks = intervention.on_forward(hooks)
-    for policy in resources.policies.values():
-      sites.check(hooks.sites, policy.description.sites)
     label = _label(spec, terms, interventions)
+    for policy in resources.policies.values():
+      _check_supported(label, hooks, policy.description)
     conditions.append(Condition(label, interventions, hooks))
   return conditions
+
+
+def _check_supported(
+  label: str, hooks: sites.Hooks, description: policy_lib.Description
+) -> None:
+  """Refuses hooks that a policy might ignore without anyone noticing."""
+  sites.check(hooks.sites, description.sites)
+  by_token = (hooks.blocked_tokens, hooks.encoder_blocked_tokens)
+  if any(mask is not None for mask in by_token) and not description.sites:
+    raise errors.UserError(
+      f"{label} blocks single tokens, which only the built-in families are "
+      "known to carry out. Use a policy from `models.load`."
+    )
 
 
 def _check_needs(intervention: base.Intervention) -> None:
