@@ -35,6 +35,7 @@ setuptools.setup(
       "data/*.csv",
       "data/starts/*/*/*.npz",
     ],
+    "vlatrace_jax.experiments.selftests": ["data/*.npz"],
     "vlatrace_jax.envs.physics": ["data/*.xml"],
     "vlatrace_jax.envs.libero.original": ["requirements.txt"],
   },

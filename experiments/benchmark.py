@@ -55,6 +55,7 @@ def _libero(values: flags.FlagValues) -> None:
   from vlatrace_jax.envs.libero.original import launcher
   from vlatrace_jax.experiments.benchmarks import libero_speed
   from vlatrace_jax.models.pi05 import synthetic
+  from vlatrace_jax.runtime import acting
 
   suite = suite_lib.Suite(
     "libero_spatial",
@@ -85,14 +86,14 @@ def _libero(values: flags.FlagValues) -> None:
       ),
       "no cameras": libero_speed.without_cameras(python, suite),
     }
-    shares = libero_speed.profile(suite, policy)
+    profile = libero_speed.profile(suite, acting.Actor(policy), "auto")
   print(f"{'':<40}{'original':>12}{'ours':>12}{'ratio':>8}")
   for label, (original, ours) in rows.items():
     print(
       f"{label:<40}{1000 * original:>9.1f} ms{1000 * ours:>9.1f} ms"
       f"{original / ours:>7.1f}x"
     )
-  print(shares, flush=True)
+  print(profile.describe(), flush=True)
 
 
 def _tabletop(_: flags.FlagValues) -> None:
@@ -120,7 +121,11 @@ def _tabletop_memory(_: flags.FlagValues) -> None:
   print(f"Up to {soak.max_steps} steps each, in {soak.seconds:.0f} s.")
   print(f"{'episodes ended':<16}{'host':>10}{'accelerator':>14}")
   rows = [
-    next(it for it in soak.samples if it.episodes >= fifths * total // 5)
+    next(
+      sample
+      for sample in soak.samples
+      if sample.episodes >= fifths * total // 5
+    )
     for fifths in range(1, 6)
   ]
   peak = ("peak", soak.peak_host_bytes, soak.peak_device_bytes)
@@ -187,7 +192,10 @@ def _main(values: flags.FlagValues) -> int:
     "tabletop_memory": _tabletop_memory,
     "cka": _cka,
     "padded": _padded,
-    **{k: functools.partial(_print_lines, *it) for k, it in _IN_LINES.items()},
+    **{
+      name: functools.partial(_print_lines, module, function)
+      for name, (module, function) in _IN_LINES.items()
+    },
     "full_size": functools.partial(_full_size, "pi05"),
     "full_size_openvla": functools.partial(_full_size, "openvla"),
     "full_size_xvla": functools.partial(_full_size, "xvla"),

@@ -47,8 +47,10 @@ def examine(
   Yields:
     A finding for each.
   """
-  picture = None if frame is None else files.user_path("--frame", frame)
-  versions = ", ".join(f"{k} {v}" for k, v in host.versions().items())
+  frame_file = None if frame is None else files.user_path("--frame", frame)
+  versions = ", ".join(
+    f"{name} {version}" for name, version in host.versions().items()
+  )
   yield Finding("Packages", True, versions)
   started = _attempt("Devices", check_devices)
   yield started
@@ -67,9 +69,9 @@ def examine(
     yield _attempt("Rendering on the GPU", _hardware_rendering)
   if all(finding.ok for finding in needed):
     yield _attempt(
-      "A LIBERO scene", lambda: _scene(libero_root, robosuite_root, picture)
+      "A LIBERO scene", lambda: _scene(libero_root, robosuite_root, frame_file)
     )
-  elif picture:
+  elif frame_file:
     yield Finding("--frame", False, "Not saved; fix the problems above first.")
 
 
@@ -113,14 +115,13 @@ def _cache() -> str:
 
 
 def _opengl() -> str:
-  stage = messages.Stage(_RED_BALL, 64, (), (), {})
+  stage = messages.Stage(xml=_RED_BALL, size=64)
   shot = messages.Shot(
-    "eye",
-    np.zeros(0),
-    np.zeros((0, 3)),
-    np.zeros((0, 4)),
-    np.zeros(0, bool),
-    False,
+    camera="eye",
+    qpos=np.zeros(0),
+    body_pos=np.zeros((0, 3)),
+    body_quat=np.zeros((0, 4)),
+    sites_shown=np.zeros(0, bool),
   )
   with contextlib.closing(pool.Pool(stage, most_workers=1)) as painters:
     red, green, _ = painters.draw([shot])[0].rgb[32, 32].tolist()
@@ -157,7 +158,7 @@ def _copy(project: sources.Project, root: files.PathLike | None) -> str:
 def _scene(
   libero_root: files.PathLike | None,
   robosuite_root: files.PathLike | None,
-  picture: pathlib.Path | None,
+  frame_file: pathlib.Path | None,
 ) -> str:
   suite = envs.load(
     "libero_spatial", libero_root=libero_root, robosuite_root=robosuite_root
@@ -169,11 +170,11 @@ def _scene(
     started = time.perf_counter()  # The first frames also compile shaders.
     world.observe([0], ["main"])
     seconds = time.perf_counter() - started
-  if picture:
-    with files.replacing(picture) as scratch:
+  if frame_file:
+    with files.replacing(frame_file) as scratch:
       Image.fromarray(np.concatenate(images, axis=1)).save(scratch, "PNG")
   if progress.diverged[0]:
     raise errors.UserError("Its first step diverged. Reinstall mujoco-mjx.")
   if images.std(axis=(1, 2)).min() < 1:
-    raise errors.UserError("Its pictures are blank. Try MUJOCO_GL=osmesa.")
+    raise errors.UserError("Its images are blank. Try MUJOCO_GL=osmesa.")
   return f"steps and renders, in {1000 * seconds:.0f} ms a frame"

@@ -26,6 +26,7 @@ COMMANDS = {
   "settle": "Records a suite's starts with the original LIBERO.",
   "agreement": "Checks that a policy scores the same in the original LIBERO.",
   "doctor": "Checks devices, rendering and files.",
+  "selftest": "Checks this machine's results, and measures its speed.",
   "benchmark": "Measures speed and memory.",
 }
 

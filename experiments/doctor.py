@@ -19,8 +19,8 @@ from vlatrace_jax.experiments import common_flags
 if TYPE_CHECKING:
   from vlatrace_jax.experiments import checkup
 
-_OF_A_SUITE = ("env_seed", "action_width")
-_OF_THE_MACHINE = ("libero_root", "robosuite_root", "frame")
+_SUITE_FLAGS = ("env_seed", "action_width")
+_MACHINE_FLAGS = ("libero_root", "robosuite_root", "frame")
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -50,11 +50,15 @@ def _define(values: flags.FlagValues) -> None:
 def _main(values: flags.FlagValues) -> int:
   from vlatrace_jax.experiments import checkup
 
-  _refuse_idle_flags(values)
+  _refuse_unused_flags(values)
   if values.checkpoint or values.suite:
-    findings = _examine_own(values)
+    findings = _examine_plugins(values)
   else:
-    findings = checkup.examine(*(values[it].value for it in _OF_THE_MACHINE))
+    findings = checkup.examine(
+      libero_root=values.libero_root,
+      robosuite_root=values.robosuite_root,
+      frame=values.frame,
+    )
   problems = 0
   for finding in findings:
     problems += not finding.ok
@@ -66,9 +70,9 @@ def _main(values: flags.FlagValues) -> int:
   return 1 if problems else 0
 
 
-def _refuse_idle_flags(values: flags.FlagValues) -> None:
+def _refuse_unused_flags(values: flags.FlagValues) -> None:
   for name in command.typed(values).keys() - {"checkpoint", "suite"}:
-    if name in _OF_THE_MACHINE:
+    if name in _MACHINE_FLAGS:
       if (values.checkpoint and not values.suite) or (
         values.suite and name == "frame"
       ):
@@ -77,12 +81,12 @@ def _refuse_idle_flags(values: flags.FlagValues) -> None:
           "--checkpoint and --suite."
         )
     else:
-      needed = "suite" if name in _OF_A_SUITE else "checkpoint"
+      needed = "suite" if name in _SUITE_FLAGS else "checkpoint"
       if not values[needed].value:
         raise errors.UserError(f"--{name} needs --{needed}.")
 
 
-def _examine_own(values: flags.FlagValues) -> Iterator[checkup.Finding]:
+def _examine_plugins(values: flags.FlagValues) -> Iterator[checkup.Finding]:
   from vlatrace_jax import conformance
   from vlatrace_jax.experiments import checkup
   from vlatrace_jax.plugins import problems

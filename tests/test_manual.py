@@ -23,7 +23,15 @@ from vlatrace_jax.report import page
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # They need a network or minutes, and have tests of their own.
-ONLY_PARSED = ("download", "settle", "train", "doctor", "benchmark", "serve")
+ONLY_PARSED = (
+  "download",
+  "settle",
+  "train",
+  "doctor",
+  "selftest",
+  "benchmark",
+  "serve",
+)
 LENGTHY_PAGES = (
   "trace",
   "representations",

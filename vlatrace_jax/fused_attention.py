@@ -13,7 +13,7 @@ import numpy as np
 
 from vlatrace_jax import devices
 
-_SWITCH = "VLATRACE_FUSED_ATTENTION"
+SWITCH = "VLATRACE_FUSED_ATTENTION"
 # With fewer queries, as in decoding, the weights are too small to matter.
 _LEAST_QUERIES = 64
 _TOLERANCE = 0.05  # Several roundings to bfloat16, of values up to 3.
@@ -24,7 +24,7 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], jax.Array]
 def implementation() -> str | None:
   """Returns JAX's name for this device's fused kernel, if it has one."""
   return (
-    "cudnn" if devices.on_cuda() and os.environ.get(_SWITCH) != "0" else None
+    "cudnn" if devices.on_cuda() and os.environ.get(SWITCH) != "0" else None
   )
 
 

@@ -85,7 +85,7 @@ def _ckatorch(python: str, both: np.ndarray) -> tuple[float, list[float]]:
   if done.returncode:
     raise errors.UserError(
       f"--ckatorch_python={python} failed; `pip install ckatorch` in it. Its "
-      f"last words: {done.stderr.strip().rpartition(chr(10))[2]}"
+      f"last line: {done.stderr.strip().rpartition(chr(10))[2]}"
     )
   seconds, *results = map(float, done.stdout.split())
   return seconds, results
@@ -93,6 +93,8 @@ def _ckatorch(python: str, both: np.ndarray) -> tuple[float, list[float]]:
 
 def _formula(x: np.ndarray, y: np.ndarray) -> float:
   """In float64, as in the authors' toolkit."""
-  x, y = (f - f.mean(axis=0, dtype=np.float64) for f in (x, y))
+  x, y = (
+    features - features.mean(axis=0, dtype=np.float64) for features in (x, y)
+  )
   norm = np.linalg.norm
   return float(norm(x.T @ y) ** 2 / (norm(x.T @ x) * norm(y.T @ y)))

@@ -46,7 +46,7 @@ def with_cameras(
       rounds = rollout.run(
         actor, suite, world, episodes, seed=0, max_steps=steps
       )
-      return sum(ending.steps for endings, _ in rounds for ending in endings)
+      return sum(result.steps for finished, _ in rounds for result in finished)
 
     play(1)  # Compiles the policy and starts the renderers.
     gl = pool.find_backend(pool.requested_backend())["backend"]
@@ -56,10 +56,11 @@ def with_cameras(
     )
 
 
-def profile(suite: suite_lib.Suite, policy: policy_lib.Policy) -> str:
-  """Says where our loop's time goes, on the engine that suits the device."""
-  actor = acting.Actor(policy)
-  physics = suite.choose_physics("auto")
+def profile(
+  suite: suite_lib.Suite, actor: acting.Actor, physics: str
+) -> stages.Profile:
+  """Measures where our loop's time goes, at an engine's default batch size."""
+  policy = actor.policy
   with contextlib.closing(suite.open([TASK], physics=physics)) as world:
     episodes = _one_for_each_slot(suite, world.slots, policy)
     steps = _REPLANS * policy.description.replan_steps
@@ -92,14 +93,18 @@ def _one_for_each_slot(
 ) -> list[rollout.Episode]:
   baseline = conditions.parse("baseline", policy.description.stack)
   trials = suite.trials(TASK)
-  return [rollout.Episode(baseline, TASK, it % trials) for it in range(slots)]
+  return [
+    rollout.Episode(baseline, TASK, slot % trials) for slot in range(slots)
+  ]
 
 
 def _compare(
   original: Callable[[], float], play: Callable[[], int]
 ) -> Comparison:
   theirs, ours = [], []
-  for _ in range(REPEATS):  # In turn, so that a busy spell hits both sides.
+  for _ in range(
+    REPEATS
+  ):  # In turn, so that other load on the machine hits both sides.
     theirs.append(original())
     started = _cpu_seconds()
     steps = play()
@@ -110,7 +115,9 @@ def _compare(
 def _cpu_seconds() -> float:
   """Returns the time of all our threads and rendering processes."""
   children = psutil.Process().children(recursive=True)
-  return time.process_time() + sum(sum(c.cpu_times()[:2]) for c in children)
+  return time.process_time() + sum(
+    sum(child.cpu_times()[:2]) for child in children
+  )
 
 
 def _script(steps: int) -> np.ndarray:

@@ -67,21 +67,23 @@ def measure(config: network.Config, dtype: str) -> dict[str, Call]:
   found = {}
   for _ in range(_REPEATS):
     for name, layout in LAYOUTS.items():
-      inputs, removed, drawn = jax.tree.map(
-        lambda it: np.stack([it] * rows),
+      inputs, blocked, drawn = jax.tree.map(
+        lambda leaf: np.stack([leaf] * rows),
         (_inputs(config, *layout), knockout.none(stack), noise),
       )
-      shaped = jax.eval_shape(encode, weights, inputs, removed)
-      first = encode.lower(weights, inputs, removed).compile()
-      second = decode.lower(weights, shaped, drawn, removed).compile()
+      shaped = jax.eval_shape(encode, weights, inputs, blocked)
+      first = encode.lower(weights, inputs, blocked).compile()
+      second = decode.lower(weights, shaped, drawn, blocked).compile()
       clock = [time.perf_counter()]
-      context = jax.block_until_ready(first(weights, inputs, removed))
+      context = jax.block_until_ready(first(weights, inputs, blocked))
       clock.append(time.perf_counter())
-      actions = np.asarray(second(weights, context, drawn, removed))
+      actions = np.asarray(second(weights, context, drawn, blocked))
       times[name].append(np.diff([*clock, time.perf_counter()]) / rows)
-      spent = flops.count(encode, weights, inputs, removed)
-      spent += flops.count(decode, weights, context, drawn, removed)
-      medians = [statistics.median(it) for it in np.transpose(times[name])]
+      spent = flops.count(encode, weights, inputs, blocked)
+      spent += flops.count(decode, weights, context, drawn, blocked)
+      medians = [
+        statistics.median(stage) for stage in np.transpose(times[name])
+      ]
       found[name] = Call(actions[0], spent // rows, medians)
   return found
 
@@ -89,28 +91,28 @@ def measure(config: network.Config, dtype: str) -> dict[str, Call]:
 def _describe(dtype: str) -> list[str]:
   found = measure(network.FULL_SIZE, dtype)
   padded, ours = found.values()
-  said = [
-    f"{name:<9}{sum(it.seconds):>8.3f} s, {it.flops / 1e12:.2f} TFLOP. Stages: "
-    f"prefix {it.seconds[0] / sum(it.seconds):.0%}, denoising "
-    f"{it.seconds[1] / sum(it.seconds):.0%}."
-    for name, it in found.items()
+  by_layout = [
+    f"{name:<9}{sum(call.seconds):>8.3f} s, {call.flops / 1e12:.2f} TFLOP. "
+    f"Stages: prefix {call.seconds[0] / sum(call.seconds):.0%}, denoising "
+    f"{call.seconds[1] / sum(call.seconds):.0%}."
+    for name, call in found.items()
   ]
   # Every device would do as much.
   rate = jax.local_device_count() * ours.flops / sum(ours.seconds)
   return [
-    *said,
+    *by_layout,
     f"{sum(padded.seconds) / sum(ours.seconds):.2f}x. Actions differ by "
     f"{np.abs(padded.actions - ours.actions).max():.0e} at most."
     + stages.of_peak(rate),
   ]
 
 
-def _encode(weights: Any, inputs: policy.Inputs, removed: Any) -> Any:
-  return weights.encode(inputs, sites.Hooks(removed))[0]
+def _encode(weights: Any, inputs: policy.Inputs, blocked: Any) -> Any:
+  return weights.encode(inputs, sites.Hooks(blocked))[0]
 
 
-def _decode(weights: Any, context: Any, noise: Any, removed: Any) -> Any:
-  return weights.decode(context, noise, sites.Hooks(removed))[0]
+def _decode(weights: Any, context: Any, noise: Any, blocked: Any) -> Any:
+  return weights.decode(context, noise, sites.Hooks(blocked))[0]
 
 
 def _inputs(config: network.Config, cameras: int, slots: int) -> policy.Inputs:

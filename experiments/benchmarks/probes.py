@@ -75,7 +75,7 @@ def report() -> Iterator[str]:
 
 
 def screen() -> Iterator[str]:
-  """Counts screening's arithmetic, and holds its ranking against rollouts."""
+  """Counts screening's arithmetic, and compares its ranking with rollouts."""
   shared, unshared = screening_flops()
   yield (
     f"36 generation knockouts of full-size π0.5: {shared / 1e12:.2f} TFLOP "
@@ -140,12 +140,22 @@ def invent_run(folder: pathlib.Path, trials: int) -> int:
   """Writes a folder like the paper's layer sweep of four suites."""
   stack = dataclasses.replace(models.load().description.stack, depth=25)
   swept = conditions.expand(["baseline", *_SERIES], stack, [1, 3])
-  suites, rng = [f"suite_{it}" for it in "abcd"], np.random.default_rng(0)
-  alike: dict[str, Any] = {"steps": 100, "device": "cpu", "error": "", "run": 0}
-  alike |= {"start": "0" * 12, "reached": ["goal"], "touched": {"bowl": 40}}
+  suites, rng = (
+    [f"suite_{letter}" for letter in "abcd"],
+    np.random.default_rng(0),
+  )
+  common: dict[str, Any] = {
+    "steps": 100,
+    "device": "cpu",
+    "error": "",
+    "run": 0,
+  }
+  common |= {"start": "0" * 12, "reached": ["goal"], "touched": {"bowl": 40}}
   with store.writing(folder) as writer:
     manifest = writer.manifest
-    manifest.conditions = {it.label: it.digest for it in swept}
+    manifest.conditions = {
+      condition.label: condition.digest for condition in swept
+    }
     about: dict[str, Any] = {
       "task_count": 10,
       "published_rate": None,
@@ -162,12 +172,15 @@ def invent_run(folder: pathlib.Path, trials: int) -> int:
       chance = rng.uniform(0.3, 0.95)
       writer.add(
         store.Entry(
-          *(digest, suite, task, trial),
+          knockout=digest,
+          suite=suite,
+          task=task,
+          trial=trial,
           outcome="success" if rng.random() < chance else "failure",
           hand_x=rng.random(),
           hand_y=rng.random(),
           hand_z=rng.random(),
-          **alike,
+          **common,
         )
         for suite in suites
         for task in range(10)
@@ -195,7 +208,7 @@ def _recording_cost(policy: Any, suite: str, **given: Any) -> str:
         started = time.perf_counter()
         run(output_dir=folder, attention=request, **given)
         times.append(time.perf_counter() - started)
-  plain, recorded = (statistics.median(it[1:]) for it in seconds.values())
+  plain, recorded = (statistics.median(times[1:]) for times in seconds.values())
   return (
     f"{suite}: {plain:.1f} s plain and {recorded:.1f} s recorded, "
     f"{recorded / plain - 1:+.0%}. The median of {_REPEATS}, after a warm-up."

@@ -22,7 +22,7 @@ _REQUESTS, _ROUNDS = 20, 3
 
 
 class _Cost(NamedTuple):
-  """Of one request. CPU time is the server's alone."""
+  """The cost of one request. CPU time is the server's alone."""
 
   seconds: float
   cpu_seconds: float
@@ -88,9 +88,11 @@ async def _round(address: str, frame: bytes) -> np.ndarray:
   for _ in range(CLIENTS):
     connections.append(await client.connect(address, proxy=None))
     await connections[-1].recv()
-  await asyncio.gather(*(ask(it, 1) for it in connections))
+  await asyncio.gather(*(ask(connection, 1) for connection in connections))
   started = clocks()
-  await asyncio.gather(*(ask(it, _REQUESTS) for it in connections))
+  await asyncio.gather(
+    *(ask(connection, _REQUESTS) for connection in connections)
+  )
   spent = clocks() - started
-  await asyncio.gather(*(it.close() for it in connections))
+  await asyncio.gather(*(connection.close() for connection in connections))
   return spent

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import contextlib
 import functools
 import time
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
+import numpy as np
 
 from vlatrace_jax import devices
 from vlatrace_jax import env
@@ -32,10 +33,37 @@ _PEAKS = {
   "TPU v5": 459,
   "TPU v6 lite": 918,
 }
+_STAGES = ("physics", "rendering", "policy", "host")
 _OF_WORLDS = {
   "step": "physics",
   **dict.fromkeys(["observe", "look", "look_with_masks"], "rendering"),
 }
+
+
+class Profile(NamedTuple):
+  """Where the time of some episodes went.
+
+  Attributes:
+    shares: Each stage's share of the time, when each is waited for.
+    overlapped: The time that they take in a sweep, as a share of their sum.
+    steps_per_second: Control steps, over all episodes, when stages overlap.
+    flops_per_second: The policy's arithmetic then.
+  """
+
+  shares: dict[str, float]
+  overlapped: float
+  steps_per_second: float
+  flops_per_second: float
+
+  def describe(self) -> str:
+    """Returns the shares, and on an accelerator that of its peak."""
+    shares = ", ".join(
+      f"{name} {share:.0%}" for name, share in self.shares.items()
+    )
+    return (
+      f"Stages: {shares}. Overlapped, they take {self.overlapped:.0%}."
+      + of_peak(self.flops_per_second)
+    )
 
 
 def profile(
@@ -44,61 +72,68 @@ def profile(
   world: env.Env,
   episodes: Sequence[rollout.Episode],
   max_steps: int,
-) -> str:
-  """Plays some episodes with every stage waited for, and then as usual.
+) -> Profile:
+  """Runs some episodes with every stage waited for, and then as usual."""
 
-  Args:
-    actor: The policy.
-    suite: The tasks.
-    world: Their scene.
-    episodes: What to play.
-    max_steps: For how long.
-
-  Returns:
-    Each stage's share of the first, and what overlapping them gains.
-  """
-
-  def play(count: int = len(episodes)) -> tuple[float, int]:
-    started, replan = time.perf_counter(), actor.description.replan_steps
+  def roll_out(count: int = len(episodes)) -> tuple[float, np.ndarray]:
+    """Returns the seconds taken, and each episode's steps."""
+    started = time.perf_counter()
     rounds = rollout.run(
       actor, suite, world, episodes[:count], seed=0, max_steps=max_steps
     )
-    calls = sum(-(-it.steps // replan) for ended, _ in rounds for it in ended)
-    return time.perf_counter() - started, calls
+    steps = [result.steps for finished, _ in rounds for result in finished]
+    return time.perf_counter() - started, np.array(steps)
 
-  play(1)  # Compiles, and starts the renderers.
+  roll_out(1)  # Compiles, and starts the renderers.
   with _one_stage_at_a_time(actor, world) as seconds:
-    serial, _ = play()
+    serial, _ = roll_out()
   seconds["host"] = serial - sum(seconds.values())
-  overlapped, calls = play()
-  text = ", ".join(
-    f"{stage} {seconds[stage] / serial:.0%}"
-    for stage in ("physics", "rendering", "policy", "host")
-  )
-  text = f"Stages: {text}. Overlapped, they take {overlapped / serial:.0%}."
-  seen = world.observe([0], actor.description.cameras)
-  frame = observations.Frame.from_stacked(
+  overlapped, steps = roll_out()
+  calls = np.ceil(steps / actor.description.replan_steps).sum()
+  observation = world.observe([0], actor.description.cameras)
+  query = baseline_query(
+    actor,
     instruction=suite.tasks[episodes[0].task].instruction,
-    cameras=actor.description.cameras,
-    images=seen.images[0],
-    state=seen.state[0],
+    images=observation.images[0],
+    state=observation.state[0],
   )
-  query = acting.Query(
+  return Profile(
+    shares={stage: seconds[stage] / serial for stage in _STAGES},
+    overlapped=overlapped / serial,
+    steps_per_second=steps.sum() / overlapped,
+    flops_per_second=calls * arithmetic(actor, query) / overlapped,
+  )
+
+
+def baseline_query(
+  actor: acting.Actor,
+  *,
+  instruction: str,
+  images: np.ndarray,
+  state: np.ndarray,
+) -> acting.Query:
+  """Returns a request for actions, with no intervention."""
+  frame = observations.Frame.from_stacked(
+    instruction=instruction,
+    cameras=actor.description.cameras,
+    images=images,
+    state=state,
+  )
+  return acting.Query(
     frame=frame,
     condition=conditions.parse("baseline", actor.description.stack),
     noise_seed=acting.noise_seed(0, "", 0, 0, 0),
   )
-  return text + of_peak(calls * arithmetic(actor, query) / overlapped)
 
 
 def arithmetic(actor: acting.Actor, query: acting.Query) -> int:
   """Returns the FLOPs of one episode's call."""
-  policy, removed = actor.policy, query.condition.knockout
+  policy, knockout = actor.policy, query.condition.knockout
 
   def call(weights: Any, inputs: Any) -> jax.Array:
-    context, _ = policy.encode(weights, inputs, removed)
+    context, _ = policy.encode(weights, inputs, knockout)
     noise = acting.noise(query.noise_seed, actor.description.noise_shape)
-    return policy.decode(weights, context, noise, removed)[0]
+    return policy.decode(weights, context, noise, knockout)[0]
 
   return flops.count(call, policy.weights, actor.inputs(query.shown))
 
@@ -109,7 +144,7 @@ def of_peak(flops_per_second: float) -> str:
     return ""
   kind, count = devices.kind(), jax.local_device_count()
   rate = flops_per_second / 1e12
-  peak = next((it for name, it in _PEAKS.items() if name in kind), None)
+  peak = next((peak for name, peak in _PEAKS.items() if name in kind), None)
   if peak is None:
     return f" {rate:.1f} TFLOP/s; the peak of {kind} is not known here."
   return (
@@ -135,6 +170,7 @@ def _one_stage_at_a_time(
     return result
 
   def finished(stage: str, start: Callable, *given: Any, **options: Any) -> Any:
+    """Like `timed`, for a method that returns a function to wait with."""
     result = timed(stage, lambda: start(*given, **options)())
     return lambda: result
 

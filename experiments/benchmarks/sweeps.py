@@ -40,17 +40,17 @@ def batched(
   """Sets a layer sweep beside one job for each condition, without batches."""
   stack = models.load().description.stack
   distinct = {
-    it.knockout.digest(): it.label
-    for it in conditions.expand(names, stack, WINDOWS, ["all"])
+    condition.digest: condition.label
+    for condition in conditions.expand(names, stack, WINDOWS, ["all"])
   }
   labels = list(distinct.values())
   yield (
     f"{len(labels)} knockouts of pi05-tiny on {SUITE}, {trials} trials of each "
     "task. Time, compiling included:"
   )
-  ours = process.run_fresh(spend, [labels], {"trials": trials})
-  singly = {"trials": trials, "batch_size": 1, "policy_batch_size": 1}
-  serial = process.run_fresh(spend, [[it] for it in labels], singly)
+  ours = process.run_fresh(measure, [labels], {"trials": trials})
+  unbatched = {"trials": trials, "batch_size": 1, "policy_batch_size": 1}
+  serial = process.run_fresh(measure, [[label] for label in labels], unbatched)
   equal = len(ours.outcomes.items() & serial.outcomes.items())
   for name, cost in [("one at a time", serial), ("batched", ours)]:
     yield (
@@ -67,8 +67,8 @@ def batched(
 def scaling(trials: int = 20) -> Iterator[str]:
   """Runs a sweep, and one of ten times the episodes."""
   few, many = (
-    process.run_fresh(spend, [NAMES[:2]], {"trials": it})
-    for it in (trials, 10 * trials)
+    process.run_fresh(measure, [NAMES[:2]], {"trials": count})
+    for count in (trials, 10 * trials)
   )
   for cost in (few, many):
     yield (
@@ -82,7 +82,7 @@ def scaling(trials: int = 20) -> Iterator[str]:
   )
 
 
-def spend(jobs: Sequence[Sequence[str]], options: dict[str, Any]) -> Cost:
+def measure(jobs: Sequence[Sequence[str]], options: dict[str, Any]) -> Cost:
   """Sweeps each list of labels in turn, compiling anew for each."""
   jax.config.update("jax_enable_compilation_cache", False)
   logging.getLogger("vlatrace_jax").setLevel(logging.ERROR)
@@ -106,20 +106,24 @@ def spend(jobs: Sequence[Sequence[str]], options: dict[str, Any]) -> Cost:
         report=False,
         **options,
       )
-    played = results.episodes.set_index(["condition", "task", "trial"])
-    outcomes |= played["outcome"].to_dict()
+    episodes = results.episodes.set_index(["condition", "task", "trial"])
+    outcomes |= episodes["outcome"].to_dict()
   seconds = time.perf_counter() - started
   return Cost(outcomes, seconds, sum(compiling), process.peak_bytes())
 
 
 def _profile(labels: Sequence[str]) -> str:
   policy, suite = models.load(), envs.load(SUITE)
-  parsed = [conditions.parse(it, policy.description.stack) for it in labels]
+  parsed = [
+    conditions.parse(label, policy.description.stack) for label in labels
+  ]
   tasks = range(len(suite.tasks))
   with contextlib.closing(suite.open(tasks, physics="auto")) as world:
     episodes = [
-      rollout.Episode(parsed[it % len(parsed)], it % len(tasks), it)
-      for it in range(world.slots)
+      rollout.Episode(parsed[slot % len(parsed)], slot % len(tasks), slot)
+      for slot in range(world.slots)
     ]
     actor = acting.Actor(policy)
-    return stages.profile(actor, suite, world, episodes, suite.max_steps)
+    return stages.profile(
+      actor, suite, world, episodes, suite.max_steps
+    ).describe()

@@ -19,7 +19,10 @@ from vlatrace_jax.storage import store
 
 # With 20 trials of 20 tasks, they make 2,000 episodes.
 CONDITIONS = (
-  *("baseline", "prefill", "gen_no_text", "gen_no_image"),
+  "baseline",
+  "prefill",
+  "gen_no_text",
+  "gen_no_image",
   "prefill+gen_no_image",
 )
 SLOTS, SOAK_EPISODES = 4096, 20_000
@@ -88,7 +91,8 @@ def soak(slots: int = SLOTS, episodes: int = SOAK_EPISODES) -> Soak:
   ):
     running = pool.submit(
       sweep.run,
-      *(policy, suite),
+      policy,
+      suite,
       conditions=["baseline"],
       trials=episodes // len(suite.tasks),
       max_steps=max_steps,

@@ -1,0 +1,162 @@
+"""Policies of any size with random weights, which are never written to disk."""
+
+from collections.abc import Callable
+import functools
+import pathlib
+import tempfile
+from typing import Any
+import zlib
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlatrace_jax import devices
+from vlatrace_jax import policy
+from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.models import base
+from vlatrace_jax.models import named_weights
+from vlatrace_jax.models.openvla import network as openvla_network
+from vlatrace_jax.models.openvla import oft
+from vlatrace_jax.models.openvla import policy as openvla_policy
+from vlatrace_jax.models.openvla import prompt as openvla_prompt
+from vlatrace_jax.models.openvla import statistics as openvla_statistics
+from vlatrace_jax.models.pi05 import network as pi05_network
+from vlatrace_jax.models.pi05 import policy as pi05_policy
+from vlatrace_jax.models.pi05 import prompt as pi05_prompt
+from vlatrace_jax.models.pi05 import recipe
+from vlatrace_jax.models.pi05 import statistics as pi05_statistics
+from vlatrace_jax.models.xvla import network as xvla_network
+from vlatrace_jax.models.xvla import policy as xvla_policy
+from vlatrace_jax.models.xvla import prompt as xvla_prompt
+from vlatrace_jax.models.xvla import synthetic as xvla_synthetic
+
+# Fewer weights are drawn by NumPy, whose `RandomState` never changes its
+# stream. More would take minutes, and are drawn on the device.
+_MOST_WEIGHTS_ON_THE_HOST = 10**7
+_PIECES = 512
+_ORIGINS = {"checkpoint": "random weights"}
+_LARGEST_ACTION = 0.2  # So that the arm stays above the table.
+
+
+def pi05(config: pi05_network.Config, dtype: str) -> policy.Policy:
+  """Returns a π0.5 that is run as `pi05_libero` is."""
+  pieces = pi05_prompt.fit_tokenizer(catalog.all_instructions(), _PIECES)
+  limits = np.full(7, _LARGEST_ACTION)
+  return pi05_policy.Policy(
+    config,
+    _weights(pi05_network.Network, config, config.language.width, dtype),
+    recipe=recipe.Recipe(10, state_in_prompt=False),
+    tokenizer=_tokenizer(pi05_prompt.Tokenizer, pieces),
+    statistics=pi05_statistics.Statistics(
+      pi05_statistics.Quantiles(-np.ones(8), np.ones(8)),
+      pi05_statistics.Quantiles(-limits, limits),
+    ),
+    dtype=dtype,
+    replan_steps=pi05_policy.REPLAN_STEPS,
+    origins=_ORIGINS,
+  )
+
+
+def openvla(
+  config: openvla_network.Config | oft.Config,
+  dtype: str,
+  pieces: bytes | None = None,
+) -> policy.Policy:
+  """Returns an OpenVLA or an OFT, by default with a tokenizer for LIBERO."""
+  pieces = pieces or openvla_prompt.fit_tokenizer(
+    catalog.all_instructions(), _PIECES
+  )
+  is_oft = isinstance(config, oft.Config)
+  network = oft.Network if is_oft else openvla_network.Network
+  bounds = {
+    "action": {"q01": [-_LARGEST_ACTION] * 7, "q99": [_LARGEST_ACTION] * 7},
+    "proprio": {"q01": [-1.0] * 8, "q99": [4.0] * 8},
+  }
+  return openvla_policy.Policy(
+    config,
+    _weights(network, config, config.backbone.language.width, dtype),
+    recipe=openvla_policy.Recipe(camera_count=2 if is_oft else 1),
+    tokenizer=_tokenizer(openvla_prompt.Tokenizer, pieces),
+    choices=openvla_statistics.Choices(
+      {"random": bounds}, "random statistics", {"action": 7, "proprio": 8}
+    ),
+    dtype=dtype,
+    origins=_ORIGINS,
+  )
+
+
+def xvla(
+  config: xvla_network.Config, dtype: str, *, image_size: int, horizon: int
+) -> policy.Policy:
+  """Returns an X-VLA whose tokens are the bytes of its prompt."""
+  pieces = xvla_synthetic.fit_tokenizer([], _PIECES).encode()
+  return xvla_policy.Policy(
+    config,
+    _weights(xvla_network.Network, config, config.actor.width, dtype),
+    horizon=horizon,
+    replan_steps=horizon,
+    domain_id=0,
+    tokenizer=_tokenizer(
+      functools.partial(xvla_prompt.Tokenizer, length=50), pieces
+    ),
+    image_size=image_size,
+    dtype=dtype,
+    origins=_ORIGINS,
+  )
+
+
+def _tokenizer(read: Callable[[pathlib.Path, int], Any], content: bytes) -> Any:
+  with tempfile.TemporaryDirectory() as folder:
+    file = pathlib.Path(folder, "tokenizer")
+    file.write_bytes(content)
+    return read(file, _PIECES)
+
+
+def _weights(network: Any, config: Any, width: int, dtype: str) -> base.Weights:
+  """Returns weights that depend only on their names and shapes."""
+
+  def draw_all() -> tuple[Any, str]:
+    skeleton = nnx.eval_shape(lambda: network(config, rngs=nnx.Rngs(0)))
+    blanks = named_weights.of(skeleton)
+    shards = named_weights.shards(skeleton, dtype)
+    count = sum(blank.size for blank in blanks.values())
+    weights = {}
+    for name, blank in blanks.items():
+      seed, mean, deviation = zlib.crc32(name.encode()), *_spread(name, width)
+      held_as = jnp.dtype(named_weights.dtype_of(name, dtype))
+      if count <= _MOST_WEIGHTS_ON_THE_HOST:
+        drawn = np.random.RandomState(seed).normal(mean, deviation, blank.shape)
+        weights[name] = named_weights.hold(name, drawn.astype(held_as), shards)
+      else:
+        on_device = _draw_on_device(
+          np.uint32(seed), mean, deviation, blank.shape, held_as
+        )
+        axis = named_weights.split_axis(name, blank.shape, shards)
+        weights[name] = devices.put_weight(on_device, shards, axis)
+    return named_weights.fill(skeleton, weights), "random"
+
+  return base.Weights(draw_all)
+
+
+def _spread(name: str, width: int) -> tuple[float, float]:
+  """Returns a mean and a deviation that keep activations moderate."""
+  if name.endswith(("scale", "gain")):
+    return 1.0, 0.1
+  return 0.0, 0.1 if name.endswith("bias") else 0.5 * width**-0.5
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _draw_on_device(
+  seed: jax.Array, mean: float, deviation: float, shape: Any, dtype: Any
+) -> jax.Array:
+  def draw(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return (mean + deviation * jax.random.normal(key, shape)).astype(dtype)
+
+  key = jax.random.key(seed)
+  if len(shape) < 3:
+    return draw(key, shape)
+  # A layer at a time: a whole stack in float32 would not fit beside the rest.
+  keys = jax.random.split(key, shape[0])
+  return jax.lax.map(lambda key: draw(key, shape[1:]), keys)
