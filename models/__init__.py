@@ -54,7 +54,8 @@ def load(
     replan_steps: How many actions of a chunk are executed.
     tokenizer: Its file. By default the checkpoint's own, else the family's.
     norm_stats: Statistics to use instead of the checkpoint's own.
-    dtype: `float32` or `bfloat16`. By default bfloat16 on accelerators.
+    dtype: `float32` or `bfloat16`. By default bfloat16 on accelerators, but
+      for the small models.
     readout: Whether the last prompt token of OpenVLA or OFT, which gives the
       first action value, is `text` (the default) or an `action` query too.
     unnorm_key: Which of their statistics. By default the suite's.

@@ -30,6 +30,8 @@ class Policy:
   # The options that were left at a default which an earlier release did not
   # have, each with the value that it had then.
   changed_defaults: Mapping[str, Any] = {}
+  # Opens it in another precision, if an earlier release's default was another.
+  reopen_in: Callable[[str], "Policy"] | None = None
   _tokenizer: Any
 
   def __init__(self, weights: Weights):
@@ -56,6 +58,8 @@ class Policy:
   def resuming(self, stored: Mapping[str, Any]) -> "Policy":
     """Implements `policy.HasChangedDefaults`."""
     described = self.description
+    if self.reopen_in and stored.get("dtype") == "bfloat16":
+      return self._resuming_in_bfloat16(self.reopen_in)
     kept = {
       name: earlier
       for name, earlier in self.changed_defaults.items()
@@ -86,6 +90,21 @@ class Policy:
         origins={**described.origins, policy.KEPT_DEFAULTS: note},
       )
     return self._resumed[key]
+
+  def _resuming_in_bfloat16(
+    self, reopen: Callable[[str], "Policy"]
+  ) -> "Policy":
+    note = (
+      "dtype stays bfloat16, as this folder began, though a small model's "
+      "default is now float32"
+    )
+    logging.getLogger(__name__).warning("%s.", note)
+    resumed = reopen("bfloat16")
+    origins = {**resumed.description.origins, policy.KEPT_DEFAULTS: note}
+    resumed.description = dataclasses.replace(
+      resumed.description, origins=origins
+    )
+    return resumed
 
   def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the roles in `encode`, which are the first of `roles`."""

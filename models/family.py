@@ -140,5 +140,8 @@ NORM_STATS = Option(
 )
 # Every family takes this one without listing it.
 DTYPE = Option(
-  "dtype", str, "float32 or bfloat16. By default bfloat16 on accelerators."
+  "dtype",
+  str,
+  "float32 or bfloat16. By default bfloat16 on accelerators, but for the "
+  "small models.",
 )

@@ -76,7 +76,10 @@ def open_policy(
     )
   options = options_lib.Options(text, dtype, chosen, **context)
   if folder := tiny_folder.find(checkpoint):
-    return tiny_folder.Stage(folder).open_policy(options)
+    stage = tiny_folder.Stage(folder)
+    if arguments.get("dtype") is None and dtype != "float32":
+      return _open_in_float32(stage, options)
+    return stage.open_policy(options)
   _refuse_misspelled_name(checkpoint)
   place = places.find(checkpoint)
   config_file = place.folder / "config.json"
@@ -86,6 +89,19 @@ def open_policy(
   options = dataclasses.replace(options, release=released.find(place.address))
   names = [option.name for option in file_format.options]
   return load(place, options.limited_to(names))
+
+
+def _open_in_float32(
+  stage: tiny_folder.Stage, options: options_lib.Options
+) -> Any:
+  """Opens a small model as its success rates were measured, on any device."""
+
+  def open_in(dtype: str) -> Any:
+    return stage.open_policy(dataclasses.replace(options, dtype=dtype))
+
+  opened = open_in("float32")
+  opened.reopen_in = open_in
+  return opened
 
 
 def open_earlier(

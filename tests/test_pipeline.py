@@ -13,6 +13,8 @@ import pytest
 from tests import toy
 from vlatrace_jax import devices
 from vlatrace_jax import envs
+from vlatrace_jax import models
+from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
@@ -225,3 +227,26 @@ def test_weights_are_split_over_the_fewest_devices_that_hold_them(monkeypatch):
   monkeypatch.setenv("VLATRACE_WEIGHT_SHARDS", "4")
   with pytest.raises(ValueError, match="one of 1, 2, 3, 6"):
     devices.weight_shards(1)
+
+
+def test_small_models_stay_in_float32_but_for_an_older_folder(
+  checkpoint, monkeypatch
+):
+  monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+  def dtype(policy, **stored):
+    return policy_lib.resuming(policy, stored).description.settings["dtype"]
+
+  assert dtype(toy.load_policy(checkpoint)) == "bfloat16"
+  for name in ("pi05-tiny", "openvla-tiny"):
+    small = models.load(name)
+    assert dtype(small) == dtype(small, dtype="float32") == "float32"
+    older = policy_lib.resuming(small, {"dtype": "bfloat16"})
+    assert "bfloat16" in {
+      str(leaf.dtype) for leaf in jax.tree.leaves(older.weights)
+    }
+    assert "dtype stays" in older.description.origins[policy_lib.KEPT_DEFAULTS]
+    assert (
+      dtype(models.load(name, dtype="float32"), dtype="bfloat16") == "float32"
+    )
+    assert dtype(models.load(name, dtype="bfloat16")) == "bfloat16"
