@@ -1,4 +1,4 @@
-"""Simulated worlds. Importing this package loads no simulator."""
+"""Simulated environments. Importing this package loads no simulator."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def load(
   Returns:
     The suite, with `.tasks[i].instruction` and `.start(task, trial).qpos`.
   """
-  given = {name: it for name, it in locals().items() if it is not None}
+  given = {name: value for name, value in locals().items() if value is not None}
   from vlatrace_jax import errors
   from vlatrace_jax.envs.libero import catalog as libero_catalog
   from vlatrace_jax.envs.tabletop import catalog as tabletop_catalog
@@ -86,4 +86,6 @@ def load(
     return libero_suite.Suite(name, env_seed, **places)
   if name in known:
     return file_suites.Counterfactual(name, env_seed, libero_cf_root, **places)
-  return file_suites.Own(files.user_path("--suite", name), env_seed, **places)
+  return file_suites.UserSuite(
+    files.user_path("--suite", name), env_seed, **places
+  )

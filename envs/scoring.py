@@ -1,4 +1,4 @@
-"""Keeps the score of a batch of episodes, in NumPy or JAX, for every world."""
+"""Keeps the score of a batch of episodes, in NumPy or JAX, for every suite."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ class Score(NamedTuple):
     steps: Actions executed.
     touched: The step after which the gripper first touched each thing, or 0.
     reached: Whether each goal has held.
-    wanted: Which of those places hold a goal at all.
+    wanted: Which columns of `reached` are goals, and not padding.
     first_ends: As `task.TaskSpec.first_goal_ends`.
   """
 
@@ -26,16 +26,14 @@ class Score(NamedTuple):
   first_ends: Any
 
 
-def start(
-  played: Sequence[task_lib.TaskSpec], things: int, goals: int
-) -> Score:
+def start(specs: Sequence[task_lib.TaskSpec], things: int, goals: int) -> Score:
   """Returns the score of episodes that have not begun."""
   return Score(
-    steps=np.zeros(len(played), np.int32),
-    touched=np.zeros((len(played), things), np.int32),
-    reached=np.zeros((len(played), goals), bool),
-    wanted=np.arange(goals) < np.array([[len(it.goals)] for it in played]),
-    first_ends=np.array([it.first_goal_ends for it in played]),
+    steps=np.zeros(len(specs), np.int32),
+    touched=np.zeros((len(specs), things), np.int32),
+    reached=np.zeros((len(specs), goals), bool),
+    wanted=np.arange(goals) < np.array([[len(spec.goals)] for spec in specs]),
+    first_ends=np.array([spec.first_goal_ends for spec in specs]),
   )
 
 
@@ -46,7 +44,7 @@ def update(
 
   Args:
     score: The score before it.
-    moved: Which slots took it soundly.
+    moved: Which slots took it without diverging.
     touching: What the gripper touches after it, `[slots, things]`.
     holding: Which goals hold after it, `[slots, goals]`.
 
@@ -67,12 +65,12 @@ def update(
 
 
 def verdict(
-  score: Score, slot: int, brief: task_lib.TaskSpec, things: Sequence[str]
+  score: Score, slot: int, spec: task_lib.TaskSpec, things: Sequence[str]
 ) -> task_lib.Verdict:
   """Reads one slot of a score that is on the host."""
   reached = [
     goal
-    for goal, held in zip(brief.goals, score.reached[slot], strict=False)
+    for goal, held in zip(spec.goals, score.reached[slot], strict=False)
     if held
   ]
   touched = sorted(zip(score.touched[slot].tolist(), things, strict=True))

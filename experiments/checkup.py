@@ -115,17 +115,17 @@ def _cache() -> str:
 
 
 def _opengl() -> str:
-  stage = messages.Stage(xml=_RED_BALL, size=64)
-  shot = messages.Shot(
+  visual_scene = messages.VisualScene(xml=_RED_BALL, size=64)
+  request = messages.Request(
     camera="eye",
     qpos=np.zeros(0),
     body_pos=np.zeros((0, 3)),
     body_quat=np.zeros((0, 4)),
     sites_shown=np.zeros(0, bool),
   )
-  with contextlib.closing(pool.Pool(stage, most_workers=1)) as painters:
-    red, green, _ = painters.draw([shot])[0].rgb[32, 32].tolist()
-    found = painters.describe()
+  with contextlib.closing(pool.Pool(visual_scene, most_workers=1)) as renderer:
+    red, green, _ = renderer.draw([request])[0].rgb[32, 32].tolist()
+    found = renderer.describe()
   name = f"{found['backend']}, {found['renderer']}"
   if red < green + 64:
     raise errors.UserError(
@@ -163,12 +163,14 @@ def _scene(
   suite = envs.load(
     "libero_spatial", libero_root=libero_root, robosuite_root=robosuite_root
   )
-  with contextlib.closing(suite.open([0], physics="mujoco", slots=1)) as world:
-    world.reset(0, 0, 0)
-    progress = world.step(np.zeros((1, 1, 7)), np.ones(1, int))
-    images = world.observe([0], ["main", "wrist"]).images[0]
+  with contextlib.closing(
+    suite.open([0], physics="mujoco", slots=1)
+  ) as environment:
+    environment.reset(0, 0, 0)
+    progress = environment.step(np.zeros((1, 1, 7)), np.ones(1, int))
+    images = environment.observe([0], ["main", "wrist"]).images[0]
     started = time.perf_counter()  # The first frames also compile shaders.
-    world.observe([0], ["main"])
+    environment.observe([0], ["main"])
     seconds = time.perf_counter() - started
   if frame_file:
     with files.replacing(frame_file) as scratch:

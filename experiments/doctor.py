@@ -1,6 +1,6 @@
 """Checks devices, a rendered frame and LIBERO's files, and names each fix.
 
-With --checkpoint or --suite, it checks a policy or a world of your own instead.
+With --checkpoint or --suite, it checks your own policy or suite instead.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ def on_the_tabletop(monkeypatch, aim):
     chosen = np.zeros((world.slots, 2, 2), int)
     for slot in group:
       chosen[slot.index] = goals.encode(aim(slot.episode))
-    chunks = expert.act(world.state.frame, chosen)[:, None]
+    chunks = expert.act(world.state.configuration, chosen)[:, None]
     if not group[0].owner.on_device:
       chunks = chunks[[slot.index for slot in group]]
     return lambda: chunks

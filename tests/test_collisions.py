@@ -16,7 +16,9 @@ from vlatrace_jax.envs.physics import kinematics
 from vlatrace_jax.envs.physics import shapes
 
 BOXES, WEDGES = range(8), range(8, 13)
-ROOM = collisions.Room(near_pairs=20, box_pairs=5, hull_pairs=4, contacts=12)
+CAPACITY = collisions.Capacity(
+  near_pairs=20, box_pairs=5, hull_pairs=4, contacts=12
+)
 _BOX = '<body><freejoint/><geom type="box" size=".03 .02 .01"/></body>'
 _WEDGE = '<body><freejoint/><geom type="mesh" mesh="wedge"/></body>'
 MODEL = mujoco.MjModel.from_xml_string(f"""
@@ -26,7 +28,7 @@ MODEL = mujoco.MjModel.from_xml_string(f"""
 
 
 SHAPES = shapes.simplify(MODEL)
-find = jax.jit(functools.partial(collisions.find, room=ROOM))
+find = jax.jit(functools.partial(collisions.find, capacity=CAPACITY))
 
 
 def placed(poses):
@@ -146,7 +148,7 @@ def test_too_many_near_pairs_are_reported_though_none_touches():
       MODEL.geom_margin,
     )
     assert (found.distance == colliders.APART).all()
-    assert overflow == (pairs > ROOM.near_pairs)
+    assert overflow == (pairs > CAPACITY.near_pairs)
 
 
 @pytest.mark.parametrize("kind", ["sphere", "capsule", "cylinder", "ellipsoid"])

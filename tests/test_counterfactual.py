@@ -38,7 +38,7 @@ def test_the_tabletops_touch_is_mujocos():
   data, gripper = mujoco.MjData(model), scene.INSTANCES.index("gripper")
   ours, theirs = [], []
   for _ in range(25):
-    actions = expert.act(world.state.frame, world.state.goal)
+    actions = expert.act(world.state.configuration, world.state.goal)
     actions[20:, :6] += noise.normal(0, 0.6, (20, 6))  # They knock things over.
     world.step(actions[:, None], np.ones(40))
     ours += list(contact.touching(world.qpos))

@@ -16,9 +16,9 @@ from tests import libero_files
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.envs.libero import environment as environment_lib
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero import starts
-from vlatrace_jax.envs.libero import world as world_lib
 from vlatrace_jax.envs.physics import engine
 from vlatrace_jax.experiments import cli
 
@@ -93,7 +93,9 @@ def test_an_init_file_cannot_run_code(tmp_path):
 
 def test_an_angle_past_pi_keeps_its_axis():
   quaternion = np.array([np.cos(1.6), np.sin(1.6), 0, 0])
-  np.testing.assert_allclose(world_lib.axis_angle(quaternion), [3.2, 0, 0])
+  np.testing.assert_allclose(
+    environment_lib.axis_angle(quaternion), [3.2, 0, 0]
+  )
 
 
 @libero_files.needed

@@ -16,9 +16,9 @@ from vlatrace_jax import envs
 from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax import sites
+from vlatrace_jax.envs.tabletop import environment as environment_lib
 from vlatrace_jax.envs.tabletop import mjx_engine
 from vlatrace_jax.envs.tabletop import physics
-from vlatrace_jax.envs.tabletop import world as world_lib
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.pi05 import network as pi05
@@ -120,14 +120,14 @@ def test_the_tabletop_lowers(lower):
   )
 
   def replan(state, progress, score, goals, actions, counts):
-    seen = world_lib._draw_slots(
-      state.frame, counts > 0, ("main", "wrist"), True
+    seen = environment_lib._draw_slots(
+      state.configuration, counts > 0, ("main", "wrist"), True
     )
     state, after = mjx_engine.advance(state, progress, actions, counts)
     return (
       seen,
       state,
-      world_lib._keep_score(score, goals, state, progress, after),
+      environment_lib._keep_score(score, goals, state, progress, after),
     )
 
   given = (Shape((slots, 7), "f4"), Shape((slots,), "i4"))

@@ -50,9 +50,11 @@ def test_masks_agree_with_mujocos_renderer(frames):
   bodies |= dict.fromkeys(["hand", "left_finger", "right_finger"], "gripper")
   bodies |= {name: name for name in scene.ITEMS}
   values = {body: scene.INSTANCES.index(it) for body, it in bodies.items()}
-  stage = messages.Stage(xml, cameras.IMAGE_SIZE, scene.PLACES, (), values)
+  stage = messages.VisualScene(
+    xml, cameras.IMAGE_SIZE, scene.PLACES, (), values
+  )
   shots = [
-    messages.Shot(
+    messages.Request(
       *(camera, qpos, np.pad(places, [(0, 0), (0, 1)])),
       *(np.eye(4)[[0, 0]], np.zeros(0, bool), True),
     )

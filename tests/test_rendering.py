@@ -96,7 +96,7 @@ def playroom(light='castshadow="false"'):
     </worldbody>
   </mujoco>"""
   values = {f"b{i}": i + 1 for i in range(len(things))} | {"stove": 200}
-  return messages.Stage(xml, SIZE, ("stove",), ("lamp",), values)
+  return messages.VisualScene(xml, SIZE, ("stove",), ("lamp",), values)
 
 
 def playroom_shots(count):
@@ -113,14 +113,14 @@ def playroom_shots(count):
     elif step % 3 == 1:  # Looking down on the mirror.
       poses[-1] = (*poses[-1, :2] / 2, 0.9, 1, *rng.normal(size=3) * 0.1)
     for camera in ("fixed", "held"):
-      yield messages.Shot(
+      yield messages.Request(
         camera,
         poses.flatten(),
         np.array([[step // 16 * 0.05, 0, 0.34]]),
         np.eye(4)[:1],
         np.array([step // 20 % 2 == 0]),
         mask=True,
-        paint={1: (1, 1, 0)}
+        colours={1: (1, 1, 0)}
         if step % 7 == 6
         else {200: (0, 1, 1)}
         if step == 9
@@ -235,7 +235,7 @@ def test_every_triangle_that_shows_is_kept_and_few_others(samples):
   shown = nearest_triangles(np.concatenate(placed), view)
 
   def kept(solid):
-    parts = [coverage.Part(surface, pose, solid) for pose in poses]
+    parts = [coverage.PosedSurface(surface, pose, solid) for pose in poses]
     far, near = coverage.visible(parts, view)
     return {*far, *(near + len(corners))}
 
@@ -254,7 +254,7 @@ def test_a_box_hides_only_what_is_wholly_behind_it():
     (0, 0, 1),
   ]
   sizes = np.array([(0.2, 0.2, 0.01), *[(0.05,) * 3] * 4])
-  view = views.screened(camera((0,)), poses[:1], sizes[:1])
+  view = views.with_occluder(camera((0,)), poses[:1], sizes[:1])
   corners = views.box_corners(poses, np.pad(sizes, [(0, 0), (3, 0)]))
   shows = [view.wanted[it].any() for it in views.outlines(corners, view)]
   assert shows == [True, False, True, True, False]
@@ -267,7 +267,7 @@ def libero_case(suite, task, moments):
     suite.open([task], physics="mujoco", slots=1)
   ) as world:
     model, layout = world.model, mjcf.Layout.of(suite._problem(task))
-  stage = messages.Stage(
+  stage = messages.VisualScene(
     scene.visual_xml(mjcf.assemble(layout, suite.sources), layout),
     scene.IMAGE_SIZE,
     tuple(scene.root_body(name) for name, _ in layout.fixtures),
@@ -281,7 +281,7 @@ def libero_case(suite, task, moments):
     qpos[:7] += rng.normal(size=7) * 0.25
     qpos[rng.integers(9, model.nq)] += 0.1
     shots += [
-      messages.Shot(
+      messages.Request(
         name, qpos, start.fixture_pos, start.fixture_quat, lit, True, series=0
       )
       for name in scene.CAMERAS.values()

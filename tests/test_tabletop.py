@@ -41,7 +41,7 @@ def play(world, steps, change=lambda actions: actions, aim=None):
   for step in range(1, steps + 1):
     state = jax.device_get(world.state)
     actions = change(
-      expert.act(state.frame, state.goal if aim is None else aim)
+      expert.act(state.configuration, state.goal if aim is None else aim)
     )
     progress = world.step(actions[:, None], ended == 0)
     assert not progress.diverged.any()
@@ -182,7 +182,7 @@ def test_an_object_must_be_let_go():
     return actions
 
   ended, _ = play(world, 35, hold_on)
-  subgoals = goals.survey(world.state.frame, world.state.goal)
+  subgoals = goals.survey(world.state.configuration, world.state.goal)
   assert np.abs(subgoals.position - subgoals.destination).max() < 0.012
   assert not ended.any()
 
@@ -192,12 +192,12 @@ def test_doing_another_task_or_half_of_one_is_no_success():
   world = world_of(tasks)
   others = np.stack([tasks[(slot + 1) % 5].goal for slot in range(SLOTS)])
   assert not play(world, 35, aim=others)[0].any()
-  assert goals.survey(world.state.frame, others).placed.all()
+  assert goals.survey(world.state.configuration, others).placed.all()
 
   world = world_of(catalog.SUITES["tabletop_long"])
   first = world.state.goal[:, [0, 0]]
   assert not play(world, 35, aim=first)[0].any()
-  assert goals.survey(world.state.frame, first).placed.all()
+  assert goals.survey(world.state.configuration, first).placed.all()
 
 
 @pytest.mark.parametrize("physics", ENGINES)

@@ -25,7 +25,7 @@ class Arena:
   Attributes:
     file: Its scene file, under `assets/scenes`.
     surface: The category that task files give to its table or floor.
-    floor_texture: The picture that replaces the file's own.
+    floor_texture: The image that replaces the file's own.
     wall_texture: Likewise.
     camera_pos: Where the main camera is.
     camera_quat: Where it looks.

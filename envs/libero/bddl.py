@@ -14,8 +14,14 @@ Predicate = tuple[str, ...]
 Rectangle = tuple[float, float, float, float]
 
 _SECTIONS = (
-  *(":domain", ":language", ":regions", ":fixtures", ":objects"),
-  *(":obj_of_interest", ":init", ":goal"),
+  ":domain",
+  ":language",
+  ":regions",
+  ":fixtures",
+  ":objects",
+  ":obj_of_interest",
+  ":init",
+  ":goal",
 )
 
 
@@ -153,7 +159,7 @@ def _problem(path: pathlib.Path, tree: _Node, lines: dict[Any, int]) -> Problem:
   goal = goal[1] if goal[1][:1] == ["and"] and goal[1][1:] else goal
 
   def predicates(node: _Node) -> tuple[Predicate, ...]:
-    found = {_words(it, node, least=2): it.line for it in node[1:]}
+    found = {_words(child, node, least=2): child.line for child in node[1:]}
     lines.update(found)
     return tuple(found)
 
@@ -165,7 +171,7 @@ def _problem(path: pathlib.Path, tree: _Node, lines: dict[Any, int]) -> Problem:
     arena=words("problem")[0],
     fixtures=_categories(words(":fixtures"), sections[":fixtures"].line),
     objects=_categories(words(":objects"), sections[":objects"].line),
-    regions=dict(_region(it, listed) for it in listed[1:]),
+    regions=dict(_region(region, listed) for region in listed[1:]),
     initial=predicates(sections[":init"]),
     goal=predicates(goal),
     of_interest=words(":obj_of_interest"),
@@ -177,19 +183,19 @@ def _problem(path: pathlib.Path, tree: _Node, lines: dict[Any, int]) -> Problem:
 
 def _entries(node: _Node, known: Sequence[str]) -> dict[str, _Node]:
   """Returns a node's children by their first words."""
-  for it in node[1:]:
-    if not isinstance(it, _Node) or not it or it[0] not in known:
+  for child in node[1:]:
+    if not isinstance(child, _Node) or not child or child[0] not in known:
       raise _LineError(
-        getattr(it, "line", node.line),
+        getattr(child, "line", node.line),
         f"one of ({' ...), ('.join(known)} ...) is expected",
       )
-  return {it[0]: it for it in node[1:]}
+  return {child[0]: child for child in node[1:]}
 
 
 def _words(node: Any, parent: _Node, least: int = 1) -> tuple[str, ...]:
   if not isinstance(node, _Node):
     raise _LineError(parent.line, f"{node!r} lacks its brackets")
-  if len(node) < least or not all(isinstance(it, str) for it in node):
+  if len(node) < least or not all(isinstance(word, str) for word in node):
     raise _LineError(node.line, "a list of plain words is expected")
   return tuple(node)
 

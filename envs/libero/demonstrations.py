@@ -14,8 +14,8 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax.envs.libero import bench as bench_lib
 from vlatrace_jax.envs.libero import expert as expert_lib
+from vlatrace_jax.envs.libero import scene_editor
 from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.envs.libero import world as world_lib
 from vlatrace_jax.envs.physics import controller
@@ -103,7 +103,7 @@ def record(
     ) as twin,
   ):
     expert = expert_lib.Expert(
-      suite.problem(task), sim.bench, suite.drawn_start(task, rng)
+      suite.problem(task), sim.editor, suite.drawn_start(task, rng)
     )
     replans_left = np.zeros(slots, int)
     aim_errors = np.zeros((slots, 3))
@@ -112,7 +112,7 @@ def record(
       for slot in np.flatnonzero(replans_left == 0)[
         : episodes - started
       ].tolist():
-        sim.place(slot, task, draw_start(suite, task, sim.bench, rng))
+        sim.place(slot, task, draw_start(suite, task, sim.editor, rng))
         replans_left[slot] = _MOST_REPLANS
         started += 1
       live = np.flatnonzero(replans_left)
@@ -142,7 +142,7 @@ def record(
 def draw_start(
   suite: suite_lib.Suite,
   task: int,
-  bench: bench_lib.Bench,
+  editor: scene_editor.SceneEditor,
   rng: np.random.Generator,
 ) -> engine.Start:
   """Draws a start from the task file's regions, and varies it further."""
@@ -152,21 +152,21 @@ def draw_start(
     start = suite.drawn_start(task, rng)
     shift = rng.uniform(-_SCENE_SHIFT, _SCENE_SHIFT, 2)
     fixture_pos = start.fixture_pos + np.append(shift, 0)
-    bench.load(start.qpos, fixture_pos, start.fixture_quat)
-    bench.data.qpos[: controller.ARM_JOINTS] += rng.normal(
+    editor.load(start.qpos, fixture_pos, start.fixture_quat)
+    editor.data.qpos[: controller.ARM_JOINTS] += rng.normal(
       0, _JOINT_NOISE, controller.ARM_JOINTS
     )
-    places = {name: bench.pose(name)[:2] for name in problem.objects}
+    places = {name: editor.pose(name)[:2] for name in problem.objects}
     for place in places.values():
       place += shift + rng.uniform(-_OBJECT_SHIFT, _OBJECT_SHIFT, 2)
     is_crowded = any(
       np.linalg.norm(place - places[target]) < _ROOM_FOR_THE_HAND
-      or set(bench.met(name, 0)) - {"background"}
+      or set(editor.overlapping(name, 0)) - {"background"}
       for name, place in places.items()
       if name != target
     )
     if not is_crowded:
-      qpos = bench.data.qpos.copy()
+      qpos = editor.data.qpos.copy()
       return dataclasses.replace(
         start, qpos=qpos, seen_qpos=qpos, fixture_pos=fixture_pos
       )

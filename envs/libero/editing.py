@@ -8,8 +8,8 @@ from PIL import ImageColor
 
 from vlatrace_jax import errors
 from vlatrace_jax import task as task_lib
-from vlatrace_jax.envs.libero import bench as bench_lib
 from vlatrace_jax.envs.libero import mjcf
+from vlatrace_jax.envs.libero import scene_editor
 from vlatrace_jax.envs.physics import controller
 from vlatrace_jax.envs.physics import engine
 
@@ -42,47 +42,50 @@ def colour(name: str) -> tuple[float, ...]:
     ) from None
 
 
-def put_away(bench: bench_lib.Bench, name: str, number: int) -> None:
+def put_away(editor: scene_editor.SceneEditor, name: str, number: int) -> None:
   """Lays an object on the floor, far behind the cameras."""
-  bench.pose(name)[:2] = 10 + number, 0
-  bench.stand(name, 0.01)
+  editor.pose(name)[:2] = 10 + number, 0
+  editor.set_height(name, 0.01)
 
 
 def apply(
   start: engine.Start,
   changes: Sequence[task_lib.Change],
-  bench: bench_lib.Bench,
+  editor: scene_editor.SceneEditor,
   layout: mjcf.Layout,
 ) -> engine.Start:
   """Returns where a changed start comes to rest. The robot stays as it was."""
-  changes = [it for it in changes if it.kind != "recolour"]
+  changes = [change for change in changes if change.kind != "recolour"]
   if not changes:
     return start
-  bench.load(start.qpos, start.fixture_pos, start.fixture_quat)
+  editor.load(start.qpos, start.fixture_pos, start.fixture_quat)
   moved: list[str] = []
   for number, change in enumerate(changes):
-    name, pose = change.thing, bench.pose(change.thing)
+    name, pose = change.thing, editor.pose(change.thing)
     if change.kind == "remove":
-      put_away(bench, name, number)
-      moved = [it for it in moved if it != name]
+      put_away(editor, name, number)
+      moved = [other for other in moved if other != name]
     elif change.kind == "move":
       pose[:3] += (*change.offset, _CLEARANCE)
       moved.append(name)
     else:
       pair = [name, change.other]
-      spots = [(bench.pose(it)[:2].copy(), bench.heights(it)[0]) for it in pair]
-      for it, (point, height) in zip(pair, spots[::-1], strict=True):
-        bench.pose(it)[:2] = point
-        bench.stand(it, height + _CLEARANCE)
+      spots = [
+        (editor.pose(swapped)[:2].copy(), editor.heights(swapped)[0])
+        for swapped in pair
+      ]
+      for swapped, (point, height) in zip(pair, spots[::-1], strict=True):
+        editor.pose(swapped)[:2] = point
+        editor.set_height(swapped, height + _CLEARANCE)
       moved += pair
   for name in moved:
-    if others := bench.met(name):
+    if others := editor.overlapping(name):
       other = others[0].replace("background", "the room")
       raise task_lib.UnplayableError(f"{name} and {other} overlap")
-  if not bench.settle():
+  if not editor.settle():
     raise task_lib.UnplayableError("the edited scene does not settle")
   for name in moved:
-    if bench.heights(name)[0] < layout.arena.region_height - _FALLEN:
+    if editor.heights(name)[0] < layout.arena.region_height - _FALLEN:
       raise task_lib.UnplayableError(f"{name} fell off the table")
 
   def joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -91,7 +94,7 @@ def apply(
 
   return dataclasses.replace(
     start,
-    qpos=joined(start.qpos, bench.data.qpos),
-    qvel=joined(start.qvel, bench.data.qvel),
-    seen_qpos=joined(start.seen_qpos, bench.data.qpos),
+    qpos=joined(start.qpos, editor.data.qpos),
+    qvel=joined(start.qvel, editor.data.qvel),
+    seen_qpos=joined(start.seen_qpos, editor.data.qpos),
   )

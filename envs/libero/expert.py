@@ -12,8 +12,8 @@ import numpy as np
 from scipy.spatial import transform
 
 from vlatrace_jax.envs.libero import bddl
-from vlatrace_jax.envs.libero import bench as bench_lib
 from vlatrace_jax.envs.libero import scene
+from vlatrace_jax.envs.libero import scene_editor
 from vlatrace_jax.envs.physics import controller
 from vlatrace_jax.envs.physics import engine
 
@@ -71,23 +71,26 @@ class Expert:
   """
 
   def __init__(
-    self, problem: bddl.Problem, bench: bench_lib.Bench, start: engine.Start
+    self,
+    problem: bddl.Problem,
+    editor: scene_editor.SceneEditor,
+    start: engine.Start,
   ):
     """Measures the objects, which must stand upright in `start`."""
     ((verb, self.target, self._place),) = problem.goal
     self.receptacle = problem.owner(self._place)
-    self._bench = copy.deepcopy(bench)
+    self._editor = copy.deepcopy(editor)
     self._pose(start)
-    data = self._bench.data
-    bottom, top = self._bench.heights(self.target)
-    origin_height = self._bench.pose(self.target)[2]
+    data = self._editor.data
+    bottom, top = self._editor.heights(self.target)
+    origin_height = self._editor.pose(self.target)[2]
     grasp_height = max(top - _GRASP_DEPTH, bottom + _LOWEST_GRASP)
     sideways = _GRASP_OFFSETS.get(problem.objects[self.target], (0.0, 0.0))
     self._origin_to_grasp = np.array([*sideways, grasp_height - origin_height])
     self._origin_to_base = np.array([0.0, 0.0, bottom - origin_height])
     self._grasp_depth = top - grasp_height
     self._surface = bottom
-    receptacle_bottom, receptacle_top = self._bench.heights(self.receptacle)
+    receptacle_bottom, receptacle_top = self._editor.heights(self.receptacle)
     if verb == "in":
       self._drop_height = receptacle_bottom + _BASKET_DROP_HEIGHT
       self._carry_height = self._surface + _TALLEST_OBJECT + 0.02
@@ -101,9 +104,9 @@ class Expert:
   def survey(self, state: engine.Start) -> Situation:
     """Reads a state of the simulator."""
     self._pose(state)
-    data = self._bench.data
+    data = self._editor.data
     grip = data.site(scene.GRIP_SITE)
-    origin = self._bench.pose(self.target)[:3]
+    origin = self._editor.pose(self.target)[:3]
     if self._place == self.receptacle:
       place = data.body(scene.root_body(self._place)).xpos
     else:
@@ -147,7 +150,7 @@ class Expert:
   ) -> np.ndarray:
     """Returns the row and column of points in a policy's image, from 0 to 1."""
     self._pose(state)
-    model, data = self._bench.model, self._bench.data
+    model, data = self._editor.model, self._editor.data
     mujoco.mj_comPos(model, data)
     mujoco.mj_camlight(model, data)
     view = data.camera(scene.CAMERAS[camera])
@@ -181,7 +184,7 @@ class Expert:
     return _over_obstacles(offset, height)
 
   def _both_fingers_touch(self) -> bool:
-    model, data = self._bench.model, self._bench.data
+    model, data = self._editor.model, self._editor.data
     mujoco.mj_collision(model, data)
     bodies = model.body_weldid[model.geom_bodyid[data.contact.geom]]
     target = model.body(scene.root_body(self.target)).id
@@ -189,8 +192,8 @@ class Expert:
     return all(model.body(finger).id in touching for finger in _FINGER_BODIES)
 
   def _pose(self, state: engine.Start) -> None:
-    self._bench.load(state.qpos, state.fixture_pos, state.fixture_quat)
-    mujoco.mj_kinematics(self._bench.model, self._bench.data)
+    self._editor.load(state.qpos, state.fixture_pos, state.fixture_quat)
+    mujoco.mj_kinematics(self._editor.model, self._editor.data)
 
 
 def _over_obstacles(offset: np.ndarray, height: float) -> np.ndarray:

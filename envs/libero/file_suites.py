@@ -53,12 +53,12 @@ class _FileSuite(suite_lib.Suite):
     if self._is_drawn(task):
       found[0] = (
         "it has no file of initial states, so starts were drawn from the task "
-        "file's regions" + "".join(f", without {it}" for it in self._absent)
+        "file's regions" + "".join(f", without {name}" for name in self._absent)
       )
     return found
 
   def check_ready(self, tasks: Sequence[int], cameras: Sequence[str]) -> None:
-    """Raises now if a file or a renderer would be found wanting later."""
+    """Raises now if a file or a renderer would be found missing later."""
     for task in tasks:
       if self._is_drawn(task):
         start_sampling.supports(self._problem(task))
@@ -67,7 +67,7 @@ class _FileSuite(suite_lib.Suite):
 
   def _digest_contents(self, task: int) -> str:
     own = [self.task_file(task), self.init_file(task)]
-    blobs = [sources_lib.blob_id(it) for it in own if it.exists()]
+    blobs = [sources_lib.blob_id(file) for file in own if file.exists()]
     return repr((blobs, [goal.predicates for goal in self.brief(task).goals]))
 
   def _is_drawn(self, task: int) -> bool:
@@ -94,7 +94,7 @@ class _FileSuite(suite_lib.Suite):
     rng = np.random.RandomState([self.env_seed, task, trial])
     fixtures = warm_up.place_fixtures(problem, rng)
     row = start_sampling.draw(
-      problem, warm_up.bench, fixtures, rng, self._absent
+      problem, warm_up.editor, fixtures, rng, self._absent
     )
     return warm_up.run(row, *fixtures)
 
@@ -110,8 +110,8 @@ class Counterfactual(_FileSuite):
   ):
     self._root, self._labels = root, _labels()[name]
     tasks = [
-      env.Task(it["task"], it["task"][len("01-") :].replace("_", " "))
-      for it in self._labels
+      env.Task(row["task"], row["task"][len("01-") :].replace("_", " "))
+      for row in self._labels
     ]
     super().__init__(
       name, env_seed, tasks, catalog.CF_MAX_STEPS[name], **others
@@ -144,7 +144,7 @@ class Counterfactual(_FileSuite):
   def present(self) -> list[int]:
     """The tasks whose files the checkout has."""
     tasks = range(len(self.tasks))
-    return [it for it in tasks if self._file(it).exists()] or list(tasks)
+    return [task for task in tasks if self._file(task).exists()] or list(tasks)
 
   def task_file(self, task: int) -> pathlib.Path:
     """Returns the path of a task's BDDL file."""
@@ -159,7 +159,7 @@ class Counterfactual(_FileSuite):
   def _file(self, task: int) -> pathlib.Path:
     return self.folder / f"bddl_files/{self._stem(task)}.bddl"
 
-  def _make_brief(self, task: int) -> task_lib.TaskSpec:
+  def _make_task_spec(self, task: int) -> task_lib.TaskSpec:
     # The task file's own goal and objects of interest are often stale.
     file = self.folder / f"conditions/{self.name}.json"
     conditions = _conditions(file, f"{self._stem(task)}.bddl")
@@ -171,7 +171,7 @@ class Counterfactual(_FileSuite):
     return _with_conditions(self.tasks[task], conditions, labels, file)
 
 
-class Own(_FileSuite):
+class UserSuite(_FileSuite):
   """A user's task file, or a folder of them."""
 
   def __init__(self, path: pathlib.Path, env_seed: int, **others: Any):
@@ -179,8 +179,10 @@ class Own(_FileSuite):
     if not self._files:
       raise errors.UserError(f"--suite={path} is a folder without .bddl files.")
     tasks = [
-      env.Task(it.stem, bddl.read(it).language or catalog.instruction(it.stem))
-      for it in self._files
+      env.Task(
+        file.stem, bddl.read(file).language or catalog.instruction(file.stem)
+      )
+      for file in self._files
     ]
     # The prefix keeps LIBERO's own starts and published rates away from it.
     name = f"own_{files.slug(path.stem)}"
@@ -200,13 +202,13 @@ class Own(_FileSuite):
   def _read_recording(self, task: int) -> None:
     """Returns none, since a recording could be of an earlier file."""
 
-  def _make_brief(self, task: int) -> task_lib.TaskSpec:
+  def _make_task_spec(self, task: int) -> task_lib.TaskSpec:
     problem, file = self._problem(task), self.task_file(task)
     listing = file.with_name("conditions.json")
     if not listing.exists():
       for fact in problem.goal:
         problem.check_names(fact)
-      return super()._make_brief(task)
+      return super()._make_task_spec(task)
     conditions = _conditions(listing, file.name)
     labels = dict.fromkeys(conditions, task_lib.BIASED)
     labels |= dict.fromkeys(problem.goal, task_lib.FAITHFUL)
@@ -226,8 +228,8 @@ def _conditions(file: pathlib.Path, key: str) -> list[task_lib.Predicate]:
   try:
     stored = json.loads(lists.text_of(file))
     (texts,) = [
-      it
-      for name, it in stored.items()
+      listed
+      for name, listed in stored.items()
       if re.search(f"(^|/){re.escape(key)}$", name)
     ]
     if isinstance(texts, list) and texts:
@@ -252,13 +254,19 @@ def _with_conditions(
   file: pathlib.Path,
 ) -> task_lib.TaskSpec:
   goals = tuple(
-    task_lib.Goal(" ".join(it), (it,), labels.get(it, task_lib.OTHER))
-    for it in conditions
+    task_lib.Goal(
+      " ".join(condition), (condition,), labels.get(condition, task_lib.OTHER)
+    )
+    for condition in conditions
   )
-  brief = task_lib.TaskSpec(task.instruction, goals, (), first_goal_ends=True)
-  if not brief.asked:
-    asked = [" ".join(it) for it in labels if labels[it] == task_lib.FAITHFUL]
+  spec = task_lib.TaskSpec(task.instruction, goals, (), first_goal_ends=True)
+  if not spec.asked:
+    asked = [
+      " ".join(predicate)
+      for predicate, label in labels.items()
+      if label == task_lib.FAITHFUL
+    ]
     raise errors.UserError(
       f"{file} lacks what {task.name} asks for. Add {' or '.join(asked)}."
     )
-  return dataclasses.replace(brief, targets=task_lib.names_in(brief.asked))
+  return dataclasses.replace(spec, targets=task_lib.names_in(spec.asked))

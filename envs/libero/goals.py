@@ -1,4 +1,4 @@
-"""LIBERO's goal predicates, over a batch of any engine's readings.
+"""LIBERO's goal predicates, over a batch of any engine's results.
 
 Where the original's geometry is odd, it is kept: published success rates were
 measured with it.
@@ -15,20 +15,29 @@ from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import scene
 from vlatrace_jax.envs.physics import engine
 
-Test = Callable[[engine.Reading], np.ndarray]
+Test = Callable[[engine.StepResult], np.ndarray]
 
 STOVE_ON_FROM = 0.5
 
-_CABINET = {"open": lambda q: q < -0.14, "close": lambda q: q > 0}
+_CABINET = {"open": lambda qpos: qpos < -0.14, "close": lambda qpos: qpos > 0}
 _JOINT_TESTS: dict[str, dict[str, Callable[[np.ndarray], np.ndarray]]] = {
   "wooden_cabinet": _CABINET,
   "white_cabinet": _CABINET,
-  "microwave": {"open": lambda q: q < -1.3, "close": lambda q: q > -0.005},
-  "short_cabinet": {"open": lambda q: q > 0.10, "close": lambda q: q < 0},
-  "short_fridge": {"open": lambda q: q > 2.0, "close": lambda q: q < 0},
+  "microwave": {
+    "open": lambda qpos: qpos < -1.3,
+    "close": lambda qpos: qpos > -0.005,
+  },
+  "short_cabinet": {
+    "open": lambda qpos: qpos > 0.10,
+    "close": lambda qpos: qpos < 0,
+  },
+  "short_fridge": {
+    "open": lambda qpos: qpos > 2.0,
+    "close": lambda qpos: qpos < 0,
+  },
   "flat_stove": {
-    "turnon": lambda q: q >= STOVE_ON_FROM,
-    "turnoff": lambda q: q < 0,
+    "turnon": lambda qpos: qpos >= STOVE_ON_FROM,
+    "turnoff": lambda qpos: qpos < 0,
   },
 }
 _SURFACE_REGION_HALF_HEIGHT = 0.007
@@ -71,9 +80,9 @@ class Goal:
           "Close, Turnon and Turnoff of its fixtures",
         ) from None
 
-  def holds(self, reading: engine.Reading) -> np.ndarray:
+  def holds(self, result: engine.StepResult) -> np.ndarray:
     """Returns whether every predicate holds, `[slots]`."""
-    return np.all([test(reading) for test in self._tests], axis=0)
+    return np.all([test(result) for test in self._tests], axis=0)
 
   def _bind(self, predicate: bddl.Predicate) -> Test:
     match predicate:
@@ -94,10 +103,10 @@ class Goal:
     upper, lower = self._body(thing), self._body(support)
     sensor = self._touches.index((thing, support))
 
-    def test(reading: engine.Reading) -> np.ndarray:
-      offset = reading.body_pos[:, upper] - reading.body_pos[:, lower]
+    def test(result: engine.StepResult) -> np.ndarray:
+      offset = result.body_pos[:, upper] - result.body_pos[:, lower]
       centred = np.linalg.norm(offset[:, :2], axis=-1) < 0.03
-      return centred & (offset[:, 2] >= 0) & (reading.sensors[:, sensor] > 0)
+      return centred & (offset[:, 2] >= 0) & (result.sensors[:, sensor] > 0)
 
     return test
 
@@ -107,10 +116,10 @@ class Goal:
     pair = (thing, self._problem.owner(place))
     sensor = self._touches.index(pair) if pair in self._touches else None
 
-    def test(reading: engine.Reading) -> np.ndarray:
-      centre, rotation = locate(reading)
+    def test(result: engine.StepResult) -> np.ndarray:
+      centre, rotation = locate(result)
       # The original multiplies by the rotation, not by its inverse.
-      offset = (rotation @ (reading.body_pos[:, body] - centre)[..., None])[
+      offset = (rotation @ (result.body_pos[:, body] - centre)[..., None])[
         ..., 0
       ]
       height = offset[:, 2] - size[2]
@@ -118,7 +127,7 @@ class Goal:
       above &= (height > -0.005) & (height < 0.10)
       if sensor is None:
         return above
-      return above & (reading.sensors[:, sensor] > 0)
+      return above & (result.sensors[:, sensor] > 0)
 
     return test
 
@@ -126,10 +135,10 @@ class Goal:
     body = self._body(thing)
     locate, size = self._region(place)
 
-    def test(reading: engine.Reading) -> np.ndarray:
-      centre, rotation = locate(reading)
+    def test(result: engine.StepResult) -> np.ndarray:
+      centre, rotation = locate(result)
       reach = np.abs(rotation @ size)
-      offset = reading.body_pos[:, body] - centre
+      offset = result.body_pos[:, body] - centre
       lowest = -reach - np.array([0, 0, 0.01])
       return ((offset > lowest) & (offset < reach)).all(axis=-1)
 
@@ -138,7 +147,7 @@ class Goal:
   def _region(
     self, place: str
   ) -> tuple[
-    Callable[[engine.Reading], tuple[np.ndarray, np.ndarray]], np.ndarray
+    Callable[[engine.StepResult], tuple[np.ndarray, np.ndarray]], np.ndarray
   ]:
     """Returns a reader of a region's centre and rotation, and its half size."""
     region = self._problem.regions[place]
@@ -160,7 +169,7 @@ class Goal:
     if not addresses.size:
       raise KeyError(name)
     combine = np.any if verb in ("open", "turnon") else np.all
-    return lambda reading: combine(passes(reading.qpos[:, addresses]), axis=-1)
+    return lambda result: combine(passes(result.qpos[:, addresses]), axis=-1)
 
 
 def joints_of(
@@ -174,9 +183,9 @@ def joints_of(
 
 
 def _site_pose(
-  site: int, reading: engine.Reading
+  site: int, result: engine.StepResult
 ) -> tuple[np.ndarray, np.ndarray]:
-  return reading.site_pos[:, site], reading.site_rotation[:, site]
+  return result.site_pos[:, site], result.site_rotation[:, site]
 
 
 def _categories(problem: bddl.Problem) -> dict[str, str]:

@@ -37,7 +37,9 @@ _ALLOWED = {
 
 class _ArrayUnpickler(pickle.Unpickler):
   def __init__(self, archive: zipfile.ZipFile):
-    (name,) = [n for n in archive.namelist() if n.endswith("/data.pkl")]
+    (name,) = [
+      name for name in archive.namelist() if name.endswith("/data.pkl")
+    ]
     super().__init__(io.BytesIO(archive.read(name)))
     self._archive, self._storages = archive, name.removesuffix(".pkl")
 

@@ -50,7 +50,11 @@ class Layout:
       unknown = errors.unknown("problem", problem.arena, arenas.BY_PROBLEM)
       raise problem.error(problem.arena, str(unknown).rstrip("."))
     arena = arenas.BY_PROBLEM[problem.arena]
-    fixtures = [f for f in problem.fixtures.items() if f[1] != arena.surface]
+    fixtures = [
+      (name, category)
+      for name, category in problem.fixtures.items()
+      if category != arena.surface
+    ]
     return cls(arena, tuple(problem.objects.items()), tuple(fixtures))
 
 
@@ -87,9 +91,9 @@ def child(parent: Element, path: str) -> Element:
 
 def remove_all(root: Element, unwanted: Iterable[Element]) -> None:
   """Removes elements from anywhere in a tree."""
-  doomed = set(unwanted)
+  removed = set(unwanted)
   for parent in root.iter():
-    parent[:] = [element for element in parent if element not in doomed]
+    parent[:] = [element for element in parent if element not in removed]
 
 
 def assemble(layout: Layout, sources: sources_lib.Sources) -> Assembly:
@@ -101,23 +105,23 @@ def assemble(layout: Layout, sources: sources_lib.Sources) -> Assembly:
     return _load(used[-1], prefix)
 
   root = load(sources.robosuite, "base.xml")
-  world = child(root, "worldbody")
+  worldbody = child(root, "worldbody")
   arena = layout.arena
   room = load(sources.libero, f"assets/scenes/{arena.file}")
   _furnish(room, arena)
-  _merge(root, room, world, child(room, "worldbody"))
+  _merge(root, room, worldbody, child(room, "worldbody"))
 
   arm = load(sources.robosuite, "robots/panda/robot.xml", "robot0_")
   _set_up_arm(arm, arena)
-  _merge(root, arm, world, child(arm, "worldbody"))
+  _merge(root, arm, worldbody, child(arm, "worldbody"))
   mount_file = "rethink_mount" if arena.pedestal else "null_mount"
   mount = load(sources.robosuite, f"mounts/{mount_file}.xml", "mount0_")
   lift = _MOUNT_TOP_BELOW_BASE if arena.pedestal else 0.0
   child(mount, "worldbody/body").set("pos", numbers((0, 0, lift)))
-  base = child(world, "body[@name='robot0_base']")
+  base = child(worldbody, "body[@name='robot0_base']")
   _merge(root, mount, base, child(mount, "worldbody"))
   gripper = load(sources.robosuite, "grippers/panda_gripper.xml", "gripper0_")
-  hand = child(world, ".//body[@name='robot0_right_hand']")
+  hand = child(worldbody, ".//body[@name='robot0_right_hand']")
   _merge(root, gripper, hand, child(gripper, "worldbody"))
 
   lowest_marker = {}
@@ -129,11 +133,13 @@ def assemble(layout: Layout, sources: sources_lib.Sources) -> Assembly:
     if (name, category) in layout.objects:
       joint = {"name": f"{name}_joint0", "type": "free", "damping": "0.0005"}
       body.append(Element("joint", joint))
-    _merge(root, part, world, [body])
+    _merge(root, part, worldbody, [body])
     marker = child(part, f"worldbody/body/site[@name='{name}_bottom_site']")
     lowest_marker[name] = float(marker.attrib["pos"].split()[2])
 
-  assets = [pathlib.Path(e.attrib["file"]) for e in root.findall(".//*[@file]")]
+  assets = [
+    pathlib.Path(asset.attrib["file"]) for asset in root.findall(".//*[@file]")
+  ]
   return Assembly(root, tuple(dict.fromkeys(used + assets)), lowest_marker)
 
 
@@ -156,10 +162,10 @@ def _object_file(category: str, sources: sources_lib.Sources) -> str:
       return path
     if (folder / path).is_file():
       return str(folder / path)
+  searched = " or ".join(f"{folder}/assets" for folder in folders)
   raise errors.UserError(
     f"The asset {category} is missing: there is no {category}.xml under "
-    f"{' or '.join(f'{it}/assets' for it in folders)}. Add its folder to "
-    "stable_hope_objects there."
+    f"{searched}. Add its folder to stable_hope_objects there."
   )
 
 
@@ -207,9 +213,9 @@ def _merge(
 
 def _furnish(room: Element, arena: arenas.Arena) -> None:
   textures = {"texplane": arena.floor_texture, "tex-wall": arena.wall_texture}
-  for name, picture in textures.items():
+  for name, file_name in textures.items():
     texture = child(room, f"asset/texture[@name='{name}']")
-    path = pathlib.Path(texture.attrib["file"]).with_name(picture)
+    path = pathlib.Path(texture.attrib["file"]).with_name(file_name)
     texture.set("file", str(path))
   camera = child(room, ".//camera[@name='agentview']")
   camera.set("pos", numbers(arena.camera_pos))

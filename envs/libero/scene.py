@@ -1,4 +1,4 @@
-"""The three models made from one scene: physics, arm alone, and looks."""
+"""The three models of one scene: for physics, the arm alone, and images."""
 
 from collections.abc import Iterable
 import copy
@@ -31,11 +31,11 @@ def burners(layout: mjcf.Layout) -> dict[str, str]:
   }
 
 
-def rig(
+def compile_physics(
   assembly: mjcf.Assembly,
   layout: mjcf.Layout,
   touches: Iterable[tuple[str, str]] = (),
-) -> engine.Rig:
+) -> engine.PhysicsScene:
   """Compiles the scene for a physics engine.
 
   Args:
@@ -45,11 +45,13 @@ def rig(
       `gripper` is the hand and all that it carries.
 
   Returns:
-    The models, without their looks, which are 98% of their size.
+    The models, without visual meshes and textures, 98% of their size.
   """
   model = _physics_model(assembly, touches)
   fixtures = [model.body(root_body(name)).id for name, _ in layout.fixtures]
-  return engine.Rig(model, _arm_model(assembly), GRIP_SITE, tuple(fixtures))
+  return engine.PhysicsScene(
+    model, _arm_model(assembly), GRIP_SITE, tuple(fixtures)
+  )
 
 
 def _physics_model(
@@ -76,8 +78,8 @@ def _physics_model(
 def _arm_model(assembly: mjcf.Assembly) -> mujoco.MjModel:
   """Compiles the robot's joints and inertias alone."""
   root = copy.deepcopy(assembly.root)
-  world = mjcf.child(root, "worldbody")
-  world[:] = [mjcf.child(world, "body[@name='robot0_base']")]
+  worldbody = mjcf.child(root, "worldbody")
+  worldbody[:] = [mjcf.child(worldbody, "body[@name='robot0_base']")]
   mjcf.remove_all(root, root.iter("geom"))
   return _compile_bare(root)
 
@@ -139,7 +141,11 @@ def instance_of_body(
 def _compile_bare(root: ElementTree.Element) -> mujoco.MjModel:
   meshes = {geom.get("mesh") for geom in root.iter("geom")}
   assets = mjcf.child(root, "asset")
-  assets[:] = [a for a in assets if a.tag == "mesh" and a.get("name") in meshes]
+  assets[:] = [
+    asset
+    for asset in assets
+    if asset.tag == "mesh" and asset.get("name") in meshes
+  ]
   for element in root.iter():
     element.attrib.pop("material", None)
   # The files' legacy limits would reserve over 200 MB for each simulation.

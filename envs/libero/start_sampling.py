@@ -1,4 +1,4 @@
-"""Draws an initial state from a task file's regions, for want of stored ones.
+"""Samples an initial state from a task file's regions, if none are stored.
 
 Places and headings follow LIBERO's samplers. But an object is lowered onto its
 support, not dropped from a marker's height, which MuJoCo 4.2 would throw about.
@@ -11,10 +11,10 @@ import mujoco
 import numpy as np
 
 from vlatrace_jax.envs.libero import bddl
-from vlatrace_jax.envs.libero import bench as bench_lib
 from vlatrace_jax.envs.libero import editing
 from vlatrace_jax.envs.libero import goals
 from vlatrace_jax.envs.libero import mjcf
+from vlatrace_jax.envs.libero import scene_editor
 from vlatrace_jax.envs.physics import controller
 
 _HALF = 0.5**0.5
@@ -32,7 +32,9 @@ _POSES = {
   ),
   (-_HALF, 0.0, 0.0, _HALF): "porcelain_mug red_coffee_mug white_yellow_mug",
 }
-_POSE_OF = {it: pose for pose, names in _POSES.items() for it in names.split()}
+_POSE_OF = {
+  name: pose for pose, names in _POSES.items() for name in names.split()
+}
 _JOINTS = {
   ("open", "wooden_cabinet"): (-0.16, -0.14),
   ("open", "white_cabinet"): (-0.16, -0.14),
@@ -81,7 +83,7 @@ def supports(problem: bddl.Problem) -> dict[str, bddl.Predicate]:
 
 def draw(
   problem: bddl.Problem,
-  bench: bench_lib.Bench,
+  editor: scene_editor.SceneEditor,
   fixtures: tuple[np.ndarray, np.ndarray],
   rng: np.random.RandomState,
   absent: Collection[str] = (),
@@ -90,13 +92,13 @@ def draw(
 
   Args:
     problem: The task.
-    bench: Its scene.
+    editor: Its scene.
     fixtures: Their positions and orientations.
     rng: Decides the rest.
     absent: Objects to leave out of the scene.
   """
-  model, data = bench.model, bench.data
-  bench.load(model.qpos0, *fixtures)
+  model, data = editor.model, editor.data
+  editor.load(model.qpos0, *fixtures)
   arm = rng.normal(controller.HOME_POSTURE, _ARM_NOISE)
   data.qpos[: controller.FINGERS.stop] = *arm, *_FINGERS
   for verb, name, *_ in problem.initial:
@@ -104,18 +106,20 @@ def draw(
       (verb, problem.fixtures.get(problem.owner(name), ""))
     ):
       data.qpos[goals.joints_of(problem, model, name)] = rng.uniform(*span)
-  facts = [it for name, it in supports(problem).items() if name not in absent]
+  facts = [
+    fact for name, fact in supports(problem).items() if name not in absent
+  ]
   for _ in range(_FRESH_STARTS):  # One object may leave the next no room.
     for number, name in enumerate(problem.objects):
-      bench.pose(name)[3:] = _upright(problem.objects[name], rng)
-      editing.put_away(bench, name, number)
+      editor.pose(name)[3:] = _upright(problem.objects[name], rng)
+      editing.put_away(editor, name, number)
     for fact in facts:
       if not any(
-        _try_to_place(problem, bench, fact, rng) for _ in range(_TRIES)
+        _try_to_place(problem, editor, fact, rng) for _ in range(_TRIES)
       ):
         break
     else:
-      bench.settle()
+      editor.settle()
       return np.concatenate([[0], data.qpos, np.zeros(model.nv)])
   raise problem.error(fact, f"{fact[1]} finds no room at {fact[2]}")
 
@@ -129,28 +133,30 @@ def _upright(category: str, rng: np.random.RandomState) -> tuple[float, ...]:
 
 def _try_to_place(
   problem: bddl.Problem,
-  bench: bench_lib.Bench,
+  editor: scene_editor.SceneEditor,
   fact: bddl.Predicate,
   rng: np.random.RandomState,
 ) -> bool:
   verb, name, place = fact
   layout, owner = mjcf.Layout.of(problem), problem.owner(place)
-  mujoco.mj_kinematics(bench.model, bench.data)
+  mujoco.mj_kinematics(editor.model, editor.data)
   if owner not in dict(layout.objects + layout.fixtures):
     rectangles = problem.regions[place].rectangles
     corners = rectangles[rng.randint(len(rectangles))]
     point = rng.uniform(corners[:2], corners[2:]) + layout.arena.origin
     height, owner = layout.arena.region_height + _ABOVE, "background"
   elif place == owner:
-    point = bench.data.body(f"{owner}_main").xpos[:2].copy()
-    height = bench.heights(owner)[1] + _JITTER
+    point = editor.data.body(f"{owner}_main").xpos[:2].copy()
+    height = editor.heights(owner)[1] + _JITTER
   else:
     try:
-      *point, height = bench.data.site(place).xpos
+      *point, height = editor.data.site(place).xpos
     except KeyError:
       raise problem.error(fact, f"{owner} has no region {place}") from None
     point += rng.uniform(-_JITTER, _JITTER, 2)
     height += _ABOVE if verb == "on" else 0
-  bench.pose(name)[:2] = point
-  bench.stand(name, height)
-  return not bench.met(name, 0) and bench.lower(name, 4 * _ABOVE) == [owner]
+  editor.pose(name)[:2] = point
+  editor.set_height(name, height)
+  return not editor.overlapping(name, 0) and editor.lower(name, 4 * _ABOVE) == [
+    owner
+  ]

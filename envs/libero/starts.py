@@ -83,7 +83,8 @@ def read(file: pathlib.Path, task_name: str, env_seed: int) -> Recording:
     return Recording(
       starts=tuple(engine.Start(*values) for values in trials),
       versions={
-        p: str(stored[f"{p}_version"]) for p in ("mujoco", "robosuite")
+        package: str(stored[f"{package}_version"])
+        for package in ("mujoco", "robosuite")
       },
     )
   except errors.UserError:

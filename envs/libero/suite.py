@@ -1,4 +1,4 @@
-"""One of LIBERO's suites: its tasks, their starts and their worlds."""
+"""One of LIBERO's suites: its tasks, their starts and their environments."""
 
 from collections.abc import Sequence
 import copy
@@ -16,6 +16,7 @@ from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.envs.libero import editing
+from vlatrace_jax.envs.libero import environment
 from vlatrace_jax.envs.libero import goals
 from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero import mjcf
@@ -23,7 +24,6 @@ from vlatrace_jax.envs.libero import sources as sources_lib
 from vlatrace_jax.envs.libero import start_sampling
 from vlatrace_jax.envs.libero import starts
 from vlatrace_jax.envs.libero import warm_up
-from vlatrace_jax.envs.libero import world
 from vlatrace_jax.envs.physics import engine
 from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.envs.rendering import renderers
@@ -37,7 +37,7 @@ _APPROXIMATE_PHYSICS = (
   "hand up to 2.8 mm off)"
 )
 _APPROXIMATE_PICTURES = (
-  "its pictures are approximate (with --renderer=warp, 36 of the original's "
+  "its images are approximate (with --renderer=warp, 36 of the original's "
   "frames were up to 7.2 grey levels of 255 off, against 0.5 with gl, and a "
   "policy may act differently on them)"
 )
@@ -73,12 +73,12 @@ class Suite:
       self._starts_dir = files.user_path("--starts_dir", starts_dir)
     # Cached for each suite, so that nothing outlives it.
     self._problem = functools.cache(self._read_problem)
-    self._brief = functools.cache(self._make_brief)
+    self._task_spec = functools.cache(self._make_task_spec)
     self._recording = functools.cache(self._read_recording)
     self._assembly = functools.cache(self._assemble)
     self._altered = functools.cache(self._find_altered)
     self._warm_up = functools.lru_cache(maxsize=1)(self._build_warm_up)
-    self._warmed = functools.cache(self._warm_up_here)
+    self._warmed_up_start = functools.cache(self._warm_up_here)
 
   def __repr__(self) -> str:
     return env.summarize(self)
@@ -103,15 +103,15 @@ class Suite:
 
   def with_absolute_actions(self) -> "Suite":
     """Returns the same suite with a controller that takes poses to reach."""
-    twin = copy.copy(self)
-    twin._absolute = True
-    return twin
+    changed = copy.copy(self)
+    changed._absolute = True
+    return changed
 
   def with_renderer(self, name: str) -> "Suite":
     """Returns the same suite, drawn by `gl` or, less faithfully, by `warp`."""
-    twin = copy.copy(self)
-    twin.renderer = renderers.choose(name)
-    return twin
+    changed = copy.copy(self)
+    changed.renderer = renderers.choose(name)
+    return changed
 
   def engine_caveats(self, physics: str) -> list[str]:
     """Returns why an engine's results differ from published ones."""
@@ -141,14 +141,14 @@ class Suite:
     errors.check_count("trial", trial, least=0, most=self.trials(task) - 1)
     if recording := self._recording(task):
       return recording.starts[trial]
-    return self._warmed(task, trial)
+    return self._warmed_up_start(task, trial)
 
   def drawn_start(self, task: int, rng: np.random.Generator) -> engine.Start:
     """Returns a new start from the task file's regions, which no trial has."""
     problem, warm = self._problem(task), self._warm_up(self._layout(task))
     state = np.random.RandomState(rng.integers(2**32))
     fixtures = warm.place_fixtures(problem, state)
-    row = start_sampling.draw(problem, warm.bench, fixtures, state)
+    row = start_sampling.draw(problem, warm.editor, fixtures, state)
     return warm.run(row, *fixtures)
 
   def problem(self, task: int) -> bddl.Problem:
@@ -189,8 +189,8 @@ class Suite:
     return found
 
   def brief(self, task: int) -> task_lib.TaskSpec:
-    """Returns a task as it is usually played."""
-    return self._brief(task)
+    """Returns a task as it is usually run."""
+    return self._task_spec(task)
 
   def scenery(self, task: int) -> task_lib.SceneObjects:
     """Returns what a task's scene holds."""
@@ -208,7 +208,7 @@ class Suite:
     editing.check(brief.changes, layout)
     for goal in brief.goals:
       problem = dataclasses.replace(self._problem(task), goal=goal.predicates)
-      model = self._warm_up(layout).bench.model
+      model = self._warm_up(layout).editor.model
       goals.Goal(problem, model, goals.touches([problem]))
 
   def group_by_scene(self, tasks: Sequence[int]) -> list[list[int]]:
@@ -225,8 +225,8 @@ class Suite:
     physics: str,
     slots: int | None = None,
     edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
-  ) -> world.World:
-    """Builds the world of tasks that share a scene."""
+  ) -> environment.Environment:
+    """Builds the environment of tasks that share a scene."""
     if len(self.group_by_scene(tasks)) != 1:
       raise errors.UserError(
         f"Tasks {list(tasks)} of {self.name} are not one scene. Open each "
@@ -235,7 +235,7 @@ class Suite:
     physics = self.choose_physics(physics)
     if slots is None:
       slots = engines.default_slots(physics)
-    return world.World(
+    return environment.Environment(
       self._assembly(self._layout(tasks[0])),
       {task: self._problem(task) for task in tasks},
       {task: self.brief(task) for task in tasks},
@@ -257,7 +257,7 @@ class Suite:
     mjcf.check_objects(problem, self.sources)
     return problem
 
-  def _make_brief(self, task: int) -> task_lib.TaskSpec:
+  def _make_task_spec(self, task: int) -> task_lib.TaskSpec:
     problem = self._problem(task)
     return task_lib.TaskSpec(
       self.tasks[task].instruction,

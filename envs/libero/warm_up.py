@@ -9,9 +9,9 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import bddl
-from vlatrace_jax.envs.libero import bench
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import scene
+from vlatrace_jax.envs.libero import scene_editor
 from vlatrace_jax.envs.physics import controller
 from vlatrace_jax.envs.physics import engine
 from vlatrace_jax.envs.physics import mujoco_engine
@@ -24,14 +24,14 @@ class WarmUp:
   """Settles the initial states of one scene.
 
   Attributes:
-    bench: The same scene, for placing objects.
+    editor: The same scene, for placing objects.
   """
 
   def __init__(self, assembly: mjcf.Assembly, layout: mjcf.Layout):
     self._assembly = assembly
     self._layout = layout
-    self._rig = scene.rig(assembly, layout)
-    self.bench = bench.Bench(self._rig, layout)
+    self._physics_scene = scene.compile_physics(assembly, layout)
+    self.editor = scene_editor.SceneEditor(self._physics_scene, layout)
 
   def run(
     self, init_state: np.ndarray, pos: np.ndarray, quat: np.ndarray
@@ -43,7 +43,7 @@ class WarmUp:
       pos: The fixtures' positions, which the row does not hold.
       quat: Their orientations.
     """
-    model = self._rig.model
+    model = self._physics_scene.model
     if init_state.size != 1 + model.nq + model.nv:
       raise errors.UserError(
         f"An initial state has {init_state.size} values, but its scene needs "
@@ -51,12 +51,19 @@ class WarmUp:
       )
     qpos, qvel = np.split(init_state[1:], [model.nq])
     home = self._grip_pose(controller.HOME_POSTURE)
-    simulation = mujoco_engine.MujocoEngine(self._rig, 1)
+    simulation = mujoco_engine.MujocoEngine(self._physics_scene, 1)
     fingers, half_open = qpos[controller.FINGERS], np.zeros(2)
     simulation.reset(
       0,
       engine.Start(
-        qpos, qvel, qpos, fingers, pos, quat, half_open, home.rotation
+        qpos=qpos,
+        qvel=qvel,
+        seen_qpos=qpos,
+        seen_fingers=fingers,
+        fixture_pos=pos,
+        fixture_quat=quat,
+        gripper=half_open,
+        goal_rotation=home.rotation,
       ),
     )
     actions = np.tile(_IDLE_ACTION, (_STEPS, 1, 1))
@@ -65,24 +72,24 @@ class WarmUp:
     offset = home.position - self._grip_pose(qpos).position
     actions[0, 0, :3] = offset / controller.METRES_PER_UNIT
     for action in actions:
-      reading = simulation.step(np.array([0]), action)
+      result = simulation.step(np.array([0]), action)
     # A diverged warm-up gives a start that diverges at once, and so an `error`.
-    sound = np.nan if reading.diverged[0] else 1.0
+    nan_if_diverged = np.nan if result.diverged[0] else 1.0
     return engine.Start(
-      qpos=reading.qpos[0],
-      qvel=reading.qvel[0] * sound,
-      seen_qpos=reading.seen_qpos[0],
-      seen_fingers=reading.seen_fingers[0],
+      qpos=result.qpos[0],
+      qvel=result.qvel[0] * nan_if_diverged,
+      seen_qpos=result.seen_qpos[0],
+      seen_fingers=result.seen_fingers[0],
       fixture_pos=pos,
       fixture_quat=quat,
-      gripper=reading.gripper[0],
+      gripper=result.gripper[0],
       goal_rotation=home.rotation,
     )
 
   def _grip_pose(self, qpos: np.ndarray) -> controller.Goal:
-    data = mujoco.MjData(self._rig.arm)
+    data = mujoco.MjData(self._physics_scene.arm)
     data.qpos[: controller.ARM_JOINTS] = qpos[: controller.ARM_JOINTS]
-    mujoco.mj_kinematics(self._rig.arm, data)
+    mujoco.mj_kinematics(self._physics_scene.arm, data)
     site = data.site(scene.GRIP_SITE)
     return controller.Goal(site.xpos.copy(), site.xmat.reshape(3, 3).copy())
 

@@ -92,23 +92,27 @@ def measure(robot: Tree, qpos: jax.Array, qvel: jax.Array) -> controller.Arm:
     origins, frames = _poses(robot, qpos)
     anchors = origins[robot.body_of_joint]
     axes = jnp.einsum("bik,bkj->ji", frames, robot.turns)
-    rails = jnp.einsum("bik,bkj->ji", frames, robot.slides)
+    slide_axes = jnp.einsum("bik,bkj->ji", frames, robot.slides)
     centres = origins + jnp.einsum("bik,bk->bi", frames, robot.centre)
     # Jacobians of each body's centre, `[bodies, joints, 3]`.
-    linear = jnp.cross(axes, centres[:, None] - anchors) + rails
-    linear, angular = (robot.moves[..., None] * j for j in (linear, axes))
+    linear = jnp.cross(axes, centres[:, None] - anchors) + slide_axes
+    linear, angular = (
+      robot.moves[..., None] * jacobian for jacobian in (linear, axes)
+    )
     rest = origins, frames, anchors, axes, linear, angular
     return (qvel @ linear, qvel @ angular), rest
 
   # How the velocities change while no joint accelerates.
-  (_, spin), (swerve, spin_up), rest = jax.jvp(
+  (_, angular_velocity), (acceleration, angular_acceleration), rest = jax.jvp(
     velocities, (qpos,), (qvel,), has_aux=True
   )
   origins, frames, anchors, axes, linear, angular = rest
   inertia = frames @ robot.inertia @ frames.mT
-  force = robot.mass[:, None] * (swerve - robot.gravity)
-  torque = jnp.einsum("bik,bk->bi", inertia, spin_up)
-  torque += jnp.cross(spin, jnp.einsum("bik,bk->bi", inertia, spin))
+  force = robot.mass[:, None] * (acceleration - robot.gravity)
+  torque = jnp.einsum("bik,bk->bi", inertia, angular_acceleration)
+  torque += jnp.cross(
+    angular_velocity, jnp.einsum("bik,bk->bi", inertia, angular_velocity)
+  )
   bias = jnp.einsum("bji,bi->j", linear, force)
   bias += jnp.einsum("bji,bi->j", angular, torque)
   mass = robot.mass[:, None, None] * linear @ linear.mT
@@ -130,7 +134,7 @@ def _poses(robot: Tree, qpos: jax.Array) -> tuple[jax.Array, jax.Array]:
   # Rodrigues' formula about a fixed axis, which is smooth at an angle of zero.
   angle = (jnp.abs(robot.turns).sum(axis=1) > 0) @ qpos
   skew = jnp.cross(jnp.eye(3), robot.turns.sum(axis=-1)[:, None])
-  sin, cos = (f(angle)[:, None, None] for f in (jnp.sin, jnp.cos))
+  sin, cos = jnp.sin(angle)[:, None, None], jnp.cos(angle)[:, None, None]
   turned = robot.rotation @ (jnp.eye(3) + sin * skew + (1 - cos) * skew @ skew)
   slid = robot.offset + (robot.rotation @ robot.slides) @ qpos
 

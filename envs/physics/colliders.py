@@ -4,6 +4,7 @@ Everything is in the frame of the pair's second shape, and a normal points from
 the first to the second.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -73,7 +74,7 @@ def box_box(pair: Pair) -> Points:
     crossed,
   )
   by_edges = (gap > gaps[face]) & (steep | missed)
-  return jax.tree.map(lambda *it: jnp.where(by_edges, *it), crossing, flat)
+  return _select(by_edges, crossing, flat)
 
 
 def hull_hull(pair: Pair, first: shapes.Hull, second: shapes.Hull) -> Points:
@@ -101,7 +102,9 @@ def hull_hull(pair: Pair, first: shapes.Hull, second: shapes.Hull) -> Points:
   grown = jnp.maximum(gaps[best], 0) * 2 + _SKIN
   ours = _clip(edges, second.planes[:, :3], second.planes[:, 3] - grown)
   theirs = _clip(second.edges, normals, offsets - grown)
-  ends, inside = (jnp.concatenate(it) for it in zip(ours, theirs, strict=True))
+  ends, inside = (
+    jnp.concatenate(both) for both in zip(ours, theirs, strict=True)
+  )
   weight = inside * (jnp.linalg.norm(ends[:, 1] - ends[:, 0], axis=-1) + _SKIN)
   middle = weight @ ends.mean(axis=1) / jnp.maximum(weight.sum(), _SKIN)
   return Points(
@@ -113,18 +116,18 @@ def hull_hull(pair: Pair, first: shapes.Hull, second: shapes.Hull) -> Points:
 
 def _face_points(pair: Pair, face: jax.Array, normal: jax.Array) -> Points:
   """Clips the nearest face of one box to the sides of the other's `face`."""
-  firsts = face < 3
+  of_first_box = face < 3
   boxes = (
     (pair.position, pair.rotation.T, pair.first),
     (jnp.zeros(3), jnp.eye(3), pair.second),
   )
-  (origin, frame, half), (centre, other, size) = jax.tree.map(
-    lambda *it: jnp.where(firsts, *it), boxes, boxes[::-1]
+  (origin, frame, half), (centre, other, size) = _select(
+    of_first_box, boxes, boxes[::-1]
   )
   # A frame whose third axis leaves the face.
   order = (face + jnp.arange(1, 4)) % 3
   half = half[order]
-  frame = frame[order].at[2].set(jnp.where(firsts, normal, -normal))
+  frame = frame[order].at[2].set(jnp.where(of_first_box, normal, -normal))
   other = _dot(other[:, None], frame)
   order = (jnp.argmax(jnp.abs(other[:, 2])) + jnp.arange(1, 4)) % 3
   other, size = other[order], size[order]
@@ -178,13 +181,21 @@ def _clip(
   edges: jax.Array, normals: jax.Array, offsets: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
   """Cuts edges to what is behind all planes, and says where any is left."""
-  start, end = (_dot(edges[:, it, None], normals) + offsets for it in (0, 1))
+  start, end = (
+    _dot(edges[:, side, None], normals) + offsets for side in (0, 1)
+  )
   share = start / jnp.where(start == end, 1.0, start - end)
   enter = jnp.where(start > 0, share, 0.0).max(axis=1)
   leave = jnp.where(end > 0, share, 1.0).min(axis=1)
   inside = (enter <= leave) & ~((start > 0) & (end > 0)).any(axis=1)
   shares = jnp.clip(jnp.stack([enter, leave], axis=1), 0, 1)[..., None]
   return edges[:, :1] + shares * (edges[:, 1:] - edges[:, :1]), inside
+
+
+def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+  return jax.tree.map(
+    functools.partial(jnp.where, condition), if_true, if_false
+  )
 
 
 def _unit(

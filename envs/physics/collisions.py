@@ -16,7 +16,7 @@ from vlatrace_jax.envs.physics import shapes as shapes_lib
 _BOX_PAIRS_AT_ONCE, _HULL_PAIRS_AT_ONCE = 64, 8
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
   """How much one episode's buffers hold.
 
   Attributes:
@@ -53,24 +53,24 @@ def find(
   position: jax.Array,
   rotation: jax.Array,
   margin: jax.Array,
-  room: Room,
+  capacity: Capacity,
 ) -> tuple[Contacts, jax.Array]:
-  """Returns the contacts, and whether some of them found no room.
+  """Returns the contacts, and whether some of them did not fit.
 
   Args:
     shapes: What collides.
     position: Of every geom of the model, `[geoms, 3]`.
     rotation: `[geoms, 3, 3]`.
     margin: `[geoms]`.
-    room: The buffers' sizes.
+    capacity: The buffers' sizes.
   """
   rotation, margin = rotation[shapes.geom], margin[shapes.geom]
   centre = position[shapes.geom] + (rotation * shapes.centre[:, None]).sum(-1)
   reach = (jnp.abs(rotation) * shapes.half[:, None]).sum(-1) + margin[:, None]
-  near = shapes.meets
+  near = shapes.may_collide
   for low, high in zip((centre - reach).T, (centre + reach).T, strict=True):
     near &= (low[:, None] <= high) & (high[:, None] >= low)
-  places, near_count = _first(near.ravel(), room.near_pairs)
+  places, near_count = _first(near.ravel(), capacity.near_pairs)
   nearby = jnp.stack(jnp.divmod(places, len(near)), axis=1)
 
   def pair(both: jax.Array) -> colliders.Pair:
@@ -91,7 +91,8 @@ def find(
 
   def hulls(both: jax.Array) -> colliders.Points:
     first, second = (
-      shapes_lib.Hull(*(field[it] for field in shapes.hull)) for it in both
+      shapes_lib.Hull(*(field[shape] for field in shapes.hull))
+      for shape in both
     )
     return colliders.hull_hull(pair(both), first, second)
 
@@ -101,10 +102,10 @@ def find(
   close = _map_first(overlap, nearby, near_count, 4 * _BOX_PAIRS_AT_ONCE)
   close &= in_use(nearby, near_count)
   boxed = shapes.is_box[nearby[:, 0]]
-  overflow, groups = near_count > room.near_pairs, []
+  overflow, groups = near_count > capacity.near_pairs, []
   for collide, wanted, size, at_once in (
-    (boxes, close & boxed, room.box_pairs, _BOX_PAIRS_AT_ONCE),
-    (hulls, close & ~boxed, room.hull_pairs, _HULL_PAIRS_AT_ONCE),
+    (boxes, close & boxed, capacity.box_pairs, _BOX_PAIRS_AT_ONCE),
+    (hulls, close & ~boxed, capacity.hull_pairs, _HULL_PAIRS_AT_ONCE),
   ):
     places, count = _first(wanted, size)
     overflow |= count > size
@@ -112,18 +113,18 @@ def find(
     points = _map_first(collide, both, count, at_once)
     real = points.distance < margin[both].sum(axis=1, keepdims=True)
     real &= in_use(both, count)[:, None]
-    each = real.shape[1]
+    points_per_pair = real.shape[1]
     groups.append(
       (
         real.ravel(),
-        jnp.repeat(both, each, axis=0),
+        jnp.repeat(both, points_per_pair, axis=0),
         points.distance.ravel(),
         points.position.reshape(-1, 3),
-        jnp.repeat(points.normal, each, axis=0),
+        jnp.repeat(points.normal, points_per_pair, axis=0),
       )
     )
   real, *fields = map(jnp.concatenate, zip(*groups, strict=True))
-  places, count = _first(real, room.contacts)
+  places, count = _first(real, capacity.contacts)
   both, distance, point, normal = (field[places] for field in fields)
   used, turn = in_use(both, count), rotation[both[:, 1]]
   contacts = Contacts(
@@ -132,7 +133,7 @@ def find(
     centre[both[:, 1]] + (turn * point[:, None]).sum(axis=-1),
     (turn * normal[:, None]).sum(axis=-1),
   )
-  return contacts, overflow | (count > room.contacts)
+  return contacts, overflow | (count > capacity.contacts)
 
 
 def _first(wanted: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
@@ -158,7 +159,7 @@ def _map_first(
   count: jax.Array,
   at_once: int,
 ) -> Any:
-  """Maps over at least the first `count` rows, so that spare room is free."""
+  """Maps over at least the first `count` rows. Empty ones cost nothing."""
   at_once, batched = min(at_once, len(rows)), jax.vmap(function)
 
   def run(block: jax.Array, results: Any) -> Any:

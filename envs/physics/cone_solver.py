@@ -42,7 +42,7 @@ class Problem(NamedTuple):
   slope: Any
 
 
-def solve(problem: Problem, guess: jax.Array) -> jax.Array:
+def solve(problem: Problem, warmstart: jax.Array) -> jax.Array:
   """Returns the acceleration, `[dofs]`."""
   mass, slope = problem.mass, problem.slope
   joints = len(problem.friction_loss)
@@ -92,7 +92,7 @@ def solve(problem: Problem, guess: jax.Array) -> jax.Array:
   def unfinished(state: Any) -> jax.Array:
     return (state[0] < _MOST_ITERATIONS) & (state[1] > _TOLERANCE)
 
-  start = 0, jnp.inf, guess, rows @ guess - problem.wanted * scale
+  start = 0, jnp.inf, warmstart, rows @ warmstart - problem.wanted * scale
   return jax.lax.while_loop(unfinished, improve, start)[2]
 
 
@@ -129,18 +129,19 @@ def _root(
   """Finds the positive root of a rising function, by bracketed Newton steps."""
 
   def narrow(state: Any) -> Any:
-    count, _, at, low, high = state
-    value, slope = jax.jvp(rising, (at,), (jnp.ones_like(at),))
-    low, high = jnp.where(value < 0, at, low), jnp.where(value < 0, high, at)
-    newton = at - value / jnp.maximum(slope, _TINY)
+    count, _, point, low, high = state
+    value, slope = jax.jvp(rising, (point,), (jnp.ones_like(point),))
+    low = jnp.where(value < 0, point, low)
+    high = jnp.where(value < 0, high, point)
+    newton = point - value / jnp.maximum(slope, _TINY)
     inside = (newton > low) & (newton < high)
-    fallback = jnp.minimum((low + high) / 2, 2 * at)
+    fallback = jnp.minimum((low + high) / 2, 2 * point)
     found = jnp.abs(value) <= tolerance
-    at = jnp.where(found, at, jnp.where(inside, newton, fallback))
-    return count + 1, found, at, low, high
+    point = jnp.where(found, point, jnp.where(inside, newton, fallback))
+    return count + 1, found, point, low, high
 
   start = 0, False, *jnp.array([1.0, 0.0, jnp.inf], tolerance.dtype)
-  _, found, at, low, _ = jax.lax.while_loop(
+  _, found, point, low, _ = jax.lax.while_loop(
     lambda state: (state[0] < _MOST_LINE_STEPS) & ~state[1], narrow, start
   )
-  return jnp.where(found, at, low)
+  return jnp.where(found, point, low)

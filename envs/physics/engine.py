@@ -8,7 +8,7 @@ import numpy as np
 
 SUBSTEPS = 25
 # The original samples its sensors a little before an action ends. Poses, and
-# so pictures, lag one more substep, since MuJoCo integrates after posing.
+# so images, lag one more substep, since MuJoCo integrates after posing.
 POSES_SEEN_AFTER = 23
 FINGERS_SEEN_AFTER = 24
 
@@ -20,7 +20,7 @@ class Start:
   Attributes:
     qpos: Joint positions: arm, fingers, movable objects, fixtures' joints.
     qvel: Joint velocities.
-    seen_qpos: The slightly older positions that the first pictures show.
+    seen_qpos: The slightly older positions that the first images show.
     seen_fingers: The finger positions in the first observation, `[2]`.
     fixture_pos: Each fixture's position, `[fixtures, 3]`.
     fixture_quat: Each fixture's orientation as wxyz, `[fixtures, 4]`.
@@ -39,7 +39,7 @@ class Start:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rig:
+class PhysicsScene:
   """A scene with a Panda whose joints and actuators come first.
 
   Attributes:
@@ -57,8 +57,8 @@ class Rig:
   absolute: bool = False
 
 
-class Reading(NamedTuple):
-  """Slots after an action. Every field has a leading slot axis.
+class StepResult(NamedTuple):
+  """What slots hold after an action. Every field has a leading slot axis.
 
   Attributes:
     qpos: Joint positions after the last substep.
@@ -86,10 +86,10 @@ class Reading(NamedTuple):
 
 
 class Engine(Protocol):
-  """Steps a batch of one rig. No slot's result depends on another's."""
+  """Steps a batch of one scene. No slot's result depends on another's."""
 
   def reset(self, slot: int, start: Start) -> None:
     """Puts a slot at a start."""
 
-  def step(self, slots: np.ndarray, actions: np.ndarray) -> Reading:
+  def step(self, slots: np.ndarray, actions: np.ndarray) -> StepResult:
     """Executes one action, `[len(slots), 7]`, in each of the sorted slots."""

@@ -47,17 +47,19 @@ def default_slots(physics: str) -> int:
   return 256 if devices.on_cuda() else 4
 
 
-def build(physics: str, rig: engine.Rig, slots: int) -> engine.Engine:
+def build(
+  physics: str, scene: engine.PhysicsScene, slots: int
+) -> engine.Engine:
   """Creates one of `NAMES`. Warp and MJX are slow to import, so they wait."""
   if physics == "warp":
     from vlatrace_jax.envs.physics import warp_engine
 
-    return warp_engine.WarpEngine(rig, slots)
+    return warp_engine.WarpEngine(scene, slots)
   if physics == "mjx":
     from vlatrace_jax.envs.physics import mjx_engine
 
-    return mjx_engine.MjxEngine(rig, slots)
-  return mujoco_engine.MujocoEngine(rig, slots)
+    return mjx_engine.MjxEngine(scene, slots)
+  return mujoco_engine.MujocoEngine(scene, slots)
 
 
 @functools.cache

@@ -20,8 +20,10 @@ def pose(model: Any, data: Any) -> Any:
   free, ball, slide, hinge = (
     (model.jnt_type == int(kind))[:, None]
     for kind in (
-      *(_JOINT.mjJNT_FREE, _JOINT.mjJNT_BALL),
-      *(_JOINT.mjJNT_SLIDE, _JOINT.mjJNT_HINGE),
+      _JOINT.mjJNT_FREE,
+      _JOINT.mjJNT_BALL,
+      _JOINT.mjJNT_SLIDE,
+      _JOINT.mjJNT_HINGE,
     )
   )
   own = np.minimum(model.jnt_qposadr[:, None] + np.arange(7), model.nq - 1)
@@ -44,6 +46,7 @@ def pose(model: Any, data: Any) -> Any:
   frames = _frames(
     jnp.vstack([model.body_pos, shift]), jnp.vstack([model.body_quat, turn])
   )
+  # Each round doubles how many ancestors a frame has been composed with.
   while above.any():
     frames, above = frames[above] @ frames, above[above]
 

@@ -16,7 +16,7 @@ from vlatrace_jax.envs.physics import engine
 from vlatrace_jax.envs.physics import mjx_step
 
 _ARM = slice(controller.ARM_JOINTS)
-_ROOM = collisions.Room()
+_CAPACITY = collisions.Capacity()
 
 
 class State(NamedTuple):
@@ -36,9 +36,9 @@ class Config(NamedTuple):
 
   Attributes:
     site: The grip site's number.
-    fixtures: As in `engine.Rig`.
-    absolute: Likewise.
-    room: The sizes of the contacts' buffers.
+    fixtures: The bodies that a start places.
+    absolute: Whether actions are poses to reach, not moves.
+    capacity: The sizes of the contacts' buffers.
     together: Whether a device takes its slots at once, as an accelerator does.
       A CPU takes them in turn, and skips the idle ones.
   """
@@ -46,7 +46,7 @@ class Config(NamedTuple):
   site: int
   fixtures: tuple[int, ...]
   absolute: bool
-  room: collisions.Room
+  capacity: collisions.Capacity
   together: bool
 
 
@@ -59,28 +59,30 @@ class MjxEngine:
     state: A row for each slot, and more to give every device as many.
   """
 
-  def __init__(self, rig: engine.Rig, slots: int):
+  def __init__(self, scene: engine.PhysicsScene, slots: int):
     with jax.enable_x64(False):
-      scene = jax.device_put(mjx_step.prepare(rig.model))
-      self.scene, _ = devices.replicate(scene)
+      shared = jax.device_put(mjx_step.prepare(scene.model))
+      self.scene, _ = devices.replicate(shared)
     self.config = Config(
-      rig.model.site(rig.grip_site).id,
-      rig.fixtures,
-      rig.absolute,
-      _ROOM,
+      site=scene.model.site(scene.grip_site).id,
+      fixtures=scene.fixtures,
+      absolute=scene.absolute,
+      capacity=_CAPACITY,
       together=jax.default_backend() != "cpu",
     )
-    nq, nv, fixtures = rig.model.nq, rig.model.nv, len(rig.fixtures)
+    nq, nv, fixtures = scene.model.nq, scene.model.nv, len(scene.fixtures)
     shapes = (nq,), (nv,), (nv,), (2,), (3, 3), (fixtures, 3), (fixtures, 4)
     rows = devices.whole_blocks(slots)
-    self.state = State(*(np.zeros((rows, *it), np.float32) for it in shapes))
+    self.state = State(
+      *(np.zeros((rows, *shape), np.float32) for shape in shapes)
+    )
 
   def reset(self, slot: int, start: engine.Start) -> None:
     """Puts a slot at a start."""
     for name, field in self.state._asdict().items():
       field[slot] = 0 if name == "warmstart" else getattr(start, name)
 
-  def step(self, slots: np.ndarray, actions: np.ndarray) -> engine.Reading:
+  def step(self, slots: np.ndarray, actions: np.ndarray) -> engine.StepResult:
     """Executes one action in each of the slots."""
     live = np.isin(np.arange(len(self.state.qpos)), slots)
     # An idle row may hold anything, so it repeats the first live one.
@@ -89,12 +91,12 @@ class MjxEngine:
     state = State(*(field[slots[rows]] for field in self.state))
     inputs = live, state, np.asarray(actions, np.float32)[rows]
     with jax.enable_x64(False):
-      state, reading = jax.device_get(
+      state, result = jax.device_get(
         _compiled()(self.scene, *devices.split_rows(inputs), self.config)
       )
     for field, new in zip(self.state, state, strict=True):
       field[slots] = new[slots]
-    return engine.Reading(*(field[slots] for field in reading))
+    return engine.StepResult(*(field[slots] for field in result))
 
 
 @functools.cache
@@ -110,22 +112,28 @@ def _compiled() -> Callable[..., Any]:
 
 
 def act(
-  scene: mjx_step.Scene,
+  scene: mjx_step.SharedModel,
   live: jax.Array,
   states: State,
   actions: jax.Array,
   config: Config,
-) -> tuple[State, engine.Reading]:
+) -> tuple[State, engine.StepResult]:
   """Executes one action in each row. Only `live` rows' results have meaning."""
 
-  def on_one_device(scene: mjx_step.Scene, live: jax.Array, *rows: Any) -> Any:
-    one = jax.jit(functools.partial(_act_in_one_slot, config=config))
+  def on_one_device(
+    scene: mjx_step.SharedModel, live: jax.Array, *rows: Any
+  ) -> Any:
+    act_in_slot = jax.jit(functools.partial(_act_in_one_slot, config=config))
     if config.together:
-      return jax.vmap(one, (None, 0, 0))(scene, *rows)
+      return jax.vmap(act_in_slot, (None, 0, 0))(scene, *rows)
 
     def if_live(row: Any) -> Any:
-      blank = jax.tree.map(jnp.zeros_like, one.eval_shape(scene, *row[1:]))
-      return jax.lax.cond(row[0], one, lambda *_: blank, scene, *row[1:])
+      blank = jax.tree.map(
+        jnp.zeros_like, act_in_slot.eval_shape(scene, *row[1:])
+      )
+      return jax.lax.cond(
+        row[0], act_in_slot, lambda *_: blank, scene, *row[1:]
+      )
 
     return jax.lax.map(if_live, (live, *rows))
 
@@ -136,8 +144,8 @@ def act(
 
 
 def _act_in_one_slot(
-  scene: mjx_step.Scene, state: State, action: jax.Array, config: Config
-) -> tuple[State, engine.Reading]:
+  scene: mjx_step.SharedModel, state: State, action: jax.Array, config: Config
+) -> tuple[State, engine.StepResult]:
   model, fixtures = scene.model, np.array(config.fixtures, int)
   scene = scene._replace(
     model=model.replace(
@@ -167,7 +175,7 @@ def _act_in_one_slot(
     gripper = controller.move_gripper(state.gripper, action)
     data = data.replace(ctrl=controller.controls(arm, goal, gripper))
     data, sensors, overflow = mjx_step.after_control(
-      scene, data, state.warmstart, config.room
+      scene, data, state.warmstart, config.capacity
     )
     state = state._replace(
       qpos=data.qpos, qvel=data.qvel, warmstart=data.qacc, gripper=gripper
@@ -184,16 +192,16 @@ def _act_in_one_slot(
     np.arange(engine.SUBSTEPS) == 0,
   )
   body_pos, site_pos, site_rotation, sensors = (field[-1] for field in posed)
-  reading = engine.Reading(
-    state.qpos,
-    state.qvel,
-    state.gripper,
-    qpos[engine.POSES_SEEN_AFTER - 1],
-    qpos[engine.FINGERS_SEEN_AFTER - 1, controller.FINGERS],
-    body_pos,
-    site_pos,
-    site_rotation,
-    sensors,
+  result = engine.StepResult(
+    qpos=state.qpos,
+    qvel=state.qvel,
+    gripper=state.gripper,
+    seen_qpos=qpos[engine.POSES_SEEN_AFTER - 1],
+    seen_fingers=qpos[engine.FINGERS_SEEN_AFTER - 1, controller.FINGERS],
+    body_pos=body_pos,
+    site_pos=site_pos,
+    site_rotation=site_rotation,
+    sensors=sensors,
     diverged=broken.any(),
   )
-  return state._replace(goal_rotation=goal.rotation), reading
+  return state._replace(goal_rotation=goal.rotation), result

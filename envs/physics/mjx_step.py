@@ -28,7 +28,7 @@ _NO_FRICTION = mujoco.mjMINMU
 _FRICTION_FROM = np.array([3, 4, 6])
 
 
-class Scene(NamedTuple):
+class SharedModel(NamedTuple):
   """What all slots share.
 
   Attributes:
@@ -36,7 +36,7 @@ class Scene(NamedTuple):
     blank: Data whose every field is yet to be computed.
     shapes: What does collide.
     priority: Of each geom.
-    condim: Likewise.
+    condim: Each geom's contact dimension.
     sensed: Whether each geom is on either side of each contact sensor,
       `[2, sensors, geoms]`.
   """
@@ -49,7 +49,7 @@ class Scene(NamedTuple):
   sensed: Any
 
 
-def prepare(model: mujoco.MjModel) -> Scene:
+def prepare(model: mujoco.MjModel) -> SharedModel:
   """Converts a model whose sensors all count contacts between subtrees."""
   shapes = shapes_lib.simplify(model)
   below = np.eye(model.nbody, dtype=bool)
@@ -61,7 +61,7 @@ def prepare(model: mujoco.MjModel) -> Scene:
   # MJX refuses these sensors, though its stage for them is never run.
   bare.sensor_type[:] = mujoco.mjtSensor.mjSENS_CLOCK
   bare.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
-  return Scene(
+  return SharedModel(
     mjx.put_model(bare, jax.local_devices()[0], impl="jax"),
     mjx.make_data(bare, jax.local_devices()[0], impl="jax"),
     shapes,
@@ -71,7 +71,7 @@ def prepare(model: mujoco.MjModel) -> Scene:
   )
 
 
-def before_control(scene: Scene, qpos: jax.Array, qvel: jax.Array) -> Any:
+def before_control(scene: SharedModel, qpos: jax.Array, qvel: jax.Array) -> Any:
   """Returns data with the poses, the mass matrix and the bias force."""
   data = scene.blank.replace(qpos=qpos, qvel=qvel)
   for stage in (
@@ -87,22 +87,25 @@ def before_control(scene: Scene, qpos: jax.Array, qvel: jax.Array) -> Any:
 
 
 def after_control(
-  scene: Scene, data: Any, guess: jax.Array, room: collisions.Room
+  scene: SharedModel,
+  data: Any,
+  warmstart: jax.Array,
+  capacity: collisions.Capacity,
 ) -> tuple[Any, jax.Array, jax.Array]:
   """Finishes the substep.
 
   Args:
     scene: The scene.
     data: From `before_control`, with its `ctrl` set.
-    guess: The last substep's acceleration.
-    room: The sizes of the contacts' buffers.
+    warmstart: The last substep's acceleration.
+    capacity: The sizes of the contacts' buffers.
 
   Returns:
     The new data, the sensors' counts, and whether a buffer overflowed.
   """
   model = scene.model
   found, overflow = collisions.find(
-    scene.shapes, data.geom_xpos, data.geom_xmat, model.geom_margin, room
+    scene.shapes, data.geom_xpos, data.geom_xmat, model.geom_margin, capacity
   )
   contact = _with_materials(scene, found)
   data = mjx.make_constraint(
@@ -119,7 +122,7 @@ def after_control(
     friction_loss=rows.efc_frictionloss[: rows.nf + rows.nl],
     slope=contact.friction[:, 0] / jnp.sqrt(model.opt.impratio),
   )
-  qacc = cone_solver.solve(problem, guess)
+  qacc = cone_solver.solve(problem, warmstart)
   # Not the sum of the rows' forces, whose rounding would shake light objects.
   force = mass @ qacc - data.qfrc_smooth
   data = mjx.euler(model, data.replace(qacc=qacc, qfrc_constraint=force))
@@ -129,7 +132,7 @@ def after_control(
   return data, counts, overflow
 
 
-def _with_materials(scene: Scene, found: collisions.Contacts) -> Any:
+def _with_materials(scene: SharedModel, found: collisions.Contacts) -> Any:
   """Mixes each contact's two geoms' parameters, as MuJoCo does."""
   model, geoms = scene.model, found.geom
   priority = scene.priority[geoms]

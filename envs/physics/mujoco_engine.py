@@ -18,14 +18,14 @@ _NOTHING = mujoco.mjtStage.mjSTAGE_NONE
 class MujocoEngine:
   """Implements `engine.Engine` in double precision."""
 
-  def __init__(self, rig: engine.Rig, slots: int):
-    self._fixtures, self._absolute = list(rig.fixtures), rig.absolute
-    self._site = rig.model.site(rig.grip_site).id
-    self._mass_entries = _mass_entries(rig.model)
+  def __init__(self, scene: engine.PhysicsScene, slots: int):
+    self._fixtures, self._absolute = list(scene.fixtures), scene.absolute
+    self._site = scene.model.site(scene.grip_site).id
+    self._mass_entries = _mass_entries(scene.model)
     # Persistent, so that a step continues from the stages run for the
     # controller instead of repeating them.
     self._batch = mujoco_batch.Batch(
-      rig.model, slots, nthread=min(slots, host.cores()), persistent=True
+      scene.model, slots, nthread=min(slots, host.cores()), persistent=True
     )
     outputs = "site_xpos site_xmat xanchor xaxis M qfrc_bias xpos sensordata"
     self._field = {
@@ -47,7 +47,7 @@ class MujocoEngine:
     self._gripper[slot] = start.gripper
     self._goal_rotation[slot] = start.goal_rotation
 
-  def step(self, slots: np.ndarray, actions: np.ndarray) -> engine.Reading:
+  def step(self, slots: np.ndarray, actions: np.ndarray) -> engine.StepResult:
     """Executes one action in each of the slots."""
     field = self._field
     failed: set[int] = set()
@@ -65,20 +65,20 @@ class MujocoEngine:
     goal = controller.set_goal(
       arm, actions, self._goal_rotation[slots], absolute=self._absolute
     )
-    for done in range(engine.SUBSTEPS):
-      if done == engine.POSES_SEEN_AFTER:
+    for substep in range(engine.SUBSTEPS):
+      if substep == engine.POSES_SEEN_AFTER:
         seen_qpos = field["qpos"][slots]
-      if done == engine.FINGERS_SEEN_AFTER:
+      if substep == engine.FINGERS_SEEN_AFTER:
         seen_fingers = field["qpos"][slots, controller.FINGERS]
       gripper = controller.move_gripper(gripper, actions)
       # A slot that ran out of memory may have no mass matrix to solve with.
-      sound = ~np.isin(slots, list(failed)) if failed else slice(None)
-      field["ctrl"][slots[sound]] = controller.controls(
-        controller.Arm(*(it[sound] for it in arm)),
-        controller.Goal(*(it[sound] for it in goal)),
-        gripper[sound],
+      valid = ~np.isin(slots, list(failed)) if failed else slice(None)
+      field["ctrl"][slots[valid]] = controller.controls(
+        controller.Arm(*(values[valid] for values in arm)),
+        controller.Goal(*(values[valid] for values in goal)),
+        gripper[valid],
       )
-      if done < engine.SUBSTEPS - 1:
+      if substep < engine.SUBSTEPS - 1:
         call(self._batch.step, _BEFORE_FORCES)
         arm = self._arm(slots)
       else:
@@ -89,7 +89,7 @@ class MujocoEngine:
 
     # On a bad number MuJoCo warns, resets the scene and carries on.
     warned = self._batch.warning[slots].reshape(len(slots), -1).any(axis=1)
-    return engine.Reading(
+    return engine.StepResult(
       qpos=field["qpos"][slots],
       qvel=field["qvel"][slots],
       gripper=gripper,

@@ -19,9 +19,13 @@ _SLAB = np.array([100.0, 100.0, 0.5])
 _CLOSE_ENOUGH = 1e-5  # Metres.
 _GEOM = mujoco.mjtGeom
 _SUPPORTED = (
-  *(_GEOM.mjGEOM_PLANE, _GEOM.mjGEOM_BOX, _GEOM.mjGEOM_MESH),
-  *(_GEOM.mjGEOM_SPHERE, _GEOM.mjGEOM_ELLIPSOID),
-  *(_GEOM.mjGEOM_CAPSULE, _GEOM.mjGEOM_CYLINDER),
+  _GEOM.mjGEOM_PLANE,
+  _GEOM.mjGEOM_BOX,
+  _GEOM.mjGEOM_MESH,
+  _GEOM.mjGEOM_SPHERE,
+  _GEOM.mjGEOM_ELLIPSOID,
+  _GEOM.mjGEOM_CAPSULE,
+  _GEOM.mjGEOM_CYLINDER,
 )
 _CUBE = np.array(np.meshgrid(*[[-1.0, 1.0]] * 3)).reshape(3, -1).T
 
@@ -49,8 +53,8 @@ class Shapes(NamedTuple):
     half: That box's half sizes.
     is_box: Whether the box is the shape itself.
     hull: The shape.
-    meets: Which others it may collide with, `[shapes, shapes]`. A pair is
-      there once, with a box second if it has one.
+    may_collide: Which pairs may, `[shapes, shapes]`. A pair is there once,
+      with a box second if it has one.
   """
 
   geom: Any
@@ -58,7 +62,7 @@ class Shapes(NamedTuple):
   half: Any
   is_box: Any
   hull: Hull
-  meets: Any
+  may_collide: Any
 
 
 def simplify(model: mujoco.MjModel) -> Shapes:
@@ -66,15 +70,17 @@ def simplify(model: mujoco.MjModel) -> Shapes:
   (geoms,) = np.nonzero(model.geom_contype | model.geom_conaffinity)
   for geom in geoms.tolist():
     _check(model, geom)
-  points = [_surface(model, geom) for geom in geoms.tolist()]
-  low, high = (
-    np.array([f(it, axis=0) for it in points]) for f in (np.min, np.max)
-  )
+  surfaces = [_surface(model, geom) for geom in geoms.tolist()]
+  low = np.array([points.min(axis=0) for points in surfaces])
+  high = np.array([points.max(axis=0) for points in surfaces])
   centre = (low + high) / 2
   hulls = [
-    _hull(it - middle) for it, middle in zip(points, centre, strict=True)
+    _hull(points - middle)
+    for points, middle in zip(surfaces, centre, strict=True)
   ]
-  is_box = np.isin(model.geom_type[geoms], [int(it) for it in _SUPPORTED[:2]])
+  is_box = np.isin(
+    model.geom_type[geoms], [int(_GEOM.mjGEOM_PLANE), int(_GEOM.mjGEOM_BOX)]
+  )
   rank = is_box * len(geoms) + np.arange(len(geoms))
   return Shapes(
     geom=geoms,
@@ -82,7 +88,7 @@ def simplify(model: mujoco.MjModel) -> Shapes:
     half=(high - low) / 2,
     is_box=is_box,
     hull=Hull(*map(np.stack, zip(*hulls, strict=True))),
-    meets=_may_collide(model, geoms) & (rank[:, None] < rank),
+    may_collide=_may_collide(model, geoms) & (rank[:, None] < rank),
   )
 
 
@@ -104,11 +110,13 @@ def _check(model: mujoco.MjModel, geom: int) -> None:
 
 def _may_collide(model: mujoco.MjModel, geoms: np.ndarray) -> np.ndarray:
   """Applies MuJoCo's filters: masks, welded bodies, and a body's parent."""
-  asks = model.geom_contype[geoms, None] & model.geom_conaffinity[geoms] != 0
+  masks_allow = (
+    model.geom_contype[geoms, None] & model.geom_conaffinity[geoms] != 0
+  )
   weld = model.body_weldid[model.geom_bodyid[geoms]]
   parent = model.body_weldid[model.body_parentid[weld]]
   joined = (parent[:, None] == weld) & (weld != 0) | (weld[:, None] == weld)
-  return (asks | asks.T) & ~joined & ~joined.T
+  return (masks_allow | masks_allow.T) & ~joined & ~joined.T
 
 
 def _surface(model: mujoco.MjModel, geom: int) -> np.ndarray:
@@ -128,7 +136,10 @@ def _surface(model: mujoco.MjModel, geom: int) -> np.ndarray:
   if kind == _GEOM.mjGEOM_CYLINDER:
     return np.vstack([ring * size[0] + end * size[1] * up for end in (-1, 1)])
   dome = np.vstack(
-    [ring * np.cos(it) + up * np.sin(it) for it in np.linspace(0, np.pi / 2, 7)]
+    [
+      ring * np.cos(angle) + up * np.sin(angle)
+      for angle in np.linspace(0, np.pi / 2, 7)
+    ]
   )
   dome *= size if kind == _GEOM.mjGEOM_ELLIPSOID else size[0]
   if kind == _GEOM.mjGEOM_CAPSULE:

@@ -23,7 +23,7 @@ _ACTIONS = np.tile([0.4, -0.3, 0.4, 0.1, 0.0, 0.2, 1.0], (4, 1))
 # In metres. The hand travels 19 mm, and a block that slips falls far more.
 _TOLERANCE = 1e-3
 
-Build = Callable[[engine.Rig, int], engine.Engine]
+Build = Callable[[engine.PhysicsScene, int], engine.Engine]
 
 
 class Fault(NamedTuple):
@@ -40,10 +40,10 @@ class Fault(NamedTuple):
 
 def run(build: Build, slots: int = SLOTS) -> Fault | None:
   """Tries the engine that `build` creates, and returns its fault, if any."""
-  rig, start = _scene()
-  expected = _roll_out(mujoco_engine.MujocoEngine(rig, 1), start, slots=1)
+  scene, start = _scene()
+  expected = _roll_out(mujoco_engine.MujocoEngine(scene, 1), start, slots=1)
   try:
-    candidate = build(rig, slots)
+    candidate = build(scene, slots)
     first = _roll_out(candidate, start, slots)
     second = _roll_out(candidate, start, slots)
   except Exception as error:  # Drivers and compilers raise many kinds.
@@ -63,25 +63,25 @@ def run(build: Build, slots: int = SLOTS) -> Fault | None:
 
 def _roll_out(
   simulator: engine.Engine, start: engine.Start, slots: int
-) -> engine.Reading:
+) -> engine.StepResult:
   """Runs the same episode in every slot, and returns how it ends."""
   for slot in range(slots):
     simulator.reset(slot, start)
-  readings = [
+  results = [
     simulator.step(np.arange(slots), np.tile(action, (slots, 1)))
     for action in _ACTIONS
   ]
-  diverged = np.any([reading.diverged for reading in readings], axis=0)
-  return readings[-1]._replace(diverged=diverged)
+  diverged = np.any([result.diverged for result in results], axis=0)
+  return results[-1]._replace(diverged=diverged)
 
 
-def _scene() -> tuple[engine.Rig, engine.Start]:
+def _scene() -> tuple[engine.PhysicsScene, engine.Start]:
   spec = mujoco.MjSpec.from_string(_SCENE.read_text())
   model = spec.compile()
   for body in list(spec.worldbody.bodies):
     if body.name != "base":
       spec.delete(body)
-  rig = engine.Rig(
+  scene = engine.PhysicsScene(
     model=model,
     arm=spec.compile(),
     grip_site=_GRIP_SITE,
@@ -100,9 +100,9 @@ def _scene() -> tuple[engine.Rig, engine.Start]:
     qvel=np.zeros(model.nv),
     seen_qpos=data.qpos.copy(),
     seen_fingers=data.qpos[controller.FINGERS].copy(),
-    fixture_pos=model.body_pos[list(rig.fixtures)],
-    fixture_quat=model.body_quat[list(rig.fixtures)],
+    fixture_pos=model.body_pos[list(scene.fixtures)],
+    fixture_quat=model.body_quat[list(scene.fixtures)],
     gripper=np.array([-1.0, 1.0]),  # Closed.
     goal_rotation=grip.xmat.reshape(3, 3).copy(),
   )
-  return rig, start
+  return scene, start

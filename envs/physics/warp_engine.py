@@ -62,14 +62,14 @@ class _Models(NamedTuple):
 class WarpEngine:
   """Implements `engine.Engine` in single precision."""
 
-  def __init__(self, rig: engine.Rig, slots: int):
-    self._fixtures = list(rig.fixtures)
-    self._host_model = copy.copy(rig.model)
+  def __init__(self, scene: engine.PhysicsScene, slots: int):
+    self._fixtures = list(scene.fixtures)
+    self._host_model = copy.copy(scene.model)
     self._host_data = mujoco.MjData(self._host_model)
     self._device = warp_setup.device()
     # Its CUDA graphs stay keyed by address, as by default. Staged ones would
     # keep pointing at the model of the first scene of their shape.
-    model = mjx.put_model(rig.model, self._device, impl="warp")
+    model = mjx.put_model(scene.model, self._device, impl="warp")
     model = model.tree_replace(
       {
         "opt._impl.warn_overflow": 0,
@@ -81,15 +81,15 @@ class WarpEngine:
       }
     )
     blank = mjx.make_data(
-      rig.model,
+      scene.model,
       self._device,
       impl="warp",
       naconmax=_CONTACTS_PER_SLOT * slots,
       njmax=_CONSTRAINTS_PER_SLOT,
     )
-    robot = arm_dynamics.tree(rig.arm, rig.grip_site)
+    robot = arm_dynamics.tree(scene.arm, scene.grip_site)
     self._models = _Models(model, blank, jax.device_put(robot, self._device))
-    self._slots, self._absolute = slots, rig.absolute
+    self._slots, self._absolute = slots, scene.absolute
     self._states: dict[int, _State] = {}
     self._placements: dict[int, _Placement] = {}
 
@@ -100,25 +100,25 @@ class WarpEngine:
     model.body_quat[self._fixtures] = start.fixture_quat
     mujoco.mj_kinematics(model, data)
     placement = _Placement(
-      model.body_pos,
-      model.body_quat,
-      data.geom_xpos,
-      _quaternions(data.geom_xmat),
-      data.site_xpos,
-      _quaternions(data.site_xmat),
+      body_pos=model.body_pos,
+      body_quat=model.body_quat,
+      geom_xpos=data.geom_xpos,
+      geom_xquat=_quaternions(data.geom_xmat),
+      site_xpos=data.site_xpos,
+      site_xquat=_quaternions(data.site_xmat),
     )
     state = _State(
-      start.qpos,
-      start.qvel,
-      np.zeros(model.nv),
-      start.gripper,
-      start.goal_rotation,
+      qpos=start.qpos,
+      qvel=start.qvel,
+      warmstart=np.zeros(model.nv),
+      gripper=start.gripper,
+      goal_rotation=start.goal_rotation,
     )
     self._placements[slot], self._states[slot] = jax.tree.map(
       lambda value: np.array(value, np.float32), (placement, state)
     )
 
-  def step(self, slots: np.ndarray, actions: np.ndarray) -> engine.Reading:
+  def step(self, slots: np.ndarray, actions: np.ndarray) -> engine.StepResult:
     """Executes one action in each of the slots."""
     # The program has a fixed size, so spare rows repeat the live ones.
     rows = np.arange(self._slots) % len(slots)
@@ -128,7 +128,7 @@ class WarpEngine:
     )
     inputs = (placement, state, np.asarray(actions, np.float32)[rows])
     devices.finish_launching()
-    state, reading = jax.device_get(
+    state, result = jax.device_get(
       _act(
         self._models,
         *jax.device_put(inputs, self._device),
@@ -137,7 +137,7 @@ class WarpEngine:
     )
     for row, slot in enumerate(slots):
       self._states[slot] = _State(*(value[row] for value in state))
-    return engine.Reading(*(value[: len(slots)] for value in reading))
+    return engine.StepResult(*(value[: len(slots)] for value in result))
 
 
 def _determinism() -> int:
@@ -165,7 +165,7 @@ def _act(
   states: _State,
   actions: jax.Array,
   absolute: bool,
-) -> tuple[_State, engine.Reading]:
+) -> tuple[_State, engine.StepResult]:
   act = functools.partial(_act_in_one_slot, models, absolute=absolute)
   # On a GPU the default would round the controller's products to 10 bits.
   with jax.default_matmul_precision("highest"):
@@ -178,7 +178,7 @@ def _act_in_one_slot(
   state: _State,
   action: jax.Array,
   absolute: bool,
-) -> tuple[_State, engine.Reading]:
+) -> tuple[_State, engine.StepResult]:
   model = models.scene.replace(
     body_pos=placement.body_pos, body_quat=placement.body_quat
   )
@@ -210,16 +210,16 @@ def _act_in_one_slot(
     ctrl = controller.controls(measure(data), goal, gripper)
     return (mjx.step(model, data.replace(ctrl=ctrl)), gripper), data.qpos
 
-  (data, gripper), qpos_after = jax.lax.scan(
+  (data, gripper), qpos_before = jax.lax.scan(
     substep, (data, state.gripper), length=engine.SUBSTEPS
   )
   finite = jnp.isfinite(data.qpos).all() & jnp.isfinite(data.qvel).all()
-  reading = engine.Reading(
+  result = engine.StepResult(
     qpos=data.qpos,
     qvel=data.qvel,
     gripper=gripper,
-    seen_qpos=qpos_after[engine.POSES_SEEN_AFTER],
-    seen_fingers=qpos_after[engine.FINGERS_SEEN_AFTER, controller.FINGERS],
+    seen_qpos=qpos_before[engine.POSES_SEEN_AFTER],
+    seen_fingers=qpos_before[engine.FINGERS_SEEN_AFTER, controller.FINGERS],
     body_pos=data.xpos,
     site_pos=data.site_xpos,
     site_rotation=data.site_xmat,
@@ -229,4 +229,4 @@ def _act_in_one_slot(
   state = _State(
     data.qpos, data.qvel, data.qacc_warmstart, gripper, goal.rotation
   )
-  return state, reading
+  return state, result

@@ -1,4 +1,4 @@
-"""Finds the triangles that may colour a picture, without OpenGL.
+"""Finds the triangles that may colour an image, without OpenGL.
 
 LIBERO's meshes have several triangles for each pixel. Most face away, lie out
 of view, are hidden, or fall between the points at which pixels are sampled. A
@@ -30,7 +30,7 @@ class Surface(NamedTuple):
   """A mesh's shape.
 
   Attributes:
-    points: Positions over a row of ones, `[4, points]`.
+    points: Positions in homogeneous coordinates, `[4, points]`.
     corners: Each triangle's points, anticlockwise from outside,
       `[3, triangles]`.
     planes: Each triangle's plane, scaled by its inradius, `[4, triangles]`.
@@ -59,7 +59,7 @@ class Surface(NamedTuple):
     )
 
 
-class Part(NamedTuple):
+class PosedSurface(NamedTuple):
   """A surface, its `[4, 4]` pose, and whether it hides what lies behind it."""
 
   surface: Surface
@@ -74,7 +74,7 @@ class _Candidates(NamedTuple):
     box: The kind of each one's box, for `_samples_in_boxes`.
     start: Its first column and row of cells, `[2, triangles]`.
     corners: x and y in cells, and depth, `[3, corners, triangles]`.
-    solid: As in `Part`.
+    solid: As in `PosedSurface`.
   """
 
   box: np.ndarray
@@ -83,7 +83,9 @@ class _Candidates(NamedTuple):
   solid: np.ndarray
 
 
-def visible(parts: Sequence[Part], view: views.View) -> list[np.ndarray]:
+def visible(
+  parts: Sequence[PosedSurface], view: views.View
+) -> list[np.ndarray]:
   """Returns each part's triangles that may show, in their order."""
   if not parts:
     return []
@@ -97,13 +99,20 @@ def visible(parts: Sequence[Part], view: views.View) -> list[np.ndarray]:
       kept, candidates = _candidates(part, facing, view, low, high)
       rows.append(kept)
       found.append(candidates)
-    joined = [np.concatenate(it, axis=-1) for it in zip(*found, strict=True)]
-    shows = _reach_a_sample(_Candidates(*joined), view)
-  each = np.split(shows, np.cumsum([len(it) for it in rows[:-1]], dtype=int))
-  return [it.compress(kept) for it, kept in zip(rows, each, strict=True)]
+    joined = [
+      np.concatenate(field, axis=-1) for field in zip(*found, strict=True)
+    ]
+    shows = _may_be_nearest(_Candidates(*joined), view)
+  ends = np.cumsum([len(triangles) for triangles in rows[:-1]], dtype=int)
+  return [
+    triangles.compress(shown)
+    for triangles, shown in zip(rows, np.split(shows, ends), strict=True)
+  ]
 
 
-def _facing(part: Part, eye: np.ndarray, focal_length: float) -> np.ndarray:
+def _facing(
+  part: PosedSurface, eye: np.ndarray, focal_length: float
+) -> np.ndarray:
   local = np.ones(4, np.float32)
   local[:3] = (eye[:3] - part.pose[:3, 3]) @ part.pose[:3, :3]
   # Rounding can turn over a triangle that is seen almost edge-on.
@@ -113,7 +122,7 @@ def _facing(part: Part, eye: np.ndarray, focal_length: float) -> np.ndarray:
 
 
 def _candidates(
-  part: Part,
+  part: PosedSurface,
   rows: np.ndarray,
   view: views.View,
   low: np.ndarray,
@@ -127,7 +136,8 @@ def _candidates(
   points = np.float32(to_cells @ view.matrix @ part.pose) @ surface.points
   depth = points[2]
 
-  # A bit for each region that a point is lost in.
+  # One bit for each region that hides a point. A triangle whose three points
+  # share a bit is hidden as a whole.
   lost = (depth < view.near * _CLEARLY_NEARER).view(np.uint8)
   for region in view.hidden:
     planes = (region @ part.pose).astype(np.float32)
@@ -172,7 +182,7 @@ def _longest(planes: np.ndarray) -> float:
   return math.sqrt((planes[:, :3] ** 2).sum(axis=1).max())
 
 
-def _reach_a_sample(found: _Candidates, view: views.View) -> np.ndarray:
+def _may_be_nearest(found: _Candidates, view: views.View) -> np.ndarray:
   """Returns which triangles may be the nearest at some wanted sample."""
   cells, size = len(view.samples), len(view.wanted)
   counts, offsets = _samples_in_boxes(view.samples)
@@ -180,8 +190,8 @@ def _reach_a_sample(found: _Candidates, view: views.View) -> np.ndarray:
   shows = (count == _UNTESTED) | np.isnan(found.corners[2].sum(axis=0))
   count[shows] = 0
   # With the fullest boxes first, those that have a k-th sample are a prefix.
-  having = np.bincount(count, minlength=2)[:0:-1].cumsum()[::-1]
-  order = np.argsort(~count, kind="stable")[: having[0]]
+  boxes_with_sample = np.bincount(count, minlength=2)[:0:-1].cumsum()[::-1]
+  order = np.argsort(~count, kind="stable")[: boxes_with_sample[0]]
   box = found.box.take(order).astype(np.intp)
   start = found.start.take(order, axis=1, mode="clip")
   x, y, depth = found.corners.take(order, axis=2, mode="clip")
@@ -205,7 +215,7 @@ def _reach_a_sample(found: _Candidates, view: views.View) -> np.ndarray:
   back = np.where(found.solid.take(order), depth.max(axis=0), np.inf)
   first_cell = start[0].astype(np.int32) * (size * cells) + start[1]
   hits, samples = [], []
-  for offset, number in zip(offsets, having, strict=False):
+  for offset, number in zip(offsets, boxes_with_sample, strict=False):
     across, up = offset.take(box[:number], axis=1, mode="clip")
     inside = a[:, :number] * across
     inside += b[:, :number] * up

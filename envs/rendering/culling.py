@@ -1,7 +1,7 @@
 """Draws what `mjr_render` draws, sending only the triangles that may show.
 
 MuJoCo still sets up the buffers, camera, lights, textures and plain shapes. The
-passes and their order are those of its classic renderer, so the pictures are
+passes and their order are those of its classic renderer, so the images are
 the same. Only rendering workers may import this, since it loads OpenGL.
 """
 
@@ -17,8 +17,8 @@ from OpenGL import GL
 
 from vlatrace_jax.envs.rendering import buffer
 from vlatrace_jax.envs.rendering import coverage
+from vlatrace_jax.envs.rendering import incremental
 from vlatrace_jax.envs.rendering import meshes
-from vlatrace_jax.envs.rendering import retouching
 from vlatrace_jax.envs.rendering import shapes
 from vlatrace_jax.envs.rendering import views
 
@@ -28,7 +28,7 @@ _LIGHTS = {
 }
 _OPAQUE_FROM = 0.995
 _SKY_DISTANCE = np.float32(0.7)  # Of the far plane's.
-# The pose of a body at rest trembles by less, which no picture shows.
+# The pose of a body at rest trembles by less, which no image shows.
 _JITTER = 1e-12
 # Below this many triangles, drawing them all is quicker than choosing.
 _WORTH_CULLING = 300
@@ -78,7 +78,7 @@ class Renderer:
     self._samples = buffer.samples(context)
     self._shapes = shapes.Shapes(model, context)
     self._boxes = model.geom_aabb.copy()
-    self._album = retouching.Album()
+    self._images = incremental.ImageCache()
     self._meshes = {}
     used = {
       model.geom_dataid[i] for i in geoms if model.geom_type[i] == shapes.MESH
@@ -96,30 +96,30 @@ class Renderer:
     if self._context.rangeMesh:
       GL.glDeleteLists(self._context.baseMesh, self._context.rangeMesh)
 
-  def picture(self, scene: mujoco.MjvScene, series: Hashable) -> np.ndarray:
+  def image(self, scene: mujoco.MjvScene, series: Hashable) -> np.ndarray:
     """Returns RGB bytes, bottom row first.
 
     Args:
       scene: What to draw.
-      series: Unless this is None, the picture is kept, and the series' next is
+      series: Unless this is None, the image is kept, and the series' next is
         drawn only where it may differ.
     """
     view = self._begin(scene, self._samples)
-    clear = self._transparent()
-    opaque = [i for i in range(scene.ngeom) if i not in clear]
+    transparent = self._transparent()
+    opaque = [i for i in range(scene.ngeom) if i not in transparent]
     mirror = next((i for i in opaque if _reflects(self._geoms[i])), None)
 
     def draw(view: views.View) -> np.ndarray:
-      return self._draw_picture(scene, view, opaque, clear, mirror)
+      return self._draw_image(scene, view, opaque, transparent, mirror)
 
-    key = None if series is None else ("picture", series)
-    pixels = self._retouch(key, scene, view, draw, mirror)
+    key = None if series is None else ("image", series)
+    pixels = self._redraw(key, scene, view, draw, mirror)
     return np.stack([pixels[..., channel] for channel in range(3)], axis=-1)
 
   def mask(
     self, scene: mujoco.MjvScene, series: Hashable, values: np.ndarray
   ) -> np.ndarray:
-    """Returns the byte in `values` of the geom at each pixel. See `picture`."""
+    """Returns the byte in `values` of the geom at each pixel. See `image`."""
     view = self._begin(scene, buffer.PIXEL_CENTRE)
 
     def draw(view: views.View) -> np.ndarray:
@@ -131,9 +131,9 @@ class Renderer:
       return buffer.read(self._context, self._size)
 
     key = None if series is None else ("mask", series)
-    return self._retouch(key, scene, view, draw)[..., 0].copy()
+    return self._redraw(key, scene, view, draw)[..., 0].copy()
 
-  def _retouch(
+  def _redraw(
     self,
     key: Hashable,
     scene: mujoco.MjvScene,
@@ -141,10 +141,12 @@ class Renderer:
     draw: Callable[[views.View], np.ndarray],
     mirror: int | None = None,
   ) -> np.ndarray:
-    """Draws the pixels that may differ from the last picture with this key."""
+    """Draws the pixels that may differ from the last image with this key."""
     if key is None:
       return draw(view)
-    lights = [(*it.pos, *it.dir) for it in scene.lights[: scene.nlight]]
+    lights = [
+      (*light.pos, *light.dir) for light in scene.lights[: scene.nlight]
+    ]
     names = [(geom.objtype, geom.objid) for geom in self._geoms]
     setting = (view.matrix.tobytes(), mirror, *lights, *names)
     looks = [(*geom.rgba.tolist(), geom.matid) for geom in self._geoms]
@@ -152,15 +154,15 @@ class Renderer:
       [self._poses.reshape(-1, 16), np.reshape(looks, (-1, 5))]
     )
     outlines = views.outlines(self._corners, view)
-    subject = retouching.Subject(setting, states, outlines, mirror)
-    return self._album.next_picture(key, subject, view, draw)
+    state = incremental.SceneState(setting, states, outlines, mirror)
+    return self._images.redraw(key, state, view, draw)
 
-  def _draw_picture(
+  def _draw_image(
     self,
     scene: mujoco.MjvScene,
     view: views.View,
     opaque: Sequence[int],
-    clear: Sequence[int],
+    transparent: Sequence[int],
     mirror: int | None,
   ) -> np.ndarray:
     chosen = self._choose(view, solid=opaque)
@@ -169,7 +171,7 @@ class Renderer:
       GL.glEnable(GL.GL_LIGHT0 + light)
     buffer.confine(view)
     if mirror is not None and mirror in chosen:
-      self._draw_reflection(scene, view, mirror, others, clear)
+      self._draw_reflection(scene, view, mirror, others, transparent)
       GL.glEnable(GL.GL_BLEND)
       GL.glBlendFunc(GL.GL_ONE, GL.GL_ONE)
       self._draw_lit(chosen, [mirror])
@@ -179,10 +181,10 @@ class Renderer:
     if gaps := ((pixels[..., 3] < 255) & view.wanted).any():
       distance = _SKY_DISTANCE * scene.camera[0].frustum_far
       self._shapes.draw_sky(self._eye, distance)
-    self._draw_blended(chosen, clear)
+    self._draw_blended(chosen, transparent)
     return (
       buffer.read(self._context, self._size)
-      if gaps or chosen.keys() & clear
+      if gaps or chosen.keys() & transparent
       else pixels
     )
 
@@ -214,7 +216,7 @@ class Renderer:
     """Finds what may show, if the `solid` geoms hide what is behind them."""
     boxes = [i for i in solid if self._geoms[i].type == shapes.BOX]
     sizes = np.array([self._geoms[i].size for i in boxes]).reshape(-1, 3)
-    view = views.screened(view, self._poses[boxes], sizes)
+    view = views.with_occluder(view, self._poses[boxes], sizes)
     chosen: _Chosen = {}
     parts = {}
     for index, outline in enumerate(views.outlines(self._corners, view)):
@@ -225,7 +227,7 @@ class Renderer:
         _, triangles, surface = self._meshes[geom.dataid // 2]
         chosen[index] = triangles
         if len(triangles) >= _WORTH_CULLING:
-          parts[index] = coverage.Part(
+          parts[index] = coverage.PosedSurface(
             surface, self._poses[index], index in solid
           )
     kept = coverage.visible(list(parts.values()), view)
@@ -257,7 +259,7 @@ class Renderer:
     view: views.View,
     mirror: int,
     opaque: Sequence[int],
-    clear: Sequence[int],
+    transparent: Sequence[int],
   ) -> None:
     geom, pose = self._geoms[mirror], self._poses[mirror].copy()
     normal = pose[:3, 2]
@@ -289,7 +291,7 @@ class Renderer:
     view = view._replace(matrix=buffer.matrix(self._size), hidden=(below,))
     reflected = self._choose(view, solid=())  # They may be clipped open.
     self._draw_lit(reflected, opaque, geom.reflectance)
-    self._draw_blended(reflected, clear, geom.reflectance)
+    self._draw_blended(reflected, transparent, geom.reflectance)
     GL.glPopMatrix()
     GL.glPopAttrib()
     self._shapes.forget_finish()

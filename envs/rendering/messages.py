@@ -6,14 +6,14 @@ import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class VisualScene:
   """A scene to draw.
 
   Attributes:
     xml: Its MJCF. Group 0 holds collision shapes, which are not drawn.
-    size: The side of a picture, in pixels.
-    placed_bodies: The static bodies whose pose differs between shots.
-    switched_sites: The sites that a shot can show or hide.
+    size: The side of an image, in pixels.
+    placed_bodies: The static bodies whose pose differs between requests.
+    switched_sites: The sites that a request can show or hide.
     mask_values: Mask values by body name. Other bodies get 0.
   """
 
@@ -25,8 +25,8 @@ class Stage:
 
 
 @dataclasses.dataclass(frozen=True)
-class Shot:
-  """One picture of a stage.
+class Request:
+  """One image to draw.
 
   Attributes:
     camera: The camera's name in the model.
@@ -35,10 +35,10 @@ class Shot:
     body_quat: Their orientations, `[bodies, 4]`.
     sites_shown: Which of the switched sites are visible.
     mask: Whether to draw an instance mask too.
-    paint: A plain RGB colour for the geoms of some mask values.
-    series: A number shared by shots that look alike, such as one episode's. It
-      saves time and never changes a picture. By default it is the shot's place
-      in its batch.
+    colours: A plain RGB colour for the geoms of some mask values.
+    series: A number shared by images that look alike, such as one episode's. It
+      saves time and never changes an image. By default it is the request's
+      place in its batch.
   """
 
   camera: str
@@ -47,17 +47,19 @@ class Shot:
   body_quat: np.ndarray
   sites_shown: np.ndarray
   mask: bool = False
-  paint: dict[int, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+  colours: dict[int, tuple[float, ...]] = dataclasses.field(
+    default_factory=dict
+  )
   series: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Picture:
-  """A drawn shot, bottom row first as OpenGL gives it.
+class Rendered:
+  """A drawn image, bottom row first as OpenGL gives it.
 
   Attributes:
     rgb: Bytes, `[size, size, 3]`.
-    mask: Bytes, `[size, size]`, if the shot asked for them.
+    mask: Bytes, `[size, size]`, if the request asked for them.
     seconds: How long it took.
   """
 

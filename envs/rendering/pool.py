@@ -1,4 +1,4 @@
-"""Spreads pictures over worker processes.
+"""Spreads images over worker processes.
 
 A process for each OpenGL context uses every core, keeps EGL apart from CUDA,
 and turns a driver's crash into an error that leaves the results whole.
@@ -40,7 +40,7 @@ class _Worker:
   """One rendering process."""
 
   def __init__(self, backend: str):
-    self.connection, theirs = multiprocessing.Pipe()
+    self.connection, child_end = multiprocessing.Pipe()
     self._log = tempfile.TemporaryFile()  # noqa: SIM115
     package_parent = str(pathlib.Path(vlatrace_jax.__file__).parents[1])
     environment = os.environ | {
@@ -57,16 +57,18 @@ class _Worker:
       f"runpy.run_module('{__package__}.worker', run_name='__main__')"
     )
     self._process = subprocess.Popen(
-      [sys.executable, "-P", "-c", program, str(theirs.fileno())],
-      pass_fds=[theirs.fileno()],
+      [sys.executable, "-P", "-c", program, str(child_end.fileno())],
+      pass_fds=[child_end.fileno()],
       env=environment,
       stdin=subprocess.DEVNULL,
       stdout=self._log,
       stderr=self._log,
     )
-    theirs.close()
+    child_end.close()
 
-  def send(self, request: tuple[messages.Stage, bool] | messages.Shot) -> None:
+  def send(
+    self, request: tuple[messages.VisualScene, bool] | messages.Request
+  ) -> None:
     try:
       self.connection.send(request)
     except ConnectionError:
@@ -88,10 +90,11 @@ class _Worker:
     status = self._process.wait()
     self._log.seek(0)
     lines = self._log.read().decode(errors="replace").splitlines()
-    said = [line for line in lines if line[:1].strip()][-2:]
-    said = [line for line in said if not line.startswith("Traceback")]
+    # A traceback ends with its error, which is not indented.
+    last_lines = [line for line in lines if line[:1].strip()][-2:]
+    cause = [line for line in last_lines if not line.startswith("Traceback")]
     return errors.UserError(
-      f"The renderer stopped with status {status}. {' '.join(said)}".strip()
+      f"The renderer stopped with status {status}. {' '.join(cause)}".strip()
     )
 
 
@@ -135,7 +138,7 @@ def find_backend(requested: str | None) -> dict[str, str]:
   if not working:
     reasons = "\n".join(failures.values())
     raise errors.UserError(f"No headless OpenGL works.\n{reasons}\n{_INSTALL}")
-  # In software, the last is OSMesa, which drew the pictures that we match.
+  # In software, the last is OSMesa, which drew the images that we match.
   found = list(working.values())[-1]
   if is_software(found["renderer"]) and host.has_nvidia_gpu():
     logging.getLogger(__name__).warning(SOFTWARE_ON_A_GPU)
@@ -143,17 +146,17 @@ def find_backend(requested: str | None) -> dict[str, str]:
 
 
 class Pool:
-  """Draws shots of one stage."""
+  """Draws images of one scene."""
 
   def __init__(
-    self, stage: messages.Stage, *, most_workers: int, cull: bool = True
+    self, scene: messages.VisualScene, *, most_workers: int, cull: bool = True
   ):
     """Starts the workers.
 
     Args:
-      stage: What they draw.
-      most_workers: How many shots there may be at once.
-      cull: Whether software may skip what cannot show, for the same pictures in
+      scene: What they draw.
+      most_workers: How many requests there may be at once.
+      cull: Whether software may skip what cannot show, for the same images in
         less time. A GPU is quicker without.
     """
     self._gl = find_backend(requested_backend())
@@ -166,52 +169,56 @@ class Pool:
     try:
       for worker in self._workers:
         worker.receive()
-        worker.send((stage, cull and software))
+        worker.send((scene, cull and software))
       culls = [worker.receive() for worker in self._workers]
       self._culls = all(culls)
     except BaseException:
       self.close()
       raise
 
-  def draw(self, shots: Sequence[messages.Shot]) -> list[messages.Picture]:
-    """Returns a picture for each shot."""
-    pictures: dict[int, messages.Picture] = {}
-    queues: dict[_Worker, list[tuple[int, messages.Shot]]]
+  def draw(
+    self, requests: Sequence[messages.Request]
+  ) -> list[messages.Rendered]:
+    """Returns an image for each request."""
+    images: dict[int, messages.Rendered] = {}
+    queues: dict[_Worker, list[tuple[int, messages.Request]]]
     queues = {worker: [] for worker in self._workers}
-    for index, shot in enumerate(shots):
-      # A worker is quickest at a series whose last picture it drew.
-      series = index if shot.series is None else shot.series
+    for index, request in enumerate(requests):
+      # A worker is quickest at a series whose last image it drew.
+      series = index if request.series is None else request.series
       worker = self._workers[series % len(self._workers)]
-      queues[worker].append((index, dataclasses.replace(shot, series=series)))
+      queues[worker].append(
+        (index, dataclasses.replace(request, series=series))
+      )
     idle = list(self._workers)
     busy: dict[Any, tuple[_Worker, int]] = {}
-    while len(pictures) < len(shots):
+    while len(images) < len(requests):
       idle.sort(key=lambda worker: len(queues[worker]))
       while idle and any(queues.values()):
         worker = idle.pop()
         if queues[worker]:
-          index, shot = queues[worker].pop(0)
+          index, request = queues[worker].pop(0)
         else:
-          index, shot = max(queues.values(), key=len).pop()
-        worker.send(shot)
+          index, request = max(queues.values(), key=len).pop()
+        worker.send(request)
         busy[worker.connection] = (worker, index)
       for ready in connection_lib.wait(list(busy)):
         worker, index = busy.pop(ready)
-        pictures[index] = worker.receive()
+        images[index] = worker.receive()
         idle.append(worker)
-    self._frames += len(pictures)
-    self._seconds += sum(picture.seconds for picture in pictures.values())
-    return [pictures[index] for index in range(len(shots))]
+    self._frames += len(images)
+    self._seconds += sum(image.seconds for image in images.values())
+    return [images[index] for index in range(len(requests))]
 
   def describe(self) -> dict[str, Any]:
     """Returns which OpenGL is in use, and its time for a frame so far."""
-    each = self._seconds / self._frames if self._frames else None
+    seconds_per_frame = self._seconds / self._frames if self._frames else None
     return {
       **self._gl,
       "software": is_software(self._gl["renderer"]),
       "culls": self._culls,
       "workers": len(self._workers),
-      "seconds_per_frame": each,
+      "seconds_per_frame": seconds_per_frame,
     }
 
   def close(self) -> None:

@@ -62,7 +62,7 @@ class Camera(NamedTuple):
 def render(
   geoms: Geoms, camera: Camera, light: np.ndarray, size: int
 ) -> tuple[jax.Array, jax.Array]:
-  """Draws a square picture, top row first.
+  """Draws a square image, top row first.
 
   Args:
     geoms: What there is to see.
@@ -120,8 +120,8 @@ def render(
   seen = jnp.where(nearest == _MISS, -1, nearest >> _SHADE_BITS & _MOST_GEOMS)
   lit = (nearest & 2**_SHADE_BITS - 1) / (2**_SHADE_BITS - 1)
   colors = jnp.concat([geoms.colors, jnp.array([_SKY])])[seen]
-  picture = colors * (_AMBIENT + (1 - _AMBIENT) * lit)[..., None]
-  return (picture * 255 + 0.5).astype(jnp.uint8), seen
+  image = colors * (_AMBIENT + (1 - _AMBIENT) * lit)[..., None]
+  return (image * 255 + 0.5).astype(jnp.uint8), seen
 
 
 # Each surface takes the ray's origin and direction and the direction to the

@@ -13,10 +13,12 @@ NAMES = ("gl", "warp")
 
 
 class Renderer(Protocol):
-  """Draws shots of one stage."""
+  """Draws images of one scene."""
 
-  def draw(self, shots: Sequence[messages.Shot]) -> list[messages.Picture]:
-    """Returns a picture for each shot."""
+  def draw(
+    self, requests: Sequence[messages.Request]
+  ) -> list[messages.Rendered]:
+    """Returns an image for each request."""
 
   def describe(self) -> Mapping[str, Any]:
     """Returns what draws, and its time for a frame so far."""
@@ -50,10 +52,12 @@ def check_ready(name: str) -> None:
       )
 
 
-def build(name: str, stage: messages.Stage, most_shots: int) -> Renderer:
-  """Starts one of `NAMES`, which will be given up to so many shots at once."""
+def build(
+  name: str, scene: messages.VisualScene, most_requests: int
+) -> Renderer:
+  """Starts one of `NAMES`, to draw up to `most_requests` images at once."""
   if name == "warp":
-    from vlatrace_jax.envs.rendering import warp_painter
+    from vlatrace_jax.envs.rendering import warp_renderer
 
-    return warp_painter.Painter(stage, most_shots=most_shots)
-  return pool.Pool(stage, most_workers=most_shots)
+    return warp_renderer.Renderer(scene, most_requests=most_requests)
+  return pool.Pool(scene, most_workers=most_requests)

@@ -11,11 +11,11 @@ _CUBE = np.array(list(itertools.product((-1, 1), repeat=3))).T
 
 
 class View(NamedTuple):
-  """How the world reaches a square picture.
+  """A camera, and which pixels of its square image are to be drawn.
 
   Attributes:
-    matrix: From a point and a one, to x and y in pixels times depth, and depth,
-      `[3, 4]`.
+    matrix: Maps a homogeneous point to x and y in pixels times depth, and
+      depth, `[3, 4]`.
     near: The least depth that is drawn.
     wanted: The pixels that must come out right, bottom row first.
     samples: A pixel is divided into n by n cells, and in each column one is
@@ -31,7 +31,7 @@ class View(NamedTuple):
   hidden: tuple[np.ndarray, ...] = ()
 
   def eye(self) -> np.ndarray:
-    """Returns the camera's position and a one."""
+    """Returns the camera's position as a homogeneous point."""
     return np.append(np.linalg.solve(self.matrix[:, :3], -self.matrix[:, 3]), 1)
 
   def focal_length(self) -> float:
@@ -52,7 +52,7 @@ def box_corners(poses: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     boxes: Each one's centre and half its sides, `[boxes, 6]`.
 
   Returns:
-    Their corners over a row of ones, `[boxes, 4, 8]`.
+    Their corners in homogeneous coordinates, `[boxes, 4, 8]`.
   """
   local = boxes[:, :3, None] + boxes[:, 3:, None] * _CUBE
   return poses[..., :3] @ local + poses[..., 3:]
@@ -68,18 +68,18 @@ def outlines(corners: np.ndarray, view: View) -> list[tuple[slice, slice]]:
   around_the_camera = depth.min(axis=1) < view.near
   edges[0, :, around_the_camera], edges[1, :, around_the_camera] = 0, size
   sides = np.array([x, y, size * depth - x, size * depth - y])
-  lost = (sides < 0).all(axis=2).any(axis=0)
+  unseen = (sides < 0).all(axis=2).any(axis=0)
   for region in view.hidden:
-    lost |= (region @ corners < 0).all(axis=(1, 2))
-  edges[..., lost | np.isnan(edges).any(axis=(0, 1))] = 0
+    unseen |= (region @ corners < 0).all(axis=(1, 2))
+  edges[..., unseen | np.isnan(edges).any(axis=(0, 1))] = 0
   return [
     (slice(*rows), slice(*columns))
     for rows, columns in edges.clip(0, size).astype(int).T.tolist()
   ]
 
 
-def screened(view: View, poses: np.ndarray, sizes: np.ndarray) -> View:
-  """Also hides what is behind the face that looms largest on some solid boxes.
+def with_occluder(view: View, poses: np.ndarray, sizes: np.ndarray) -> View:
+  """Also hides what is behind the face of a solid box that looks the largest.
 
   Args:
     view: The camera.
@@ -97,10 +97,10 @@ def screened(view: View, poses: np.ndarray, sizes: np.ndarray) -> View:
   ahead = poses[:, :, 3] @ view.matrix[2] > 0
   distances = np.linalg.norm(eyes, axis=1, keepdims=True) + view.near
   areas = sizes[:, [1, 2, 0]] * sizes[:, [2, 0, 1]]
-  looming = areas * heights / distances**3 * whole * ahead[:, None]
-  if not looming.any():
+  apparent_size = areas * heights / distances**3 * whole * ahead[:, None]
+  if not apparent_size.any():
     return view
-  box, axis = divmod(int(looming.argmax()), 3)
+  box, axis = divmod(int(apparent_size.argmax()), 3)
   eye, size = np.append(eyes[box], 1), sizes[box] - _INSET
   face = np.append(np.eye(3)[axis] * np.sign(eye[axis]), -size[axis])
   planes = [face]

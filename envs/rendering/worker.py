@@ -1,8 +1,8 @@
-"""A process that draws shots as MuJoCo's classic OpenGL renderer does.
+"""A process that draws images as MuJoCo's classic OpenGL renderer does.
 
-It first says which renderer it has. Given a `Stage` and whether to cull, it
-answers whether it does. Then it answers each `Shot` with a `Picture`, until its
-parent closes the connection or dies.
+It first says which renderer it has. Given a `VisualScene` and whether to cull,
+it answers whether it does. Then it answers each `Request` with a `Rendered`,
+until its parent closes the connection or dies.
 """
 
 from collections.abc import Hashable
@@ -20,29 +20,29 @@ from vlatrace_jax.envs.rendering import culling
 from vlatrace_jax.envs.rendering import messages
 
 _MOST_GEOMS = 5000
-# The share of pixels in which culling may differ from MuJoCo on a test picture.
+# The share of pixels in which culling may differ from MuJoCo on a test image.
 _MOST_DIFFERENT = 1e-3
 
 
-class _Painter:
-  """Draws one stage."""
+class _Renderer:
+  """Draws one scene."""
 
-  def __init__(self, stage: messages.Stage):
-    self._model = model = mujoco.MjModel.from_xml_string(stage.xml)
+  def __init__(self, scene: messages.VisualScene):
+    self._model = model = mujoco.MjModel.from_xml_string(scene.xml)
     self._data = mujoco.MjData(model)
-    self._bodies = [model.body(name).id for name in stage.placed_bodies]
-    self._sites = [model.site(name).id for name in stage.switched_sites]
+    self._bodies = [model.body(name).id for name in scene.placed_bodies]
+    self._sites = [model.site(name).id for name in scene.switched_sites]
     by_body = [
-      stage.mask_values.get(model.body(i).name, 0) for i in range(model.nbody)
+      scene.mask_values.get(model.body(i).name, 0) for i in range(model.nbody)
     ]
     self._mask_value_of_geom = np.array(by_body, np.uint8)[model.geom_bodyid]
-    self._looks = model.geom_matid.copy(), model.geom_rgba.copy()
+    self._own_materials = model.geom_matid.copy(), model.geom_rgba.copy()
     self._scene = mujoco.MjvScene(model, _MOST_GEOMS)
     self._options = mujoco.MjvOption()
     self._options.geomgroup[0] = 0
     self._camera = mujoco.MjvCamera()
     self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
-    self._viewport = mujoco.MjrRect(0, 0, stage.size, stage.size)
+    self._viewport = mujoco.MjrRect(0, 0, scene.size, scene.size)
     if not model.light_castshadow.any():
       model.vis.quality.shadowsize = 0
     self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
@@ -50,9 +50,9 @@ class _Painter:
     self._culler: culling.Renderer | None = None
 
   def start_culling(self) -> bool:
-    """Switches to the quicker renderer, if it draws this stage as MuJoCo does.
+    """Switches to the quicker renderer, if it draws this scene as MuJoCo does.
 
-    It leans on MuJoCo's display lists and on how the driver samples pixels,
+    It relies on MuJoCo's display lists and on how the driver samples pixels,
     either of which a new release could change.
 
     Returns:
@@ -66,31 +66,31 @@ class _Painter:
     self._camera.fixedcamid = 0
     self._move()
     self._update_scene(sites=True)
-    different = (self._render() != culler.picture(self._scene, None)).any(-1)
+    different = (self._render() != culler.image(self._scene, None)).any(-1)
     if different.mean() > _MOST_DIFFERENT:
       return False
     culler.drop_mujocos_meshes()
     self._culler = culler
     return True
 
-  def paint(self, shot: messages.Shot) -> messages.Picture:
+  def draw(self, request: messages.Request) -> messages.Rendered:
     started = time.perf_counter()
     model = self._model
-    model.body_pos[self._bodies] = shot.body_pos
-    model.body_quat[self._bodies] = shot.body_quat
-    self._data.qpos[:] = shot.qpos
+    model.body_pos[self._bodies] = request.body_pos
+    model.body_quat[self._bodies] = request.body_quat
+    self._data.qpos[:] = request.qpos
     self._move()
-    self._camera.fixedcamid = camera = model.camera(shot.camera).id
-    model.site_rgba[self._sites, 3] = shot.sites_shown
-    model.geom_matid[:], model.geom_rgba[:] = self._looks
-    for value, colour in shot.paint.items():
+    self._camera.fixedcamid = camera = model.camera(request.camera).id
+    model.site_rgba[self._sites, 3] = request.sites_shown
+    model.geom_matid[:], model.geom_rgba[:] = self._own_materials
+    for value, colour in request.colours.items():
       model.geom_matid[self._mask_value_of_geom == value] = -1
       model.geom_rgba[self._mask_value_of_geom == value, :3] = colour
     moves = model.body_weldid[model.cam_bodyid[camera]] != 0
-    series = None if moves else (camera, shot.series)
+    series = None if moves else (camera, request.series)
     rgb = self._draw(series)
-    mask = self._draw_mask(series) if shot.mask else None
-    return messages.Picture(rgb, mask, time.perf_counter() - started)
+    mask = self._draw_mask(series) if request.mask else None
+    return messages.Rendered(rgb, mask, time.perf_counter() - started)
 
   def _move(self) -> None:
     mujoco.mj_kinematics(self._model, self._data)
@@ -120,11 +120,11 @@ class _Painter:
   def _draw(self, series: Hashable) -> np.ndarray:
     self._update_scene(sites=True)
     if self._culler:
-      return self._culler.picture(self._scene, series)
+      return self._culler.image(self._scene, series)
     return self._render()
 
   def _draw_mask(self, series: Hashable) -> np.ndarray:
-    # Sites appear in pictures but belong to no instance.
+    # Sites appear in images but belong to no instance.
     self._update_scene(sites=False)
     if self._culler:
       return self._culler.mask(self._scene, series, self._mask_value_of_geom)
@@ -145,13 +145,13 @@ def _serve(parent: connection_lib.Connection) -> None:
       "version": GL.glGetString(GL.GL_VERSION).decode(),
     }
   )
-  # There is one stage, so its decoded files would only take up memory.
+  # There is one scene, so its decoded files would only take up memory.
   mujoco.mj_setCacheCapacity(mujoco.mj_getCache(), 0)
-  stage, cull = parent.recv()
-  painter = _Painter(stage)
-  parent.send(cull and painter.start_culling())
+  scene, cull = parent.recv()
+  renderer = _Renderer(scene)
+  parent.send(cull and renderer.start_culling())
   while True:
-    parent.send(painter.paint(parent.recv()))
+    parent.send(renderer.draw(parent.recv()))
 
 
 if __name__ == "__main__":

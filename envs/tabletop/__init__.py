@@ -1,1 +1,1 @@
-"""A small world of primitives that needs no files, OpenGL or GPU."""
+"""A small environment of primitives that needs no files, OpenGL or GPU."""

@@ -2,7 +2,7 @@
 
 It is a SCARA arm: its hand always points down, and can move and turn about the
 vertical. Actions and states are laid out as in LIBERO, so that one policy
-interface serves both worlds. All functions take any leading axes.
+interface serves both environments. All functions take any leading axes.
 """
 
 from typing import Any

@@ -34,7 +34,7 @@ def map_wanted(function: Callable[..., Any], wanted: Any, *slots: Any) -> Any:
     places = number * _CPU_BLOCK + jnp.arange(_CPU_BLOCK)
     rows = order[jnp.minimum(places, count - 1)]
     block = batched(*jax.tree.map(lambda leaf: leaf[rows], slots))
-    return jax.tree.map(lambda it, new: it.at[rows].set(new), results, block)
+    return jax.tree.map(lambda old, new: old.at[rows].set(new), results, block)
 
   empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(batched, *slots))
   return jax.lax.fori_loop(0, -(-count // _CPU_BLOCK), run_block, empty)

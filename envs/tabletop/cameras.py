@@ -16,20 +16,22 @@ _PALETTE = np.array(list(scene.COLORS.values()), np.float32)
 
 
 def draw(
-  frame: scene.Frame, cameras: Sequence[str], size: int = IMAGE_SIZE
+  configuration: scene.Configuration,
+  cameras: Sequence[str],
+  size: int = IMAGE_SIZE,
 ) -> tuple[jax.Array, jax.Array]:
-  """Draws one frame. `jit` and `vmap` it.
+  """Draws one configuration. `jit` and `vmap` it.
 
   Args:
-    frame: The scene.
+    configuration: The scene.
     cameras: Some of `scene.CAMERAS`.
-    size: The side of a picture, in pixels.
+    size: The side of an image, in pixels.
 
   Returns:
     Upright RGB bytes, `[cameras, size, size, 3]`, and each pixel's index into
     `scene.INSTANCES`, `[cameras, size, size]`.
   """
-  model, data = scene.model(), mjx_engine.posed(frame)
+  model, data = scene.model(), mjx_engine.posed(configuration)
   painted = np.array([model.body(name).geomadr[0] for name in scene.OBJECTS])
   colors = jnp.asarray(model.geom_rgba[:, :3])
   geoms = raycast.Geoms(
@@ -37,7 +39,7 @@ def draw(
     sizes=model.geom_size,
     positions=data.geom_xpos,
     rotations=data.geom_xmat,
-    colors=colors.at[painted].set(jnp.asarray(_PALETTE)[frame.colors]),
+    colors=colors.at[painted].set(jnp.asarray(_PALETTE)[configuration.colors]),
   )
   ids = np.array([model.camera(name).id for name in cameras])
   lenses = raycast.Camera(
@@ -45,9 +47,9 @@ def draw(
     data.cam_xmat[ids],
     jnp.asarray(model.cam_fovy[ids], jnp.float32),
   )
-  pictures, seen = jax.vmap(
+  images, seen = jax.vmap(
     lambda lens: raycast.render(geoms, lens, model.light_dir[0], size)
   )(lenses)
   # The sky's index, -1, finds the background at the end.
   instances = np.append(scene.instance_of_geom(), 0).astype(np.uint8)
-  return pictures, jnp.asarray(instances)[seen]
+  return images, jnp.asarray(instances)[seen]

@@ -11,21 +11,23 @@ _CELL = 0.015  # Metres. Cells count from the back left corner of arm's reach.
 _NAMED_IN_EACH = 5  # Of seven things; as many as fit the shortest prompt.
 
 
-def describe(frames: scene.Frame, seed: str) -> list[str]:
-  """Returns a caption for each frame, of some things in a random order."""
+def describe(configurations: scene.Configuration, seed: str) -> list[str]:
+  """Returns a caption for each, which names some things in a random order."""
   rng, colors = random.Random(seed), list(scene.COLORS)
   points = np.concatenate(
     [
-      scene.object_positions(frames.qpos)[..., :2],
-      frames.places,
-      arm.pose(frames.qpos)[:, None, :2],
+      scene.object_positions(configurations.qpos)[..., :2],
+      configurations.places,
+      arm.pose(configurations.qpos)[:, None, :2],
     ],
     axis=1,
   )
   points = np.clip(points, arm.LOWEST[:2], arm.HIGHEST[:2]) - arm.LOWEST[:2]
   captions = []
   for cells, paints in zip(
-    (points // _CELL).astype(int).tolist(), frames.colors.tolist(), strict=True
+    (points // _CELL).astype(int).tolist(),
+    configurations.colors.tolist(),
+    strict=True,
   ):
     names = [
       f"{colors[paint]} {shape}"

@@ -63,14 +63,21 @@ class Task(env.Task):
       asked[0]: task_lib.FAITHFUL,
       ("on", *self.trained): task_lib.BIASED,
     }
-    either = [task_lib.Goal(" ".join(it), (it,), labels[it]) for it in labels]
-    return task_lib.TaskSpec(self.instruction, tuple(either), targets, True)
+    either = [
+      task_lib.Goal(" ".join(predicate), (predicate,), label)
+      for predicate, label in labels.items()
+    ]
+    return task_lib.TaskSpec(
+      self.instruction, tuple(either), targets, first_goal_ends=True
+    )
 
   @property
   def scenery(self) -> task_lib.SceneObjects:
     """Its items, with the colours that all its starts share."""
     shapes = zip(self.layout.colors, scene.SHAPES, strict=True)
-    words = [" ".join(filter(None, it)) for it in shapes] + list(scene.PLACES)
+    words = [" ".join(filter(None, pair)) for pair in shapes] + list(
+      scene.PLACES
+    )
     return task_lib.SceneObjects(dict(zip(scene.ITEMS, words, strict=True)))
 
   @property
@@ -105,11 +112,13 @@ def _twins(relation: str) -> Layout:
   return Layout(("red", "red", None, None), relation)
 
 
-def _long(first: tuple[str, str], second: tuple[str, str], **c: str) -> Task:
-  return _task(_BOTH, _colored(**c), first, second)
+def _long(
+  first: tuple[str, str], second: tuple[str, str], **colors: str
+) -> Task:
+  return _task(_BOTH, _colored(**colors), first, second)
 
 
-def _instead(layout: Layout, asked: str, trained: str) -> Task:
+def _counterfactual(layout: Layout, asked: str, trained: str) -> Task:
   task = _task(_PICK, layout, (asked, "plate"))
   return dataclasses.replace(task, trained=(trained, "plate"))
 
@@ -167,11 +176,11 @@ SUITES: Mapping[str, Sequence[Task]] = {
   ),
   # Likewise, and scored as LIBERO-CF is: against what the scene was trained on.
   "tabletop_cf": (
-    _instead(_twins("ball"), "capsule", "cube_1"),
-    _instead(_twins("capsule"), "ball", "cube_1"),
-    _instead(_twins("mat"), "ball", "cube_1"),
-    _instead(_colored(cube_1="green"), "capsule", "cube_1"),
-    _instead(_colored(cube_1="purple"), "ball", "cube_1"),
+    _counterfactual(_twins("ball"), "capsule", "cube_1"),
+    _counterfactual(_twins("capsule"), "ball", "cube_1"),
+    _counterfactual(_twins("mat"), "ball", "cube_1"),
+    _counterfactual(_colored(cube_1="green"), "capsule", "cube_1"),
+    _counterfactual(_colored(cube_1="purple"), "ball", "cube_1"),
   ),
 }
 FINE_TUNING = tuple(SUITES)[:4]

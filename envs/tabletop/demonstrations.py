@@ -1,4 +1,4 @@
-"""Records the expert, who errs now and then so as to show the way back."""
+"""Records the expert, with mistakes, so that examples show how to recover."""
 
 from collections.abc import Callable
 import random
@@ -16,17 +16,16 @@ from vlatrace_jax.envs.tabletop import starts
 
 _BATCH = 4096
 _MOST_STEPS = 80
-_MOST_ERROR_RATE = (
-  0.2  # The chance, at each step, that a spell of error begins.
-)
-_LONGEST_SPELL = 5
+# The chance, at each step, that a burst of errors begins.
+_MOST_ERROR_RATE = 0.2
+_LONGEST_BURST = 5
 # Metres: a near miss, a miss, and a trip to somewhere else.
 _AIM_ERRORS, _AIM_ERROR_SHARES = (0.01, 0.025, 0.09), (0.55, 0.25, 0.2)
-_FUMBLE_RATE = 0.04  # The chance that a step in a spell flips the gripper.
+_FUMBLE_RATE = 0.04  # The chance that a step in a burst flips the gripper.
 
 
 class Examples(NamedTuple):
-  """Moments of successful episodes, along a leading axis.
+  """Steps of successful episodes, along a leading axis.
 
   Attributes:
     frames: What there was to see.
@@ -35,7 +34,7 @@ class Examples(NamedTuple):
     actions: What the expert does from there on, `[examples, horizon, 7]`.
   """
 
-  frames: scene.Frame
+  frames: scene.Configuration
   texts: np.ndarray
   goals: np.ndarray
   actions: np.ndarray
@@ -47,16 +46,16 @@ def record(
   horizon: int,
   seed: str,
 ) -> Examples:
-  """Plays episodes on MuJoCo's own engine, whose results suit any machine.
+  """Runs episodes on MuJoCo's own engine, whose results suit any machine.
 
   Args:
     draw_task: Chooses each episode's task.
-    episodes: How many to play. The few that fail are dropped.
+    episodes: How many to run. The few that fail are dropped.
     horizon: Actions in an example.
     seed: Decides everything. No suite's trial has the same starts.
 
   Returns:
-    Every moment after which the expert did not err for a horizon.
+    Every step after which the expert made no mistake for a horizon.
   """
   rng = random.Random(f"demonstration {seed}")
   batches = []
@@ -67,42 +66,40 @@ def record(
       np.stack([task.goal for task in tasks]),
     )
     texts = np.array([task.instruction for task in tasks], object)
-    chance = np.random.default_rng(rng.getrandbits(64))
-    batches.append(_play(state, texts, horizon, chance))
+    error_rng = np.random.default_rng(rng.getrandbits(64))
+    batches.append(_roll_out(state, texts, horizon, error_rng))
   return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
 
 
-def _play(
+def _roll_out(
   state: physics.State,
   texts: np.ndarray,
   horizon: int,
-  chance: np.random.Generator,
+  rng: np.random.Generator,
 ) -> Examples:
   count = len(texts)
-  simulate, progress = (
-    mujoco_engine.Simulator(count),
-    physics.no_progress(count),
-  )
-  error_rate = chance.uniform(0, _MOST_ERROR_RATE, count)
-  spell, aim_error = np.zeros(count, int), np.zeros((count, 3))
+  simulate = mujoco_engine.Simulator(count)
+  progress = physics.no_progress(count)
+  error_rate = rng.uniform(0, _MOST_ERROR_RATE, count)
+  burst, aim_error = np.zeros(count, int), np.zeros((count, 3))
   history = []
   # An episode that has ended stands still, and its label is to back away.
   for _ in range(_MOST_STEPS + horizon):
-    begins = (spell == 0) & (chance.random(count) < error_rate)
-    spell[begins] = chance.integers(1, _LONGEST_SPELL + 1, begins.sum())
-    sizes = chance.choice(_AIM_ERRORS, (begins.sum(), 1), p=_AIM_ERROR_SHARES)
-    aim_error[begins] = sizes * chance.normal(size=(begins.sum(), 3))
+    begins = (burst == 0) & (rng.random(count) < error_rate)
+    burst[begins] = rng.integers(1, _LONGEST_BURST + 1, begins.sum())
+    sizes = rng.choice(_AIM_ERRORS, (begins.sum(), 1), p=_AIM_ERROR_SHARES)
+    aim_error[begins] = sizes * rng.normal(size=(begins.sum(), 3))
     aim_error[begins, 2] /= 3
-    erring = (spell > 0) & ~progress.success
-    spell = np.maximum(spell - 1, 0)
+    erring = (burst > 0) & ~progress.success
+    burst = np.maximum(burst - 1, 0)
 
-    right = expert.act(state.frame, state.goal)
-    wrong = expert.act(state.frame, state.goal, aim_error)
-    wrong[chance.random(count) < _FUMBLE_RATE, -1] *= -1
+    right = expert.act(state.configuration, state.goal)
+    wrong = expert.act(state.configuration, state.goal, aim_error)
+    wrong[rng.random(count) < _FUMBLE_RATE, -1] *= -1
     history.append((state.motion.qpos.astype(np.float32), right, erring))
-    done = np.where(erring[:, None], wrong, right)
+    executed = np.where(erring[:, None], wrong, right)
     state, progress = physics.advance(
-      simulate, state, progress, done, _MOST_STEPS
+      simulate, state, progress, executed, _MOST_STEPS
     )
 
   qpos, actions, erred = map(np.stack, zip(*history, strict=True))
@@ -111,7 +108,9 @@ def _play(
     usable &= ~erred[later : later + _MOST_STEPS]
   steps, rows = np.nonzero(usable)
   return Examples(
-    scene.Frame(qpos[steps, rows], state.places[rows], state.colors[rows]),
+    scene.Configuration(
+      qpos[steps, rows], state.places[rows], state.colors[rows]
+    ),
     texts[rows],
     state.goal[rows],
     actions[steps[:, None] + np.arange(horizon), rows[:, None]],

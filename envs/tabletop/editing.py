@@ -25,12 +25,17 @@ def check(changes: Sequence[task_lib.Change]) -> None:
         raise errors.unknown("colour", change.colour, scene.COLORS)
 
 
-def apply(start: scene.Frame, brief: task_lib.TaskSpec) -> scene.Frame:
-  """Returns a start with a brief's changes, or raises if it is unplayable."""
-  frame = scene.Frame(*map(np.copy, start))
-  views = [*scene.object_positions(frame.qpos)[:, :2], *frame.places]
+def apply(
+  start: scene.Configuration, spec: task_lib.TaskSpec
+) -> scene.Configuration:
+  """Returns a start with a task's changes, or raises if it is unplayable."""
+  configuration = scene.Configuration(*map(np.copy, start))
+  views = [
+    *scene.object_positions(configuration.qpos)[:, :2],
+    *configuration.places,
+  ]
   points = dict(zip(scene.ITEMS, views, strict=True))
-  for change in brief.changes:
+  for change in spec.changes:
     point = points[change.thing]
     if change.kind == "move":
       point += change.offset
@@ -43,25 +48,29 @@ def apply(start: scene.Frame, brief: task_lib.TaskSpec) -> scene.Frame:
       point[:] = _OUT_OF_SIGHT + scene.ITEMS.index(change.thing), 0
     else:
       colour = list(scene.COLORS).index(change.colour)
-      frame.colors[scene.OBJECTS.index(change.thing)] = colour
-  if overlapping := _overlapping(frame):
+      configuration.colors[scene.OBJECTS.index(change.thing)] = colour
+  if overlapping := _overlapping(configuration):
     raise task_lib.UnplayableError(f"{' and '.join(overlapping)} overlap")
-  for goal in brief.goals:
-    if goals.survey(frame, goals.encode(goal.predicates)).placed.all():
+  for goal in spec.goals:
+    if goals.survey(configuration, goals.encode(goal.predicates)).placed.all():
       raise task_lib.UnplayableError(
         f"the {goal.name} goal holds from the start"
       )
-  return frame
+  return configuration
 
 
-def _overlapping(frame: scene.Frame) -> list[str]:
-  if np.linalg.norm(np.subtract(*frame.places)) < 2 * scene.PLACE_RADIUS:
+def _overlapping(configuration: scene.Configuration) -> list[str]:
+  if (
+    np.linalg.norm(np.subtract(*configuration.places)) < 2 * scene.PLACE_RADIUS
+  ):
     return list(scene.PLACES)
   model = scene.model()
   data = mujoco.MjData(model)
-  data.qpos[:] = frame.qpos
+  data.qpos[:] = configuration.qpos
   mujoco.mj_kinematics(model, data)
   mujoco.mj_collision(model, data)
   pairs = scene.instance_of_geom()[data.contact.geom]
   deep = pairs[data.contact.dist < -_DEEPEST]
-  return [scene.INSTANCES[it] for it in sorted(deep[0])] if len(deep) else []
+  if not len(deep):
+    return []
+  return [scene.INSTANCES[instance] for instance in sorted(deep[0])]

@@ -1,4 +1,4 @@
-"""A scripted expert. It has no memory, so one picture decides its action."""
+"""A scripted expert. It has no memory, so one image decides its action."""
 
 import numpy as np
 
@@ -12,12 +12,14 @@ _CLOSE_ENOUGH = 0.01
 
 
 def act(
-  frame: scene.Frame, goal: np.ndarray, aim_error: np.ndarray | float = 0.0
+  configuration: scene.Configuration,
+  goal: np.ndarray,
+  aim_error: np.ndarray | float = 0.0,
 ) -> np.ndarray:
   """Returns the next action of each episode.
 
   Args:
-    frame: The episodes, along a leading axis.
+    configuration: The episodes, along a leading axis.
     goal: Their goals, `[episodes, 2, 2]`.
     aim_error: How far off it sees its target, `[episodes, 3]`. Demonstrations
       use this to get into trouble, and then show the way out.
@@ -25,16 +27,18 @@ def act(
   Returns:
     `[episodes, 7]`.
   """
-  subgoals = goals.survey(frame, goal)
+  subgoals = goals.survey(configuration, goal)
   rows, current = np.arange(len(goal)), subgoals.placed[:, 0].astype(int)
-  position, destination, held, placed = (it[rows, current] for it in subgoals)
-  hand = arm.pose(frame.qpos)[:, :3]
+  position, destination, held, placed = (
+    field[rows, current] for field in subgoals
+  )
+  hand = arm.pose(configuration.qpos)[:, :3]
   to_go = np.where(held[:, None], destination - position, position - hand)
   to_go += aim_error
   across, above = np.linalg.norm(to_go[:, :2], axis=1), -to_go[:, 2]
 
   # A funnel: high while far away, and slow sideways while low.
-  is_open = arm.opening(frame.qpos) > 1.7 * scene.FINGER_TRAVEL
+  is_open = arm.opening(configuration.qpos) > 1.7 * scene.FINGER_TRAVEL
   height = np.clip(2.5 * (across - _CLOSE_ENOUGH), 0, _HOVER)
   height = np.where(held | is_open, height, _HOVER)
   pace = np.clip(1 - (height - above - 0.015) / 0.03, 0, 1)

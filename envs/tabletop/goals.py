@@ -37,38 +37,44 @@ class Subgoals(NamedTuple):
 
 def encode(predicates: Sequence[tuple[str, ...]]) -> np.ndarray:
   """Returns the goal that one or two of `("on", object, item)` make."""
-  sound = all(
-    len(it) == 3
-    and it[0] == "on"
-    and it[1] in scene.OBJECTS
-    and it[2] in set(scene.ITEMS) - {it[1]}
-    for it in predicates
+  valid = all(
+    len(words) == 3
+    and words[0] == "on"
+    and words[1] in scene.OBJECTS
+    and words[2] in set(scene.ITEMS) - {words[1]}
+    for words in predicates
   )
-  if not sound or len(predicates) not in (1, 2):
+  if not valid or len(predicates) not in (1, 2):
     raise errors.UserError(
       f"The tabletop cannot test {'; '.join(map(' '.join, predicates))}. A "
       "goal is one or two of `on A B`, where A is one of "
-      f"{', '.join(scene.OBJECTS)}, and B "
-      f"another of those, or {' or '.join(scene.PLACES)}."
+      f"{', '.join(scene.OBJECTS)}, and B another of those, or "
+      f"{' or '.join(scene.PLACES)}."
     )
   pairs = (predicates[0][1:], predicates[-1][1:])
-  return np.array([list(map(scene.ITEMS.index, it)) for it in pairs], np.int32)
+  return np.array(
+    [list(map(scene.ITEMS.index, pair)) for pair in pairs], np.int32
+  )
 
 
-def survey(frame: scene.Frame, goal: Any) -> Subgoals:
+def survey(configuration: scene.Configuration, goal: Any) -> Subgoals:
   """Measures a goal's two subgoals."""
-  xp = frame.qpos.__array_namespace__()
-  objects = scene.object_positions(frame.qpos)
+  xp = configuration.qpos.__array_namespace__()
+  objects = scene.object_positions(configuration.qpos)
   on_places = xp.concat(
-    [frame.places, xp.full_like(frame.places[..., :1], scene.RADIUS)], axis=-1
+    [
+      configuration.places,
+      xp.full_like(configuration.places[..., :1], scene.RADIUS),
+    ],
+    axis=-1,
   )
   on_objects = xp.concat([objects[..., :2], objects[..., 2:] + _WIDTH], axis=-1)
   spots = xp.concat([on_objects, on_places], axis=-2)
   position = xp.take_along_axis(objects, goal[..., :1], axis=-2)
   destination = xp.take_along_axis(spots, goal[..., 1:], axis=-2)
 
-  from_hand = position - arm.pose(frame.qpos)[..., None, :3]
-  opening = arm.opening(frame.qpos)[..., None]
+  from_hand = position - arm.pose(configuration.qpos)[..., None, :3]
+  opening = arm.opening(configuration.qpos)[..., None]
   held = (
     (xp.linalg.norm(from_hand, axis=-1) < 1.5 * scene.RADIUS)
     & (opening > 0.6 * _WIDTH)
@@ -85,10 +91,10 @@ def survey(frame: scene.Frame, goal: Any) -> Subgoals:
   return Subgoals(position, destination, held, placed)
 
 
-def reached(frame: scene.Frame, qvel: Any, goal: Any) -> Any:
+def reached(configuration: scene.Configuration, qvel: Any, goal: Any) -> Any:
   """Returns whether every subgoal's object is placed and at rest."""
   xp = qvel.__array_namespace__()
   free = qvel[..., scene.ROBOT_JOINTS :].reshape(*qvel.shape[:-1], -1, 6)
   speeds = xp.linalg.norm(free[..., :3], axis=-1)
   still = xp.take_along_axis(speeds, goal[..., 0], axis=-1) < _AT_REST
-  return xp.all(survey(frame, goal).placed & still, axis=-1)
+  return xp.all(survey(configuration, goal).placed & still, axis=-1)

@@ -26,23 +26,24 @@ def _blank() -> tuple[mjx.Model, mjx.Data]:
     return mjx.put_model(*given, impl="jax"), mjx.make_data(*given, impl="jax")
 
 
-def posed(frame: scene.Frame) -> mjx.Data:
-  """Returns data in which the geoms and cameras are where a frame has them."""
+def posed(configuration: scene.Configuration) -> mjx.Data:
+  """Returns data with the poses of all geoms and cameras filled in."""
   model, data = _blank()
   data = data.replace(
-    qpos=frame.qpos, mocap_pos=jnp.pad(frame.places, [(0, 0), (0, 1)])
+    qpos=configuration.qpos,
+    mocap_pos=jnp.pad(configuration.places, [(0, 0), (0, 1)]),
   )
   with jax.default_matmul_precision("highest"):
     return mjx.camlight(model, mjx.kinematics(model, data))
 
 
 def simulate(
-  motion: physics.Motion, controls: jax.Array, going: jax.Array
+  motion: physics.Motion, controls: jax.Array, active: jax.Array
 ) -> physics.Motion:
   """Implements `physics.Simulate` in single precision."""
   # An accelerator would otherwise round the solver's operands to about 10 bits.
   with jax.default_matmul_precision("highest"):
-    return blocks.map_wanted(_simulate_one, going, motion, controls)
+    return blocks.map_wanted(_simulate_one, active, motion, controls)
 
 
 advance = jax.jit(

@@ -17,23 +17,23 @@ class Simulator:
     )
 
   def __call__(
-    self, motion: physics.Motion, controls: np.ndarray, going: np.ndarray
+    self, motion: physics.Motion, controls: np.ndarray, active: np.ndarray
   ) -> physics.Motion:
     """Simulates one control step."""
-    batch, (slots,) = self._batch, np.nonzero(going)
+    batch, (slots,) = self._batch, np.nonzero(active)
     fields = [batch.bind(name) for name in motion._fields]
     for field, value in zip(fields, motion, strict=True):
       field[:] = value
     batch.bind("ctrl")[:] = controls
     batch.warning[:] = 0
-    failed = np.zeros(len(going), bool)
+    failed = np.zeros(len(active), bool)
     try:
       if slots.size:
         batch.step(slots, nstep=scene.SUBSTEPS)
     except mujoco_batch.SimulationError as error:
       failed[error.ids] = True
     # On a bad number MuJoCo warns, resets the scene and carries on.
-    failed |= batch.warning.reshape(len(going), -1).any(axis=1)
+    failed |= batch.warning.reshape(len(active), -1).any(axis=1)
     return physics.Motion(
       *(np.where(failed[:, None], np.nan, field) for field in fields)
     )

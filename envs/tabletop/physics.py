@@ -11,7 +11,7 @@ from vlatrace_jax.envs.tabletop import arm
 from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import scene
 
-# No sound episode comes near this speed, in metres or radians a second.
+# No valid episode comes near this speed, in metres or radians a second.
 _TOO_FAST = 1e3
 
 
@@ -28,8 +28,8 @@ class State(NamedTuple):
 
   Attributes:
     motion: Their joints.
-    places: As in `scene.Frame`.
-    colors: As in `scene.Frame`.
+    places: As in `scene.Configuration`.
+    colors: As in `scene.Configuration`.
     goal: As `goals` takes it.
   """
 
@@ -39,9 +39,9 @@ class State(NamedTuple):
   goal: Any
 
   @property
-  def frame(self) -> scene.Frame:
+  def configuration(self) -> scene.Configuration:
     """What the cameras can see."""
-    return scene.Frame(self.motion.qpos, self.places, self.colors)
+    return scene.Configuration(self.motion.qpos, self.places, self.colors)
 
 
 # Takes the motion, the servos' targets and which slots matter. A slot whose
@@ -49,9 +49,11 @@ class State(NamedTuple):
 Simulate = Callable[[Motion, Any, Any], Motion]
 
 
-def at_rest(frames: Sequence[scene.Frame], goal: np.ndarray) -> State:
+def at_rest(
+  configurations: Sequence[scene.Configuration], goal: np.ndarray
+) -> State:
   """Stacks starts into a batch, in NumPy."""
-  qpos, places, colors = (np.stack(it) for it in zip(*frames, strict=True))
+  qpos, places, colors = map(np.stack, zip(*configurations, strict=True))
   still = np.zeros((2, len(qpos), scene.model().nv), qpos.dtype)
   return State(Motion(qpos, *still), places, colors, goal)
 
@@ -73,28 +75,28 @@ def advance(
     counts: How many steps each slot may take in all, `[slots]`.
 
   Returns:
-    The new batch and progress. A slot that diverges keeps its last sound state.
+    The new batch and progress. A slot that diverges keeps its last valid state.
   """
   xp = state.motion.qpos.__array_namespace__()
-  going = (progress.steps < counts) & ~progress.success & ~progress.diverged
+  active = (progress.steps < counts) & ~progress.success & ~progress.diverged
   # An idle slot's action may be anything.
-  actions = xp.where(going[:, None], actions, 0)
+  actions = xp.where(active[:, None], actions, 0)
   moved = simulate(
-    state.motion, arm.controls(state.motion.qpos, actions), going
+    state.motion, arm.controls(state.motion.qpos, actions), active
   )
-  sound = xp.all(xp.isfinite(moved.qpos), axis=1)
-  sound &= xp.all(xp.abs(moved.qvel) < _TOO_FAST, axis=1)
-  keep = going & sound
+  valid = xp.all(xp.isfinite(moved.qpos), axis=1)
+  valid &= xp.all(xp.abs(moved.qvel) < _TOO_FAST, axis=1)
+  keep = active & valid
   state = state._replace(
     motion=jax.tree.map(
       lambda new, old: xp.where(keep[:, None], new, old), moved, state.motion
     )
   )
-  reached = goals.reached(state.frame, state.motion.qvel, state.goal)
+  reached = goals.reached(state.configuration, state.motion.qvel, state.goal)
   return state, env.Progress(
-    steps=progress.steps + going,
+    steps=progress.steps + active,
     success=progress.success | keep & reached,
-    diverged=progress.diverged | going & ~sound,
+    diverged=progress.diverged | active & ~valid,
   )
 
 

@@ -25,8 +25,8 @@ COLORS = {
   "cyan": (0.10, 0.85, 0.90),
 }
 
-# Raise it with any change to the physics, the pictures or the goals, so that a
-# run folder never mixes two worlds.
+# Raise it with any change to the physics, the images or the goals, so that a
+# run folder never mixes two versions of the tabletop.
 REVISION = 1
 STEPS_PER_SECOND = 10
 SUBSTEPS = 10
@@ -132,7 +132,7 @@ XML = f"""
 _ROLLING_RESISTANCE = 3e-4
 
 
-class Frame(NamedTuple):
+class Configuration(NamedTuple):
   """All that a camera can see. Fields may have leading axes.
 
   Attributes:

@@ -29,7 +29,7 @@ _MOST_YAW = 0.2
 _TRIES = 30
 
 
-def draw(layout: catalog.Layout, rng: random.Random) -> scene.Frame:
+def draw(layout: catalog.Layout, rng: random.Random) -> scene.Configuration:
   """Returns a start, in which everything is at rest."""
 
   def between(low: float, high: float) -> float:
@@ -43,7 +43,7 @@ def draw(layout: catalog.Layout, rng: random.Random) -> scene.Frame:
   for name in scene.OBJECTS:
     half = between(-_MOST_YAW, _MOST_YAW) / 2
     qpos += [*points[name], scene.RADIUS, math.cos(half), 0, 0, math.sin(half)]
-  return scene.Frame(
+  return scene.Configuration(
     np.array(qpos, np.float32),
     np.array([points[name] for name in scene.PLACES], np.float32),
     np.array(_paint(layout, rng), np.int32),

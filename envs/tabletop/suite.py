@@ -1,4 +1,4 @@
-"""One of the tabletop's suites: its tasks, their starts and their world."""
+"""One of the tabletop's suites: its tasks, starts and environment."""
 
 from collections.abc import Sequence
 import hashlib
@@ -12,10 +12,10 @@ from vlatrace_jax import errors
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.envs.tabletop import editing
+from vlatrace_jax.envs.tabletop import environment
 from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
-from vlatrace_jax.envs.tabletop import world
 
 _MOST_SEED = 2**32 - 1
 _SLOTS_ON_CPUS, _SLOTS_ON_AN_ACCELERATOR = 128, 4096
@@ -45,10 +45,10 @@ class Suite:
     """Resolves `auto`, and refuses an engine that cannot run the tabletop."""
     if physics == "auto":
       return "mujoco" if jax.default_backend() == "cpu" else "mjx"
-    if physics not in world.ENGINES:
+    if physics not in environment.ENGINES:
       raise errors.UserError(
         f"--physics={physics} cannot run {self.name}. Choose from: auto, "
-        f"{', '.join(world.ENGINES)}."
+        f"{', '.join(environment.ENGINES)}."
       )
     return physics
 
@@ -59,7 +59,7 @@ class Suite:
     """Returns how many starts a task has: as many as noise can tell apart."""
     return _MOST_SEED
 
-  def start(self, task: int, trial: int) -> scene.Frame:
+  def start(self, task: int, trial: int) -> scene.Configuration:
     """Returns the state in which the policy takes its first step."""
     task = errors.check_count("task", task, least=0, most=len(self.tasks) - 1)
     trial = errors.check_count("trial", trial, least=0)
@@ -81,7 +81,7 @@ class Suite:
     return []
 
   def brief(self, task: int) -> task_lib.TaskSpec:
-    """Returns a task as it is usually played."""
+    """Returns a task as it is usually run."""
     return self.tasks[task].brief
 
   def scenery(self, task: int) -> task_lib.SceneObjects:
@@ -116,11 +116,11 @@ class Suite:
     physics: str,
     slots: int | None = None,
     edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
-  ) -> world.World:
-    """Builds the world, which can play any brief."""
+  ) -> environment.Environment:
+    """Builds the environment, which can run any edited task."""
     if slots is None:
       slots = self.slots_for(episodes=None)
-    return world.World(
+    return environment.Environment(
       self.tasks,
       self.start,
       physics=self.choose_physics(physics),

@@ -39,20 +39,20 @@ def with_cameras(
   """Our whole rollout loop, policy included, against the original's steps."""
   actor = acting.Actor(policy)
   steps = _REPLANS * policy.description.replan_steps
-  with contextlib.closing(suite.open([TASK], physics="mujoco")) as world:
-    episodes = _one_for_each_slot(suite, world.slots, policy)
+  with contextlib.closing(suite.open([TASK], physics="mujoco")) as environment:
+    episodes = _one_for_each_slot(suite, environment.slots, policy)
 
-    def play(steps: int = steps) -> int:
+    def roll_out(steps: int = steps) -> int:
       rounds = rollout.run(
-        actor, suite, world, episodes, seed=0, max_steps=steps
+        actor, suite, environment, episodes, seed=0, max_steps=steps
       )
       return sum(result.steps for finished, _ in rounds for result in finished)
 
-    play(1)  # Compiles the policy and starts the renderers.
+    roll_out(1)  # Compiles the policy and starts the renderers.
     gl = pool.find_backend(pool.requested_backend())["backend"]
     script = _script(_STEPS_WITH_CAMERAS)
     return _compare(
-      lambda: launcher.time_steps(python, suite, TASK, script, gl), play
+      lambda: launcher.time_steps(python, suite, TASK, script, gl), roll_out
     )
 
 
@@ -61,30 +61,32 @@ def profile(
 ) -> stages.Profile:
   """Measures where our loop's time goes, at an engine's default batch size."""
   policy = actor.policy
-  with contextlib.closing(suite.open([TASK], physics=physics)) as world:
-    episodes = _one_for_each_slot(suite, world.slots, policy)
+  with contextlib.closing(suite.open([TASK], physics=physics)) as environment:
+    episodes = _one_for_each_slot(suite, environment.slots, policy)
     steps = _REPLANS * policy.description.replan_steps
-    return stages.profile(actor, suite, world, episodes, steps)
+    return stages.profile(actor, suite, environment, episodes, steps)
 
 
 def without_cameras(python: pathlib.Path, suite: suite_lib.Suite) -> Comparison:
   """The same actions on both sides, with the state and goal read every step."""
   script = _script(_STEPS_WITHOUT)
-  with contextlib.closing(suite.open([TASK], physics="mujoco")) as world:
-    slots = range(world.slots)
+  with contextlib.closing(suite.open([TASK], physics="mujoco")) as environment:
+    slots = range(environment.slots)
 
-    def play() -> int:
+    def roll_out() -> int:
       for slot in slots:
-        world.reset(slot, TASK, 0)
+        environment.reset(slot, TASK, 0)
       steps = 0
       for action in script:
-        batch = np.tile(action, (world.slots, 1, 1))
-        steps += world.step(batch, np.ones(world.slots, int)).steps.sum()
-        world.observe(slots, ())
+        batch = np.tile(action, (environment.slots, 1, 1))
+        steps += environment.step(
+          batch, np.ones(environment.slots, int)
+        ).steps.sum()
+        environment.observe(slots, ())
       return steps
 
     return _compare(
-      lambda: launcher.time_steps(python, suite, TASK, script, None), play
+      lambda: launcher.time_steps(python, suite, TASK, script, None), roll_out
     )
 
 
@@ -99,7 +101,7 @@ def _one_for_each_slot(
 
 
 def _compare(
-  original: Callable[[], float], play: Callable[[], int]
+  original: Callable[[], float], roll_out: Callable[[], int]
 ) -> Comparison:
   theirs, ours = [], []
   for _ in range(
@@ -107,7 +109,7 @@ def _compare(
   ):  # In turn, so that other load on the machine hits both sides.
     theirs.append(original())
     started = _cpu_seconds()
-    steps = play()
+    steps = roll_out()
     ours.append((_cpu_seconds() - started) / steps)
   return Comparison(statistics.median(theirs), statistics.median(ours))
 

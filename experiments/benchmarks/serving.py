@@ -72,7 +72,7 @@ def _measure(adapter: adapter_lib.Adapter, batch_size: int) -> _Cost:
 
 
 async def _round(address: str, frame: bytes) -> np.ndarray:
-  """Plays all clients in this thread, so that its time can be left out."""
+  """Runs all clients in this thread, so that its time can be left out."""
 
   async def ask(connection: client.ClientConnection, times: int) -> None:
     for _ in range(times):

@@ -34,7 +34,7 @@ _PEAKS = {
   "TPU v6 lite": 918,
 }
 _STAGES = ("physics", "rendering", "policy", "host")
-_OF_WORLDS = {
+_STAGE_OF_METHOD = {
   "step": "physics",
   **dict.fromkeys(["observe", "look", "look_with_masks"], "rendering"),
 }
@@ -69,7 +69,7 @@ class Profile(NamedTuple):
 def profile(
   actor: acting.Actor,
   suite: env.Suite,
-  world: env.Env,
+  environment: env.Env,
   episodes: Sequence[rollout.Episode],
   max_steps: int,
 ) -> Profile:
@@ -79,18 +79,18 @@ def profile(
     """Returns the seconds taken, and each episode's steps."""
     started = time.perf_counter()
     rounds = rollout.run(
-      actor, suite, world, episodes[:count], seed=0, max_steps=max_steps
+      actor, suite, environment, episodes[:count], seed=0, max_steps=max_steps
     )
     steps = [result.steps for finished, _ in rounds for result in finished]
     return time.perf_counter() - started, np.array(steps)
 
   roll_out(1)  # Compiles, and starts the renderers.
-  with _one_stage_at_a_time(actor, world) as seconds:
+  with _one_stage_at_a_time(actor, environment) as seconds:
     serial, _ = roll_out()
   seconds["host"] = serial - sum(seconds.values())
   overlapped, steps = roll_out()
   calls = np.ceil(steps / actor.description.replan_steps).sum()
-  observation = world.observe([0], actor.description.cameras)
+  observation = environment.observe([0], actor.description.cameras)
   query = baseline_query(
     actor,
     instruction=suite.tasks[episodes[0].task].instruction,
@@ -155,7 +155,7 @@ def of_peak(flops_per_second: float) -> str:
 
 @contextlib.contextmanager
 def _one_stage_at_a_time(
-  actor: acting.Actor, world: env.Env
+  actor: acting.Actor, environment: env.Env
 ) -> Iterator[dict[str, float]]:
   seconds: dict[str, float] = collections.defaultdict(float)
   running: list[str] = []
@@ -175,8 +175,11 @@ def _one_stage_at_a_time(
     return lambda: result
 
   methods = [
-    *((world, name, timed, stage) for name, stage in _OF_WORLDS.items()),
-    (world, "observe_later", finished, "rendering"),
+    *(
+      (environment, name, timed, stage)
+      for name, stage in _STAGE_OF_METHOD.items()
+    ),
+    (environment, "observe_later", finished, "rendering"),
     (actor, "start", finished, "policy"),
     (actor, "start_on_device", finished, "policy"),
   ]

@@ -118,12 +118,12 @@ def _profile(labels: Sequence[str]) -> str:
     conditions.parse(label, policy.description.stack) for label in labels
   ]
   tasks = range(len(suite.tasks))
-  with contextlib.closing(suite.open(tasks, physics="auto")) as world:
+  with contextlib.closing(suite.open(tasks, physics="auto")) as environment:
     episodes = [
       rollout.Episode(parsed[slot % len(parsed)], slot % len(tasks), slot)
-      for slot in range(world.slots)
+      for slot in range(environment.slots)
     ]
     actor = acting.Actor(policy)
     return stages.profile(
-      actor, suite, world, episodes, suite.max_steps
+      actor, suite, environment, episodes, suite.max_steps
     ).describe()

@@ -78,7 +78,7 @@ def time_sweep(trials: int = 20) -> Sweep:
 
 
 def soak(slots: int = SLOTS, episodes: int = SOAK_EPISODES) -> Soak:
-  """Plays many episodes of `pi05-tiny` in one `mjx` world."""
+  """Runs many episodes of `pi05-tiny` in one `mjx` environment."""
   logging.getLogger("vlatrace_jax").setLevel(logging.ERROR)
   suite, policy = envs.load("tabletop_goal"), models.load()
   # Whole episodes would take a CPU most of an hour.

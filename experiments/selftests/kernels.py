@@ -51,7 +51,8 @@ def record_cka(_: checking.Options | None = None) -> dict[str, np.ndarray]:
   x, y = shared @ rng.standard_normal((2, 3, 8, 256)) + 3 * noise
   # Real activations have a large offset, and a few very large channels.
   x[..., 0] *= 20
-  x, y, groups = np.float32(x + 100), np.float32(y), np.arange(96) // 8
+  x, y = (x + 100).astype(np.float32), y.astype(np.float32)
+  groups = np.arange(96) // 8
   sums = cka.Accumulator.empty((3,))
   sums = sums.add(x[:, :48], y[:, :48]).add(x[:, 48:], y[:, 48:])
   results = {

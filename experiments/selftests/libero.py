@@ -70,7 +70,7 @@ def load_suite(options: checking.Options) -> Any:
 def lift(environment: Any) -> np.ndarray:
   """Lifts a box in every slot, and returns where hand and objects end."""
   model, slots = environment.model, range(environment.slots)
-  start = envs.load(SUITE).start(TASK, 0)
+  start: Any = envs.load(SUITE).start(TASK, 0)
   environment.place(0, TASK, start)
   # The box starts between the fingers, so that a few steps test friction.
   qpos, held = start.qpos.copy(), model.joint(_HELD_OBJECT).qposadr[0]

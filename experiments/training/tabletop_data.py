@@ -37,7 +37,7 @@ class Dataset(NamedTuple):
     actions: `[examples, horizon, 7]`, or None likewise.
   """
 
-  frames: scene.Frame
+  frames: scene.Configuration
   prompts: datasets.Prompts
   goals: Any
   actions: Any

@@ -34,7 +34,7 @@ def loss(
   heads: family_lib.Weights,
   states: family_lib.States,
   *,
-  frame: scene.Frame,
+  frame: scene.Configuration,
   masks: jax.Array,
   goal: jax.Array | None,
 ) -> jax.Array:

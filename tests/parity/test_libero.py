@@ -225,16 +225,16 @@ def test_touch_in_the_stored_states(recording):
   stored, found = recording.stored, []
   with recording.open() as world:
     things = list(world.instances[1:-3])
-    bench, start = world.bench, recording.start
+    editor, start = world.editor, recording.start
     for qpos, qvel in zip(stored["qpos"], stored["qvel"], strict=True):
-      bench.load(qpos, start.fixture_pos, start.fixture_quat)
+      editor.load(qpos, start.fixture_pos, start.fixture_quat)
       # A step's contacts are those from before its last substep.
-      back = -bench.model.opt.timestep
+      back = -editor.model.opt.timestep
       mujoco.mj_integratePos(
-        bench.model, bench.data.qpos, np.float64(qvel), back
+        editor.model, editor.data.qpos, np.float64(qvel), back
       )
-      mujoco.mj_forward(bench.model, bench.data)
-      found.append(bench.data.sensordata[: len(things)] > 0)
+      mujoco.mj_forward(editor.model, editor.data)
+      found.append(editor.data.sensordata[: len(things)] > 0)
     world.place(0, recording.task, start)
     for action in stored["actions"][WARM_UP:]:
       world.step(action[None, None], np.ones(1, int))

@@ -208,4 +208,4 @@ def _run(
   )
   if done.returncode:
     lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
-    raise errors.UserError(f"{failure}. Its last words: {lines[-1]}")
+    raise errors.UserError(f"{failure}. Its last line: {lines[-1]}")

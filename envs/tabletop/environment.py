@@ -28,11 +28,11 @@ from vlatrace_jax.envs.tabletop import scene
 
 ENGINES = ("mujoco", "mjx")
 
-_FILM_SIZE = 320
+_VIDEO_SIZE = 320
 _MOST_GOALS = 2
 
 
-class World:
+class Environment:
   """An `env.DeviceEnv` and `ProbedEnv`. On `mjx`, it stays on the device."""
 
   steps_per_second = scene.STEPS_PER_SECOND
@@ -42,12 +42,12 @@ class World:
   def __init__(
     self,
     tasks: Sequence[catalog.Task],
-    find_start: Callable[[int, int], scene.Frame],
+    find_start: Callable[[int, int], scene.Configuration],
     *,
     physics: str,
     slots: int,
   ):
-    """Builds the world.
+    """Builds the environment.
 
     Args:
       tasks: The suite's tasks.
@@ -63,35 +63,38 @@ class World:
     if not self._on_device:
       simulate = mujoco_engine.Simulator(slots)
       self._advance = functools.partial(physics_lib.advance, simulate)
-    # MJX steps idle slots too, so they need a sound state.
+    # MJX steps idle slots too, so they need a valid state.
     self._state = physics_lib.at_rest(
       [find_start(0, 0)] * slots, np.stack([tasks[0].goal] * slots)
     )
-    if not self._on_device:  # Or the first episodes would start less exactly.
+    if not self._on_device:  # The C engine works in float64.
       exact = jax.tree.map(np.float64, self._state.motion)
       self._state = self._state._replace(motion=exact)
-    self._briefs = [tasks[0].brief] * slots
-    self._score, self._goals = _unplayed(self._briefs)
-    self._fresh: dict[int, scene.Frame] = {}
+    self._task_specs = [tasks[0].brief] * slots
+    self._score, self._goals = _initial_score(self._task_specs)
+    self._pending_resets: dict[int, scene.Configuration] = {}
     self._fetched: scoring.Score | None = None
     self._qpos: np.ndarray | None = None
 
   @property
   def state(self) -> physics_lib.State:
     """Every slot's episode. Resets reach it together, in one transfer."""
-    if self._fresh:
+    if self._pending_resets:
       rows = np.full(self.slots, -1)
-      rows[list(self._fresh)] = np.arange(len(self._fresh))
-      score, tested = _unplayed([self._briefs[slot] for slot in self._fresh])
-      # With two goals, the score ends an episode. Nothing can lie on itself.
-      only = np.where(score.wanted[:, 1, None, None], 0, tested[:, 0])
-      state = physics_lib.at_rest(list(self._fresh.values()), only)
-      new = jax.tree.map(lambda leaf: leaf[rows], (state, score, tested))
+      rows[list(self._pending_resets)] = np.arange(len(self._pending_resets))
+      score, encoded_goals = _initial_score(
+        [self._task_specs[slot] for slot in self._pending_resets]
+      )
+      # With two goals, only the score may end an episode. So the physics gets
+      # a goal that never holds: object 0 on itself.
+      only = np.where(score.wanted[:, 1, None, None], 0, encoded_goals[:, 0])
+      state = physics_lib.at_rest(list(self._pending_resets.values()), only)
+      new = jax.tree.map(lambda leaf: leaf[rows], (state, score, encoded_goals))
       merge = _merge_on_device if self._on_device else _merge
       self._state, self._score, self._goals = merge(
         rows >= 0, new, (self._state, self._score, self._goals)
       )
-      self._fresh = {}
+      self._pending_resets = {}
     return self._state
 
   @property
@@ -113,17 +116,19 @@ class World:
     self.place(slot, self._find_start(task, trial), brief)
 
   def place(
-    self, slot: int, start: scene.Frame, brief: task_lib.TaskSpec
+    self, slot: int, start: scene.Configuration, brief: task_lib.TaskSpec
   ) -> None:
-    """Puts one slot at any start, with any brief."""
-    self._fresh[slot] = editing.apply(start, brief) if brief.changes else start
-    self._briefs[slot], self._qpos, self._fetched = brief, None, None
+    """Puts one slot at any start, with any task spec."""
+    self._pending_resets[slot] = (
+      editing.apply(start, brief) if brief.changes else start
+    )
+    self._task_specs[slot], self._qpos, self._fetched = brief, None, None
 
   def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
     if self._fetched is None:
       _, self._fetched = self.state, jax.device_get(self._score)
-    brief = self._briefs[slot]
+    brief = self._task_specs[slot]
     return scoring.verdict(self._fetched, slot, brief, scene.OBJECTS)
 
   def step(self, actions: Any, counts: Any) -> env.Progress:
@@ -147,13 +152,13 @@ class World:
     return progress
 
   def look(self, slots: Sequence[int], cameras: Sequence[str]) -> jax.Array:
-    """Returns a row of pictures for every slot. Only `slots` need be drawn."""
+    """Returns a row of images for every slot. Only `slots` need be drawn."""
     return self._draw(slots, cameras, masks=False)[0]
 
   def look_with_masks(
     self, slots: Sequence[int], cameras: Sequence[str]
   ) -> tuple[jax.Array, jax.Array]:
-    """Returns the same pictures, and their instance masks."""
+    """Returns the same images, and their instance masks."""
     return self._draw(slots, cameras, masks=True)
 
   def observe(
@@ -163,13 +168,13 @@ class World:
     *,
     masks: bool = False,
   ) -> env.Observation:
-    """Returns pictures, masks and proprioception, on the host."""
+    """Returns images, masks and proprioception, on the host."""
     rows = list(slots)
     shape = (len(rows), 0, self.image_size, self.image_size)
     drawn = [np.zeros((*shape, 3), np.uint8), np.zeros(shape, np.uint8)]
     if cameras:
       both = self._draw(rows, cameras, masks=masks)
-      drawn = [np.asarray(it)[rows] for it in both]
+      drawn = [np.asarray(pixels)[rows] for pixels in both]
     return env.Observation(
       images=drawn[0],
       state=arm.proprioception(self.qpos[rows]),
@@ -178,10 +183,13 @@ class World:
 
   def film(self, slots: Sequence[int], cameras: Sequence[str]) -> np.ndarray:
     """Returns what `observe` would draw, but large enough for people."""
-    frames, names = jax.device_get(self.state.frame), _checked(cameras)
+    configurations = jax.device_get(self.state.configuration)
+    names = _checked(cameras)
     return np.stack(
       [
-        _draw_one(scene.Frame(*(it[slot] for it in frames)), names)
+        _draw_one(
+          scene.Configuration(*(field[slot] for field in configurations)), names
+        )
         for slot in slots
       ]
     )
@@ -191,14 +199,16 @@ class World:
     return {"renderer": "JAX ray caster"}
 
   def close(self) -> None:
-    """Does nothing: the world holds no process and no file."""
+    """Does nothing: the environment holds no process and no file."""
 
   def _draw(
     self, slots: Sequence[int], cameras: Sequence[str], *, masks: bool
   ) -> Any:
     wanted = np.zeros(self.slots, bool)
     wanted[list(slots)] = True
-    return _draw_slots(self.state.frame, wanted, _checked(cameras), masks)
+    return _draw_slots(
+      self.state.configuration, wanted, _checked(cameras), masks
+    )
 
 
 def _checked(cameras: Sequence[str]) -> tuple[str, ...]:
@@ -208,31 +218,31 @@ def _checked(cameras: Sequence[str]) -> tuple[str, ...]:
   return tuple(cameras)
 
 
-def _unplayed(
-  played: Sequence[task_lib.TaskSpec],
+def _initial_score(
+  specs: Sequence[task_lib.TaskSpec],
 ) -> tuple[scoring.Score, np.ndarray]:
   """Returns the score at the start, and goals, `[slots, goals, 2, 2]`."""
-  score = scoring.start(played, len(scene.OBJECTS), _MOST_GOALS)
-  return score, np.stack([_encoded(brief.goals) for brief in played])
+  score = scoring.start(specs, len(scene.OBJECTS), _MOST_GOALS)
+  return score, np.stack([_encoded(spec.goals) for spec in specs])
 
 
 @functools.lru_cache(maxsize=1024)
-def _encoded(tested: tuple[task_lib.Goal, ...]) -> np.ndarray:
-  first, second = tested if len(tested) > 1 else tested * 2
-  return np.stack([goals.encode(it.predicates) for it in (first, second)])
+def _encoded(task_goals: tuple[task_lib.Goal, ...]) -> np.ndarray:
+  first, second = task_goals if len(task_goals) > 1 else task_goals * 2
+  return np.stack([goals.encode(goal.predicates) for goal in (first, second)])
 
 
 def _keep_score(
   score: scoring.Score,
-  tested: Any,
+  encoded_goals: Any,
   state: physics_lib.State,
   before: env.Progress,
   after: env.Progress,
 ) -> tuple[scoring.Score, env.Progress]:
   xp = state.motion.qpos.__array_namespace__()
   holding = [
-    goals.reached(state.frame, state.motion.qvel, goal)
-    for goal in xp.unstack(tested, axis=1)
+    goals.reached(state.configuration, state.motion.qvel, goal)
+    for goal in xp.unstack(encoded_goals, axis=1)
   ]
   score, ended = scoring.update(
     score,
@@ -248,7 +258,9 @@ _keep_score_on_device = jax.jit(devices.over_rows(_keep_score))
 
 def _merge(fresh: Any, new: Any, old: Any) -> Any:
   xp = fresh.__array_namespace__()
-  return jax.tree.map(lambda a, b: xp.where(fresh, a.T, b.T).T, new, old)
+  return jax.tree.map(
+    lambda new, old: xp.where(fresh, new.T, old.T).T, new, old
+  )
 
 
 _merge_on_device = jax.jit(devices.over_rows(_merge))
@@ -256,15 +268,20 @@ _merge_on_device = jax.jit(devices.over_rows(_merge))
 
 @functools.partial(jax.jit, static_argnames=("cameras", "masks"))
 def _draw_slots(
-  frames: scene.Frame, wanted: jax.Array, cameras: tuple[str, ...], masks: bool
+  configurations: scene.Configuration,
+  wanted: jax.Array,
+  cameras: tuple[str, ...],
+  masks: bool,
 ) -> tuple[jax.Array, ...]:
-  def draw(frame: scene.Frame) -> tuple[jax.Array, ...]:
-    return cameras_lib.draw(frame, cameras)[: 1 + masks]
+  def draw(configuration: scene.Configuration) -> tuple[jax.Array, ...]:
+    return cameras_lib.draw(configuration, cameras)[: 1 + masks]
 
   spread = devices.over_rows(functools.partial(blocks.map_wanted, draw))
-  return spread(wanted, frames)
+  return spread(wanted, configurations)
 
 
 @functools.partial(jax.jit, static_argnames="cameras")
-def _draw_one(frame: scene.Frame, cameras: tuple[str, ...]) -> jax.Array:
-  return cameras_lib.draw(frame, cameras, _FILM_SIZE)[0]
+def _draw_one(
+  configuration: scene.Configuration, cameras: tuple[str, ...]
+) -> jax.Array:
+  return cameras_lib.draw(configuration, cameras, _VIDEO_SIZE)[0]

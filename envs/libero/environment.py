@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import mujoco
@@ -15,18 +16,18 @@ from vlatrace_jax import robot
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs import scoring
 from vlatrace_jax.envs.libero import bddl
-from vlatrace_jax.envs.libero import bench
 from vlatrace_jax.envs.libero import editing
 from vlatrace_jax.envs.libero import goals
 from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import scene
+from vlatrace_jax.envs.libero import scene_editor
 from vlatrace_jax.envs.physics import engine as engine_lib
 from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import renderers
 
 
-class World:
+class Environment:
   """An `env.ProbedEnv`. No renderer starts until a camera is read."""
 
   steps_per_second = 20
@@ -35,7 +36,7 @@ class World:
     self,
     assembly: mjcf.Assembly,
     problems: Mapping[int, bddl.Problem],
-    usual: Mapping[int, task_lib.TaskSpec],
+    default_specs: Mapping[int, task_lib.TaskSpec],
     find_start: Callable[[int, int], engine_lib.Start],
     *,
     physics: str,
@@ -50,12 +51,12 @@ class World:
     Args:
       assembly: The scene that the tasks share.
       problems: Task files by task number.
-      usual: Their briefs.
+      default_specs: Each task as it is without an edit.
       find_start: Returns the start of a task's trial.
       physics: One of `engines.NAMES`.
       slots: How many episodes run at once.
       absolute: Whether actions are poses to reach, not moves.
-      edited: Other briefs that those tasks may be played with.
+      edited: The edited specs that those tasks may be run with.
       shows_burners: Whether a lit burner is drawn.
       renderer: One of `renderers.NAMES`.
     """
@@ -65,36 +66,42 @@ class World:
     self._layout = mjcf.Layout.of(next(iter(problems.values())))
     self.instances = scene.instance_names(self._layout)
     self._things = self.instances[1 : -len(scene.ROBOT_PARTS)]
-    asked = {
+    goal_problems_of = {
       (task, brief): [
         dataclasses.replace(problems[task], goal=goal.predicates)
         for goal in brief.goals
       ]
-      for task, brief in [*usual.items(), *edited]
+      for task, brief in [*default_specs.items(), *edited]
     }
     touches = [("gripper", name) for name in self._things]
-    touches += goals.touches(it for each in asked.values() for it in each)
-    rig = scene.rig(assembly, self._layout, touches)
-    self.model, self.bench = rig.model, bench.Bench(rig, self._layout)
-    self._usual, self._played = usual, list(asked)
+    touches += goals.touches(
+      itertools.chain.from_iterable(goal_problems_of.values())
+    )
+    physics_scene = scene.compile_physics(assembly, self._layout, touches)
+    self.model = physics_scene.model
+    self.editor = scene_editor.SceneEditor(physics_scene, self._layout)
+    self._default_specs = default_specs
+    # Each pair of a task and its spec that a slot may run, and their goals.
+    self._variants = list(goal_problems_of)
     self._goals = [
-      [goals.Goal(problem, self.model, touches) for problem in each]
-      for each in asked.values()
+      [goals.Goal(problem, self.model, touches) for problem in goal_problems]
+      for goal_problems in goal_problems_of.values()
     ]
     self._sizes = (len(self._things), max(map(len, self._goals)))
-    self._score = scoring.start([self._played[0][1]] * slots, *self._sizes)
-    self._shows_burners, self._renderer = shows_burners, renderer
+    self._score = scoring.start([self._variants[0][1]] * slots, *self._sizes)
+    self._shows_burners, self._renderer_name = shows_burners, renderer
     self._find_start = find_start
     self._engine = engines.build(
-      physics, dataclasses.replace(rig, absolute=absolute), slots
+      physics, dataclasses.replace(physics_scene, absolute=absolute), slots
     )
-    self._arm, self._arm_data = rig.arm, mujoco.MjData(rig.arm)
+    self._arm = physics_scene.arm
+    self._arm_data = mujoco.MjData(self._arm)
     self._knobs = [
       self.model.joint(knob).qposadr[0]
       for knob in scene.burners(self._layout).values()
     ]
     self._starts: dict[int, engine_lib.Start] = {}
-    self._playing = np.zeros(slots, int)
+    self._variant_of_slot = np.zeros(slots, int)
     self.qpos = np.zeros((slots, self.model.nq))
     self._qvel = np.zeros((slots, self.model.nv))
     self._gripper = np.zeros((slots, 2))
@@ -125,11 +132,11 @@ class World:
         f"Task {task} starts from {start.qpos.size} joint values, but its "
         f"scene has {self.model.nq}. Run `vlatrace doctor` to check its files."
       )
-    brief = brief or self._usual[task]
-    start = editing.apply(start, brief.changes, self.bench, self._layout)
+    brief = brief or self._default_specs[task]
+    start = editing.apply(start, brief.changes, self.editor, self._layout)
     self._engine.reset(slot, start)
     self._starts[slot] = start
-    self._playing[slot] = self._played.index((task, brief))
+    self._variant_of_slot[slot] = self._variants.index((task, brief))
     fresh = scoring.start([brief], *self._sizes)
     for field, (value,) in zip(self._score, fresh, strict=True):
       field[slot] = value
@@ -167,24 +174,24 @@ class World:
       (live,) = np.nonzero((index < counts) & ~success & ~diverged)
       if not live.size:
         break
-      reading = self._engine.step(live, actions[live, index])
+      result = self._engine.step(live, actions[live, index])
       steps[live] += 1
-      diverged[live] = reading.diverged
-      success |= self._keep_score(live, reading)
-      # The original switches a burner after taking the step's pictures.
+      diverged[live] = result.diverged
+      success |= self._keep_score(live, result)
+      # The original switches a burner after taking the step's images.
       knobs = self.qpos[live][:, self._knobs]
       self._seen_lit[live] = knobs >= goals.STOVE_ON_FROM
-      sound = ~reading.diverged
-      self.qpos[live[sound]] = reading.qpos[sound]
-      self._qvel[live[sound]] = reading.qvel[sound]
-      self._gripper[live[sound]] = reading.gripper[sound]
-      self._seen_qpos[live[sound]] = reading.seen_qpos[sound]
-      self._seen_fingers[live[sound]] = reading.seen_fingers[sound]
+      valid = ~result.diverged
+      self.qpos[live[valid]] = result.qpos[valid]
+      self._qvel[live[valid]] = result.qvel[valid]
+      self._gripper[live[valid]] = result.gripper[valid]
+      self._seen_qpos[live[valid]] = result.seen_qpos[valid]
+      self._seen_fingers[live[valid]] = result.seen_fingers[valid]
     return env.Progress(steps, success, diverged)
 
   def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
-    _, brief = self._played[self._playing[slot]]
+    _, brief = self._variants[self._variant_of_slot[slot]]
     return scoring.verdict(self._score, slot, brief, self._things)
 
   def observe(
@@ -205,53 +212,58 @@ class World:
     masks: bool = False,
   ) -> Callable[[], env.Observation]:
     """Starts `observe`. Until it is waited for, only other slots may change."""
-    shots = [self._shot(s, camera, masks) for s in slots for camera in cameras]
+    requests = [
+      self._request(slot, camera, masks) for slot in slots for camera in cameras
+    ]
     state = np.array([self._state(slot) for slot in slots])
     shape = (len(slots), len(cameras), scene.IMAGE_SIZE, scene.IMAGE_SIZE)
-    renderer = self._pool if shots else None
+    renderer = self._renderer if requests else None
 
-    def turned(frames: list[Any], *channels: int) -> np.ndarray:
+    def rotated(frames: list[Any], *channels: int) -> np.ndarray:
       # Evaluations give OpenGL's bottom-up frames a half turn, so policies are
-      # trained on an upright picture that is mirrored left to right.
+      # trained on an upright image that is mirrored left to right.
       stacked = np.array(frames, np.uint8).reshape(*shape, *channels)
       return np.ascontiguousarray(stacked[:, :, ::-1, ::-1])
 
     def draw() -> env.Observation:
-      pictures = renderer.draw(shots) if renderer else []
+      images = renderer.draw(requests) if renderer else []
       return env.Observation(
-        turned([picture.rgb for picture in pictures], 3),
+        rotated([image.rgb for image in images], 3),
         state,
-        turned([picture.mask for picture in pictures]) if masks else None,
+        rotated([image.mask for image in images]) if masks else None,
       )
 
     # Warp draws in this process, and may be stepping too.
-    if renderer is None or self._renderer == "warp":
+    if renderer is None or self._renderer_name == "warp":
       return draw
     return self._dispatcher.submit(draw).result
 
   def describe(self) -> Mapping[str, Any]:
     """Returns the renderer in use and its speed."""
-    return self._pool.describe() if "_pool" in vars(self) else {}
+    started = "_renderer" in vars(self)
+    return self._renderer.describe() if started else {}
 
   def close(self) -> None:
     """Ends the rendering processes."""
     if "_dispatcher" in vars(self):
       self._dispatcher.shutdown(cancel_futures=True)
       del self._dispatcher
-    if "_pool" in vars(self):
-      self._pool.close()
-      del self._pool
+    if "_renderer" in vars(self):
+      self._renderer.close()
+      del self._renderer
 
   def _keep_score(
-    self, live: np.ndarray, reading: engine_lib.Reading
+    self, live: np.ndarray, result: engine_lib.StepResult
   ) -> np.ndarray:
-    moved = np.isin(np.arange(self.slots), live[~reading.diverged])
-    touching, holding = (np.zeros((self.slots, n), bool) for n in self._sizes)
-    touching[live] = reading.sensors[:, : len(self._things)] > 0
-    for number in np.unique(self._playing[live]):
-      rows = self._playing[live] == number
+    moved = np.isin(np.arange(self.slots), live[~result.diverged])
+    touching, holding = (
+      np.zeros((self.slots, size), bool) for size in self._sizes
+    )
+    touching[live] = result.sensors[:, : len(self._things)] > 0
+    for number in np.unique(self._variant_of_slot[live]):
+      rows = self._variant_of_slot[live] == number
       for column, goal in enumerate(self._goals[number]):
-        holding[live[rows], column] = goal.holds(reading)[rows]
+        holding[live[rows], column] = goal.holds(result)[rows]
     self._score, ended = scoring.update(self._score, moved, touching, holding)
     return ended
 
@@ -261,23 +273,23 @@ class World:
     return futures.ThreadPoolExecutor(1)
 
   @functools.cached_property
-  def _pool(self) -> renderers.Renderer:
+  def _renderer(self) -> renderers.Renderer:
     fixtures = [name for name, _ in self._layout.fixtures]
-    stage = messages.Stage(
+    visual_scene = messages.VisualScene(
       xml=scene.visual_xml(self._assembly, self._layout),
       size=scene.IMAGE_SIZE,
       placed_bodies=tuple(map(scene.root_body, fixtures)),
       switched_sites=tuple(scene.burners(self._layout)),
       mask_values=scene.instance_of_body(self.model, self._layout),
     )
-    most_shots = self.slots * len(scene.CAMERAS)
-    return renderers.build(self._renderer, stage, most_shots)
+    most_requests = self.slots * len(scene.CAMERAS)
+    return renderers.build(self._renderer_name, visual_scene, most_requests)
 
-  def _shot(self, slot: int, camera: str, mask: bool) -> messages.Shot:
+  def _request(self, slot: int, camera: str, mask: bool) -> messages.Request:
     if camera not in scene.CAMERAS:
       raise errors.unknown("camera", camera, scene.CAMERAS)
-    _, brief = self._played[self._playing[slot]]
-    return messages.Shot(
+    _, brief = self._variants[self._variant_of_slot[slot]]
+    return messages.Request(
       camera=scene.CAMERAS[camera],
       qpos=self._seen_qpos[slot],
       body_pos=self._starts[slot].fixture_pos,
@@ -285,10 +297,10 @@ class World:
       sites_shown=self._seen_lit[slot] & self._shows_burners,
       mask=mask,
       series=slot,
-      paint={
-        self.instances.index(it.thing): editing.colour(it.colour)
-        for it in brief.changes
-        if it.colour
+      colours={
+        self.instances.index(change.thing): editing.colour(change.colour)
+        for change in brief.changes
+        if change.colour
       },
     )
 

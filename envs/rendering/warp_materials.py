@@ -1,4 +1,4 @@
-"""Changes a stage so that Warp draws it as nearly as it can like OpenGL."""
+"""Changes a scene so that Warp draws it as nearly as it can like OpenGL."""
 
 import mujoco
 import numpy as np
@@ -17,10 +17,10 @@ def switched_geom(site: str) -> str:
   return f"{site} (site)"
 
 
-def compile_stage(stage: messages.Stage) -> mujoco.MjModel:
+def compile_scene(scene: messages.VisualScene) -> mujoco.MjModel:
   """Returns the model, with a geom of the same name for each switched site."""
-  spec = mujoco.MjSpec.from_string(stage.xml)
-  for site in map(spec.site, stage.switched_sites):
+  spec = mujoco.MjSpec.from_string(scene.xml)
+  for site in map(spec.site, scene.switched_sites):
     site.parent.add_geom(
       name=switched_geom(site.name),
       type=site.type,
@@ -49,16 +49,16 @@ def compile_stage(stage: messages.Stage) -> mujoco.MjModel:
 def capped_materials(
   model: mujoco.MjModel, data: mujoco.MjData, camera: int
 ) -> dict[str, np.ndarray]:
-  """Returns `mat_rgba` and `mat_emission` for one shot, kept from glaring.
+  """Returns `mat_rgba` and `mat_emission` for an image, dimmed as in OpenGL.
 
   OpenGL caps the light before it applies a texture, and Warp only afterwards.
   So a material whose brightest face passes the cap is dimmed until it meets it,
   and glows a little to make up for that on its other faces.
 
   Args:
-    model: From `compile_stage`.
+    model: From `compile_scene`.
     data: Its poses.
-    camera: The shot's.
+    camera: The one that takes the image.
   """
   colours, glow = model.mat_rgba.copy(), model.mat_emission.copy()
   headlight = model.vis.headlight
@@ -94,7 +94,7 @@ def capped_materials(
 def _spot_in_view(
   data: mujoco.MjData, geom: int, half: np.ndarray, camera: int
 ) -> tuple[np.ndarray, np.ndarray]:
-  """Returns a slab's normal, and its point nearest to the middle of a shot."""
+  """Returns a slab's normal, and its point nearest to an image's middle."""
   frame, eye = data.geom_xmat[geom].reshape(3, 3), data.cam_xpos[camera]
   normal, back = frame[:, half.argmin()], data.cam_xmat[camera, 2::3]
   height = (eye - data.geom_xpos[geom]) @ normal
@@ -141,19 +141,21 @@ def _match_highlights(model: mujoco.MjModel) -> None:
   mujoco.mj_comPos(model, data)
   mujoco.mj_camlight(model, data)
   for material in set(model.geom_matid) - {-1}:
-    looks = model.mat(material)
-    if looks.shininess == 0:
+    properties = model.mat(material)
+    if properties.shininess == 0:
       # Such a highlight covers all that a light reaches. Warp leaves it out.
       place = data.geom_xpos[model.geom_matid == material].mean(axis=0)
       light = _lights(model, data, place)[0] @ model.light_specular
       light += model.vis.headlight.specular * bool(model.vis.headlight.active)
-      looks.emission += (
-        looks.specular * light.mean() / max(looks.rgba[:3].mean(), 0.01)
+      properties.emission += (
+        properties.specular
+        * light.mean()
+        / max(properties.rgba[:3].mean(), 0.01)
       )
-    elif looks.texid[_COLOUR] >= 0:
+    elif properties.texid[_COLOUR] >= 0:
       # OpenGL multiplies a highlight by the texture, and Warp does not.
-      looks.specular *= (
-        _pixels(model, looks.texid[_COLOUR])[..., :3].mean() / 255
+      properties.specular *= (
+        _pixels(model, properties.texid[_COLOUR])[..., :3].mean() / 255
       )
 
 

@@ -1,4 +1,4 @@
-"""A scene on which objects are moved by hand, and left to settle."""
+"""A copy of a scene in which objects are placed, and left to settle."""
 
 import copy
 
@@ -16,16 +16,19 @@ _DEEPEST = 0.002  # Metres. What lies at rest sinks in by less.
 _STRIDE = 0.001
 
 
-class Bench:
-  """One copy of a scene.
+class SceneEditor:
+  """Moves the objects of a start, outside any episode.
 
   Attributes:
     model: Its own model.
     data: Its state.
   """
 
-  def __init__(self, rig: engine.Rig, layout: mjcf.Layout):
-    self.model, self._fixtures = copy.copy(rig.model), list(rig.fixtures)
+  def __init__(self, physics_scene: engine.PhysicsScene, layout: mjcf.Layout):
+    self.model, self._fixtures = (
+      copy.copy(physics_scene.model),
+      list(physics_scene.fixtures),
+    )
     self.data = mujoco.MjData(self.model)
     names = scene.instance_names(layout)
     by_body = scene.instance_of_body(self.model, layout)
@@ -57,11 +60,11 @@ class Bench:
     half = (np.abs(upward) * boxes[:, 3:]).sum(axis=1)
     return float((middle - half).min()), float((middle + half).max())
 
-  def stand(self, name: str, height: float) -> None:
+  def set_height(self, name: str, height: float) -> None:
     """Puts an object's lowest point at a height."""
     self.pose(name)[2] += height - self.heights(name)[0]
 
-  def met(self, name: str, depth: float = _DEEPEST) -> list[str]:
+  def overlapping(self, name: str, depth: float = _DEEPEST) -> list[str]:
     """Returns the instances that a thing sinks into by more than `depth`."""
     mujoco.mj_kinematics(self.model, self.data)
     mujoco.mj_collision(self.model, self.data)
@@ -70,10 +73,10 @@ class Bench:
     return sorted(set(pairs[(pairs == name).any(axis=1)].ravel()) - {name})
 
   def lower(self, name: str, most: float) -> list[str]:
-    """Lowers an object until just before it meets something, and says what."""
+    """Lowers an object until it almost touches, and returns what it touches."""
     for _ in range(int(most / _STRIDE)):
       self.pose(name)[2] -= _STRIDE
-      if found := self.met(name, 0):
+      if found := self.overlapping(name, 0):
         self.pose(name)[2] += _STRIDE
         return found
     return []
