@@ -186,7 +186,7 @@ def test_a_sweep_that_does_not_repeat_fails(selftest, monkeypatch):
 
   def unsteady_sweep():
     hands = stored["hands"]
-    return {**stored, "hands": hands + rng.normal(0, 2e-4, hands.shape)}
+    return {**stored, "hands": hands + rng.normal(0, 2e-5, hands.shape)}
 
   monkeypatch.setattr(tabletop, "run_sweep", unsteady_sweep)
   status, results = selftest("tabletop/sweep,tabletop/repeat")

@@ -14,10 +14,10 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.envs.libero import environment as environment_lib
 from vlatrace_jax.envs.libero import expert as expert_lib
 from vlatrace_jax.envs.libero import scene_editor
 from vlatrace_jax.envs.libero import suite as suite_lib
-from vlatrace_jax.envs.libero import world as world_lib
 from vlatrace_jax.envs.physics import controller
 from vlatrace_jax.envs.physics import engine
 
@@ -178,7 +178,7 @@ def draw_start(
 
 def _look_ahead(
   expert: expert_lib.Expert,
-  twin: world_lib.World,
+  twin: environment_lib.Environment,
   task: int,
   states: list[engine.Start],
   horizon: int,

@@ -46,7 +46,9 @@ def pi05(config: pi05_network.Config, dtype: str) -> policy.Policy:
   limits = np.full(7, _LARGEST_ACTION)
   return pi05_policy.Policy(
     config,
-    _weights(pi05_network.Network, config, config.language.width, dtype),
+    _weights(
+      pi05_network.Network, config, dtype, 0.5 * config.language.width**-0.5
+    ),
     recipe=recipe.Recipe(10, state_in_prompt=False),
     tokenizer=_tokenizer(pi05_prompt.Tokenizer, pieces),
     statistics=pi05_statistics.Statistics(
@@ -76,10 +78,12 @@ def openvla(
   }
   return openvla_policy.Policy(
     config,
-    _weights(network, config, config.backbone.language.width, dtype),
+    _weights(
+      network, config, dtype, 0.5 * config.backbone.language.width**-0.5
+    ),
     recipe=openvla_policy.Recipe(camera_count=2 if is_oft else 1),
     tokenizer=_tokenizer(openvla_prompt.Tokenizer, pieces),
-    choices=openvla_statistics.Choices(
+    datasets=openvla_statistics.PerDataset(
       {"random": bounds}, "random statistics", {"action": 7, "proprio": 8}
     ),
     dtype=dtype,
@@ -94,7 +98,10 @@ def xvla(
   pieces = xvla_synthetic.fit_tokenizer([], _PIECES).encode()
   return xvla_policy.Policy(
     config,
-    _weights(xvla_network.Network, config, config.actor.width, dtype),
+    # With smaller matrices, its knockouts would hardly move an action.
+    _weights(
+      xvla_network.Network, config, dtype, 1.2 * config.actor.width**-0.5
+    ),
     horizon=horizon,
     replan_steps=horizon,
     domain_id=0,
@@ -114,7 +121,9 @@ def _tokenizer(read: Callable[[pathlib.Path, int], Any], content: bytes) -> Any:
     return read(file, _PIECES)
 
 
-def _weights(network: Any, config: Any, width: int, dtype: str) -> base.Weights:
+def _weights(
+  network: Any, config: Any, dtype: str, matrix_deviation: float
+) -> base.Weights:
   """Returns weights that depend only on their names and shapes."""
 
   def draw_all() -> tuple[Any, str]:
@@ -124,7 +133,10 @@ def _weights(network: Any, config: Any, width: int, dtype: str) -> base.Weights:
     count = sum(blank.size for blank in blanks.values())
     weights = {}
     for name, blank in blanks.items():
-      seed, mean, deviation = zlib.crc32(name.encode()), *_spread(name, width)
+      seed = zlib.crc32(name.encode())
+      mean = 1.0 if name.endswith(("scale", "gain")) else 0.0
+      is_vector = name.endswith(("scale", "gain", "bias"))
+      deviation = 0.1 if is_vector else matrix_deviation
       held_as = jnp.dtype(named_weights.dtype_of(name, dtype))
       if count <= _MOST_WEIGHTS_ON_THE_HOST:
         drawn = np.random.RandomState(seed).normal(mean, deviation, blank.shape)
@@ -138,13 +150,6 @@ def _weights(network: Any, config: Any, width: int, dtype: str) -> base.Weights:
     return named_weights.fill(skeleton, weights), "random"
 
   return base.Weights(draw_all)
-
-
-def _spread(name: str, width: int) -> tuple[float, float]:
-  """Returns a mean and a deviation that keep activations moderate."""
-  if name.endswith(("scale", "gain")):
-    return 1.0, 0.1
-  return 0.0, 0.1 if name.endswith("bias") else 0.5 * width**-0.5
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))

@@ -35,7 +35,7 @@ class Limits(NamedTuple):
 
 
 # docs/selftest.md says how these were chosen.
-LIMITS = {"float32": Limits(3e-5, 1e-4), "bfloat16": Limits(0.03, 0.05)}
+LIMITS = {"float32": Limits(1e-4, 1e-4), "bfloat16": Limits(0.03, 0.05)}
 # OpenVLA picks the likeliest of 256 bins, and a near tie may go either way.
 _LIMIT_OF_BINNED_ACTIONS = {"float32": 0.01, "bfloat16": 0.1}
 

@@ -19,8 +19,10 @@ _DRAWN_TASKS = (0, 1, 2, 3)
 
 # docs/selftest.md says how these were chosen.
 _MOST_ENDING_DIFFERENTLY = 0.15
-_MOST_MILLIMETRES_OFF = 1.0
-_MOST_MILLIMETRES_BETWEEN_REPEATS = 0.05
+_MOST_MEDIAN_MILLIMETRES = 2.0
+# For the closest quarter of the episodes, in which no contact magnifies errors.
+_MOST_MILLIMETRES_OFF = 0.05
+_MOST_MILLIMETRES_BETWEEN_REPEATS = 0.01
 
 
 def checks(_: checking.Options) -> Iterator[checking.Check]:
@@ -70,15 +72,19 @@ def run_sweep(physics: str = "mjx") -> dict[str, np.ndarray]:
 def compare(
   found: checking.Arrays, expected: checking.Arrays, most_millimetres: float
 ) -> checking.Outcome:
-  """Compares two sweeps. Contact may magnify rounding in a few episodes."""
+  """Compares two sweeps. Contact magnifies rounding in many episodes."""
   differing = found["outcomes"] != expected["outcomes"]
-  distances = np.linalg.norm(found["hands"] - expected["hands"], axis=-1)
+  distances = 1000 * np.linalg.norm(found["hands"] - expected["hands"], axis=-1)
+  quartile, median = np.quantile(distances, [0.25, 0.5])
   measurements = [
     checking.Measurement(
       "share of other outcomes", differing.mean(), _MOST_ENDING_DIFFERENTLY
     ),
     checking.Measurement(
-      "median mm between hands", 1000 * np.median(distances), most_millimetres
+      "mm between hands, median", median, _MOST_MEDIAN_MILLIMETRES
+    ),
+    checking.Measurement(
+      "mm between hands, lower quartile", quartile, most_millimetres
     ),
     checking.Measurement("errors", np.sum(found["outcomes"] == "error"), 0),
   ]

@@ -59,7 +59,10 @@ def find(
   stored = next(
     (entry.get("dtype") for entry in reversed([*known.values()])), None
   )
-  arguments = {**typed, "dtype": precision.choose(typed.get("dtype") or stored)}
+  dtype = typed.get("dtype") or stored
+  if dtype is None and all(map(tiny_folder.find, checkpoints)):
+    dtype = "float32"  # As in their rollouts, on any device.
+  arguments = {**typed, "dtype": precision.choose(dtype)}
   names = [os.fspath(checkpoint) for checkpoint in checkpoints]
   if len(names) == 1:
     names = _stages(names[0]) or names
