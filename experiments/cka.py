@@ -44,6 +44,12 @@ _FLAGS = {
   "sample_count": command.Flag(
     int, "How many from each source. By default all of a list, else 200."
   ),
+  "frames": command.Flag(
+    str,
+    "Which frames of a suite. rollouts: from anywhere in the last checkpoint's "
+    "episodes, the default for LIBERO. first: each episode's first, the "
+    "default for the tabletop.",
+  ),
   "template": command.Flag(
     str, "The prompt, with {} for each text. By default the paper's."
   ),
@@ -75,6 +81,7 @@ def run(
   base_checkpoint: files.PathLike | None = None,
   libero_root: files.PathLike | None = None,
   robosuite_root: files.PathLike | None = None,
+  frames: str | None = None,
 ) -> analysis.Results:
   """Does what `vlatrace cka` does. The arguments are its flags."""
   arguments = dict(locals())

@@ -51,6 +51,7 @@ _FLAGS = {
     list, "As for `vlatrace cka`. By default the suites."
   ),
   "sample_count": command.Flag(int, "As for `vlatrace cka`."),
+  "frames": command.Flag(str, "As for `vlatrace cka`."),
   "counterfactual_suite": command.Flag(
     list,
     "By default tabletop_cf for a small model of the tabletop, and LIBERO-CF's "

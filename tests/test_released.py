@@ -1,27 +1,42 @@
 """Released checkpoints as users name them, served by stand-ins of our own."""
 
 import json
+import pathlib
 import pkgutil
+import re
 import sys
 import types
 
 from absl import flags
 import numpy as np
+from PIL import Image
 import pytest
 from scipy.spatial import transform
 
+from tests import cases
+from tests import libero_files
 from tests import releases
 from tests import toy
+from tests.parity import reference
 from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sweep
+from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.envs.libero import suite as libero_suite
+from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments import common_flags
+from vlatrace_jax.experiments import flagfile
 from vlatrace_jax.models import family
 from vlatrace_jax.models import opening
 from vlatrace_jax.models import registry
 from vlatrace_jax.models import released
 from vlatrace_jax.models.xvla import policy as xvla_policy
+from vlatrace_jax.probes.representations import probe as cka_probe
+from vlatrace_jax.probes.representations import samples
+from vlatrace_jax.report import page
+from vlatrace_jax.serving import server as serving
+from vlatrace_jax.storage import store
 
 LEROBOTS_PI05 = "lerobot/pi05_libero_finetuned"
 AUTHORS_XVLA = "2toINF/X-VLA-Libero"
@@ -243,7 +258,7 @@ def test_a_folder_from_before_a_default_changed_resumes_as_it_began():
   run(models.load(LEROBOTS_PI05, replan_steps=50), suite, "old")
   results = run(models.load(LEROBOTS_PI05), suite, "old", trials=2)
   assert suite.resets == [(0, 0), (0, 1)]
-  assert sweep.stored_settings("old")["replan_steps"] == 50
+  assert store.read_settings(pathlib.Path("old"))["replan_steps"] == 50
   assert "replan_steps stays 50" in str(results.notes)
   with pytest.raises(errors.UserError, match="is 10 now and was 50"):
     run(models.load(LEROBOTS_PI05, replan_steps=10), suite, "old")
@@ -308,6 +323,105 @@ def test_an_earlier_step_keeps_its_own_statistics():
   assert earlier.description == own
   with pytest.raises(errors.UserError, match="another family"):
     opening.open_earlier("openvla-base", {}, later, ["libero_10"])
+
+
+class Reached(BaseException):
+  """Ends a command at the point that a test waits for."""
+
+
+def reached(*_, **__):
+  raise Reached
+
+
+def as_shipped(name):
+  """Returns a flagfile's command, with only what its comment says to add."""
+  text = (flagfile.SHIPPED / f"{name}.flags").read_text()
+  arguments = [re.match(r"# vlatrace (\w+):", text)[1], f"--flagfile={name}"]
+  if "--checkpoint=" not in " ".join(flagfile.expand(arguments[1:])):
+    checkpoint = "2toINF/X-VLA-WidowX" if name == "table11" else "pi05-libero"
+    arguments.append(f"--checkpoint={checkpoint}")
+  if "--earlier_checkpoint" in text:
+    arguments.append("--earlier_checkpoint=pi05-base")
+  if "--libero_cf_root" in text:
+    if not (reference.ROOT and (reference.ROOT / "libero_cf").is_dir()):
+      pytest.skip("It needs a checkout of LIBERO-CF.")
+    arguments.append(f"--libero_cf_root={reference.ROOT / 'libero_cf'}")
+  return arguments
+
+
+OF_CKA = ("figure2", "figure3", "figure2_openvla", "figure3_openvla")
+# OFT has no release for RoboTwin that can be run. `test_adapters` serves these.
+OF_ROBOTWIN = ("figure14", "figure15")
+OF_EPISODES = sorted(
+  {file.stem for file in flagfile.SHIPPED.glob("*.flags")}
+  - {*OF_CKA, *OF_ROBOTWIN}
+)
+
+
+@libero_files.needed
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  "name", cases.lengthy_but(["figure4", "figure11", "figure17"], OF_EPISODES)
+)
+def test_a_flagfile_as_shipped_reaches_its_first_episode(name, monkeypatch):
+  monkeypatch.setattr(libero_suite.Suite, "open", reached)
+  monkeypatch.setattr(serving, "_server", reached)
+  monkeypatch.setattr(page, "publish", lambda *_, **__: [])
+  with pytest.raises(Reached):
+    cli.main(as_shipped(name))
+
+
+@libero_files.needed
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(map(cases.lengthy, OF_CKA)))
+def test_a_cka_flagfile_runs_as_shipped(name, tmp_path, monkeypatch):
+  monkeypatch.setattr(samples, "USUAL_COUNT", 4)
+  monkeypatch.setitem(catalog.MAX_STEPS, "libero_10", 6)
+  monkeypatch.setattr(page, "publish", lambda *_, **__: [])
+  coco = {"images": [], "annotations": []}
+  (tmp_path / "coco/val2017").mkdir(parents=True)
+  for number in range(4):
+    pixels = np.random.RandomState(number).randint(0, 255, (9, 9, 3), np.uint8)
+    Image.fromarray(pixels).save(f"coco/val2017/{number}.jpg")
+    coco["images"].append({"id": number, "file_name": f"{number}.jpg"})
+    coco["annotations"].append(
+      {"id": number, "image_id": number, "caption": "bowl " * (number + 1)}
+    )
+  captions = {"annotations/captions_val2017.json": json.dumps(coco).encode()}
+  releases.write(captions, tmp_path / "coco")
+
+  assert cli.main(as_shipped(name)) == 0
+  (manifest,) = tmp_path.glob("runs/*/manifest.json")
+  stored = json.loads(manifest.read_text())
+  assert list(stored["made"]) == ["C0", "C1", "C2"]
+  assert re.search(r"from rollouts of \S+libero", " ".join(stored["notes"]))
+
+
+@libero_files.needed
+def test_trace_checks_the_earlier_checkpoint_before_cka(monkeypatch, capsys):
+  monkeypatch.setattr(cka_probe, "compare", reached)
+  line = (
+    "trace --checkpoint=pi05-libero --suite=libero_10 --tasks=0 "
+    "--probes=cka,localize --earlier_checkpoint="
+  )
+  assert cli.main(f"{line}openvla-base".split()) == 2
+  assert "another family" in capsys.readouterr().err
+  with pytest.raises(Reached):
+    cli.main(f"{line}pi05-base".split())
+
+
+@libero_files.needed
+@pytest.mark.slow
+@pytest.mark.lengthy
+def test_figure_17_shows_a_base_model_beside_its_fine_tune(tmp_path):
+  line = (
+    "localize --flagfile=figure17 --checkpoint=openvla-oft-libero "
+    "--earlier_checkpoint=openvla-base --tasks=0 --max_steps=2"
+  )
+  assert cli.main(line.split()) == 0
+  folder = tmp_path / "runs/figure17"
+  assert sweep.read(folder / "earlier").episodes["outcome"][0] == "failure"
+  assert "(earlier)" in (folder / page.NAME).read_text()
 
 
 def test_every_format_names_a_loader_and_options_agree():

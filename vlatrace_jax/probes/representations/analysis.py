@@ -56,6 +56,7 @@ def run(
   seed: int,
   batch_size: int | None,
   flags: Mapping[str, Any],
+  sample_notes: Sequence[str] = (),
 ) -> Results:
   """Does a study, with one model in memory at a time.
 
@@ -67,6 +68,7 @@ def run(
     seed: Decides the permutations.
     batch_size: Samples in one call of a model.
     flags: To keep in the manifest.
+    sample_notes: What a reader must know of how the samples were taken.
 
   Returns:
     The results.
@@ -87,7 +89,7 @@ def run(
     results = Results(
       path,
       tables={name: pandas.DataFrame(table) for name, table in rows.items()},
-      notes=tuple(dict.fromkeys(notes)),
+      notes=tuple(dict.fromkeys([*notes, *sample_notes])),
     )
     folder.manifest |= {
       "flags": dict(flags),

@@ -17,6 +17,7 @@ from vlatrace_jax.system import files
 
 FORMAT_VERSION = 1
 PROBE = "cka"
+BANKS = "banks"
 
 _SECONDS_BETWEEN_SAVES = 60
 _BATCHES_AT_ONCE = 8
@@ -74,7 +75,7 @@ class Folder:
     if checkpoint.is_bank:
       return pathlib.Path(checkpoint.address)
     stem = self.manifest["checkpoints"][checkpoint.address]["bank"]
-    return self.path / "banks" / sample_set / f"{stem}.npz"
+    return self.path / BANKS / sample_set / f"{stem}.npz"
 
   def fill(
     self, checkpoint: Checkpoint, sets: Sets, batch_size: int | None

@@ -11,6 +11,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax.envs.libero import catalog as libero_catalog
 from vlatrace_jax.envs.tabletop import catalog as tabletop_catalog
+from vlatrace_jax.models import opening as models_opening
 from vlatrace_jax.models import released
 from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.plugins import factories
@@ -22,6 +23,7 @@ from vlatrace_jax.probes.representations import folder as folder_lib
 from vlatrace_jax.probes.representations import sample_files
 from vlatrace_jax.probes.representations import samples as samples_lib
 from vlatrace_jax.probes.representations import sections
+from vlatrace_jax.probes.representations import suite_samples
 from vlatrace_jax.report import page
 from vlatrace_jax.runs import job
 from vlatrace_jax.runs import opening
@@ -50,6 +52,7 @@ class Options:
   base_checkpoint: files.PathLike | None = None
   libero_root: files.PathLike | None = None
   robosuite_root: files.PathLike | None = None
+  frames: str | None = None
 
   def __post_init__(self) -> None:
     for name in ("checkpoint", "samples", "labels"):
@@ -58,6 +61,10 @@ class Options:
         raise errors.UserError(f"{name}={value!r} is not a list of values.")
     if self.batch_size is not None:
       errors.check_count("batch_size", self.batch_size)
+    if self.frames not in (None, *suite_samples.KINDS):
+      raise errors.unknown(
+        errors.option("frames"), self.frames, suite_samples.KINDS
+      )
 
   @property
   def choice(self) -> samples_lib.Choice:
@@ -77,12 +84,14 @@ class Representations(base.Probe):
     earlier_checkpoint: As for attention localization.
     samples: Their sources. By default the study's suites.
     sample_count: How many from each.
+    frames: Which frames of a suite: `rollouts` or `first`.
   """
 
   stages: Sequence[str] = ()
   earlier_checkpoint: str | None = None
   samples: Sequence[str] = ()
   sample_count: int | None = None
+  frames: str | None = None
 
   has_own_folder = True
 
@@ -98,7 +107,11 @@ class Representations(base.Probe):
     report: job.Report | None,
   ) -> None:
     """See `base.Probe`."""
-    compare(self._options(opened))
+    compare(
+      self._options(opened),
+      policy=opened.policy,
+      max_steps=opened.study.max_steps,
+    )
 
   @classmethod
   def folder_report(cls, path: pathlib.Path) -> page.Content:
@@ -120,6 +133,7 @@ class Representations(base.Probe):
       samples=samples,
       output_dir=study.output_dir,
       sample_count=self.sample_count,
+      frames=self.frames,
       seed=study.seed,
       dtype=study.checkpoint_options.get("dtype"),
       tokenizer=study.checkpoint_options.get("tokenizer"),
@@ -141,8 +155,20 @@ class Representations(base.Probe):
     return [earlier, name] if earlier else [name]
 
 
-def compare(options: Options) -> analysis.Results:
-  """Finds the checkpoints and samples that options name, and compares them."""
+def compare(
+  options: Options, *, policy: Any = None, max_steps: int | None = None
+) -> analysis.Results:
+  """Finds the checkpoints and samples that options name, and compares them.
+
+  Args:
+    options: What to compare.
+    policy: The one whose rollouts give a suite's frames. By default the last
+      checkpoint.
+    max_steps: When those rollouts end, if not at the suite's limit.
+
+  Returns:
+    The results.
+  """
   choice = options.choice
   path = files.user_path("output_dir", options.output_dir)
   files.check_folder("output_dir", path)
@@ -157,9 +183,16 @@ def compare(options: Options) -> analysis.Results:
     },
   )
   anchor = _anchor(options.anchor, checkpoints)
+  sampler = suite_samples.Sampler(
+    folder=path,
+    choice=choice,
+    kind=options.frames,
+    open_policy=lambda: policy or _open_to_act(checkpoints, options),
+    max_steps=max_steps,
+  )
   sets: dict[str, Sequence[samples_lib.Sample]] = {}
   for source in _sources(options, checkpoints):
-    name, samples = _read_samples(source, choice, options)
+    name, samples = _read_samples(source, sampler, options)
     if name in sets:
       raise errors.UserError(
         f"Two of {errors.option('samples')} are called {name}. Rename one."
@@ -173,7 +206,23 @@ def compare(options: Options) -> analysis.Results:
     seed=options.seed,
     batch_size=options.batch_size,
     flags={name: _plain(value) for name, value in vars(options).items()},
+    sample_notes=sampler.notes,
   )
+
+
+def _open_to_act(
+  checkpoints: Sequence[folder_lib.Checkpoint], options: Options
+) -> Any:
+  """Opens the last checkpoint with its recipe and statistics."""
+  last = checkpoints[-1]
+  if any(checkpoint.is_bank for checkpoint in checkpoints):
+    raise errors.UserError("A bank was not shown the frames of new rollouts.")
+  # A training step's address may come from the manifest, so is never imported.
+  if last.open is None or (last.run and factories.is_factory(last.address)):
+    raise errors.UserError(f"{last.label} is deleted.")
+  names = ("dtype", "tokenizer", "base_checkpoint")
+  typed = {name: getattr(options, name) for name in names}
+  return models_opening.open_policy(last.address, typed, shared=True)
 
 
 def _anchor(
@@ -209,7 +258,7 @@ def _sources(
 
 
 def _read_samples(
-  source: files.PathLike, choice: samples_lib.Choice, options: Options
+  source: files.PathLike, sampler: suite_samples.Sampler, options: Options
 ) -> tuple[str, list[samples_lib.Sample]]:
   """Returns a source's name and its samples."""
   suite_names = [_TABLETOP, *tabletop_catalog.SUITES, *libero_catalog.MAX_STEPS]
@@ -229,7 +278,10 @@ def _read_samples(
       )
       for name in names
     ]
-    return str(source), samples_lib.rendered(suites, choice)
+    # The paper has no tabletop, whose starts differ widely anyway.
+    is_libero = source in libero_catalog.MAX_STEPS
+    usual = suite_samples.ROLLOUTS if is_libero else suite_samples.FIRST
+    return str(source), sampler.take(str(source), suites, usual)
   if not path.exists():
     unknown = errors.unknown(
       errors.option("samples"), os.fspath(source), suite_names
@@ -239,7 +291,7 @@ def _read_samples(
   if options.image_dir is not None:
     image_dir = files.user_path("image_dir", options.image_dir)
   samples = sample_files.read(
-    path, choice, image_dir, libero_catalog.instruction
+    path, sampler.choice, image_dir, libero_catalog.instruction
   )
   return files.slug(path.stem), samples
 
