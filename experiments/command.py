@@ -43,19 +43,6 @@ class Flag(NamedTuple):
   help: str
   default: Any = None
 
-  @classmethod
-  def of_field(cls, field: dataclasses.Field[Any], text: str) -> "Flag":
-    """Returns the flag for a dataclass's field, by the field's annotation."""
-    for kind in (bool, int, float, str):
-      if field.type in (kind, kind | None):
-        return cls(kind, text, field.default)
-    if field.type in (Sequence[str], Sequence[str] | None):
-      return cls(list, text, field.default)
-    raise TypeError(
-      f"{field.name} cannot be a flag. Annotate it as bool, int, float, str or "
-      "Sequence[str]."
-    )
-
 
 @dataclasses.dataclass(frozen=True)
 class Command:

@@ -30,7 +30,9 @@ def expand(
       expanded.append(argument)
       continue
     name = value if equals else next(waiting, "")
-    file = _find(name, built_in=any(it.parent == SHIPPED for it in within))
+    file = _find(
+      name, built_in=any(outer.parent == SHIPPED for outer in within)
+    )
     if file in within:
       raise errors.UserError(f"The flagfile {file} includes itself.")
     expanded += expand(_read(file), (*within, file))
@@ -42,7 +44,7 @@ def _find(name: str, *, built_in: bool) -> pathlib.Path:
   file = files.user_path("--flagfile", name)
   if (file.is_file() and not built_in) or not re.fullmatch(r"\w+", name):
     return file
-  shipped = {it.stem: it for it in sorted(SHIPPED.glob("*.flags"))}
+  shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.flags"))}
   if name not in shipped:
     raise errors.UserError(
       f"--flagfile={file} cannot be read: there is no such file. The built-in "
@@ -85,5 +87,5 @@ def _read(file: pathlib.Path) -> list[str]:
 def _tidy(flag: str) -> str:
   name, *values = re.split(r"\s*=\s*|\s+", flag, maxsplit=1)
   return "=".join(
-    [name, *(re.sub(r"""^(["'])(.*)\1$""", r"\2", v) for v in values)]
+    [name, *(re.sub(r"""^(["'])(.*)\1$""", r"\2", value) for value in values)]
   )

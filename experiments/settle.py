@@ -47,7 +47,9 @@ def _main(values: flags.FlagValues) -> int:
   suites = cast(
     list[suite_lib.Suite], common_flags.load_suites(values, values.suite)
   )
-  for suite, chosen in [(s, env.choose_tasks(s, tasks)) for s in suites]:
+  # Check every suite's tasks before the first is recorded.
+  chosen_tasks = [env.choose_tasks(suite, tasks) for suite in suites]
+  for suite, chosen in zip(suites, chosen_tasks, strict=True):
     settling.record(
       suite,
       tasks=chosen,

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import dataclasses
 import fnmatch
 import pathlib
+import typing
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -22,6 +23,13 @@ if TYPE_CHECKING:
   from vlatrace_jax.runtime import recording
 
 _Flag = command.Flag
+# The kind of flag for each annotation that a probe's field may have.
+_FLAG_KINDS: dict[Any, type] = {
+  **{kind: kind for kind in (bool, int, float, str)},
+  **{kind | None: kind for kind in (bool, int, float, str)},
+  Sequence[str]: list,
+  Sequence[str] | None: list,
+}
 
 _SWEEP_FLAGS = {
   "conditions": _Flag(
@@ -191,10 +199,22 @@ def define_config(values: flags.FlagValues, name: str) -> None:
     values: The command's flags.
     name: The probe's. This imports it, and JAX with it.
   """
-  for field in dataclasses.fields(registry.load(name)):
-    if field.name not in values:
-      text = field.metadata.get("help", f"An option of the {name} probe.")
-      command.define(values, {field.name: _Flag.of_field(field, text)})
+  probe_type = registry.load(name)
+  annotations = typing.get_type_hints(probe_type)
+  for field in dataclasses.fields(probe_type):
+    if field.name in values:
+      continue
+    kind = _FLAG_KINDS.get(annotations[field.name])
+    if kind is None:
+      raise TypeError(
+        f"{probe_type.__name__}.{field.name} cannot be a flag. Annotate it as "
+        "bool, int, float, str or Sequence[str]."
+      )
+    default = getattr(probe_type(), field.name)
+    if kind is list and default is not None:
+      default = ",".join(default)
+    text = field.metadata.get("help", f"An option of the {name} probe.")
+    command.define(values, {field.name: _Flag(kind, text, default)})
 
 
 def command_for(name: str) -> command.Command:

@@ -1,5 +1,6 @@
 """New probes, the study that they run on, and the folders that they write."""
 
+from collections.abc import Sequence
 import dataclasses
 import json
 import pathlib
@@ -32,15 +33,15 @@ FLAGS = "--checkpoint=tests.own:Policy --suite=tests.own:Suite --trials=1"
 class Instructions(base.Probe):
   """A probe with a folder of its own, which counts each task's words."""
 
+  ignored: Sequence[str] = ("the", "of")
+
   has_own_folder = True
 
   def run(self, opened, sweeps, report):
     path = opened.study.folder
     folder = folder_lib.open_folder(path, "words", version=1)
-    tasks = opened.suites[0].tasks
-    folder.manifest["words"] = sum(
-      len(task.instruction.split()) for task in tasks
-    )
+    text = " ".join(task.instruction for task in opened.suites[0].tasks)
+    folder.manifest["words"] = len(set(text.split()) - set(self.ignored))
     folder.save()
     page.publish(path, "Words", self.folder_report(path))
 
@@ -49,9 +50,6 @@ class Instructions(base.Probe):
     words = folder_lib.open_folder(path, "words", version=1).manifest["words"]
     finding = f"The tasks have {words} words."
     return page.Content([page.Section("Words", [], findings=[finding])])
-
-
-WORDS = sum(len(task.instruction.split()) for task in own.Suite.tasks)
 
 
 @pytest.fixture
@@ -91,20 +89,20 @@ def test_a_new_probe_gets_a_command_and_a_place_in_reports(tmp_path, capsys):
 def test_new_probes_are_traced_beside_those_that_fit(tmp_path, capsys):
   line = (
     f"trace {FLAGS} --conditions=gen_no_text --windows=all --blind_layer=2 "
-    f"--output_dir={tmp_path}"
+    f"--ignored=a,go --output_dir={tmp_path}"
   )
 
   assert cli.main(line.split()) == 0
 
   printed, logged = capsys.readouterr()
   assert "mask is left out" in logged
-  assert f"The tasks have {WORDS} words." in printed
+  assert "The tasks have 4 words." in printed
   record = store.read(tmp_path)
   labels = ["baseline", "gen_no_text", "gen_no_image@2w1"]
   assert list(record.manifest.conditions) == labels
   assert len(record.entries) == len(labels) * len(own.Suite.tasks)
   assert "Episode lengths" in (tmp_path / "report.html").read_text()
-  assert f"{WORDS} words" in run_command(f"report {tmp_path}/words", capsys)
+  assert "4 words" in run_command(f"report {tmp_path}/words", capsys)
   assert cli.main([*line.split(), "--probes=lengths,mask"]) == 2
   assert "--probes names mask, but" in capsys.readouterr().err
 

@@ -81,12 +81,13 @@ def plan_trace(
           f"{errors.option('probes')} names {name}, but {reason}."
         ) from None
       _log.warning("%s is left out: %s.", name, reason)
-  if not any(step.sweeps for step in steps):
-    alone = " or ".join(f"`vlatrace {name}`" for name in probes)
+  steps.sort(key=_place_in_trace)
+  if not steps or _place_in_trace(steps[-1]) == 0:
     raise errors.UserError(
-      f"A trace needs a probe that runs episodes. Run {alone} by itself."
+      "A trace needs a probe that runs episodes. Run any other by its own "
+      "command, such as `vlatrace cka`."
     )
-  return sorted(steps, key=_place_in_trace)
+  return steps
 
 
 def run_trace(steps: Sequence[Step]) -> tables.Results:
@@ -117,6 +118,7 @@ def _plan_step(
 
 
 def _place_in_trace(step: Step) -> int:
+  """Returns a key that orders steps. 0 is for those outside the run folder."""
   studies = [sweep.study for sweep in step.sweeps]
   if step.probe.has_own_folder or not studies:
     return 0  # The last sweep's report takes its folder in.

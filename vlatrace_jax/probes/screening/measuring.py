@@ -31,11 +31,13 @@ class Screener:
   """
 
   def __init__(self, policy: policy_lib.Policy, batch_size: int | None = None):
-    self._policy, self._described = policy, policy.description
+    self._policy, self._description = policy, policy.description
     self._runner = batching.Runner(policy, batch_size)
-    self._nothing = knockout_lib.none(self._described.stack)
+    self._no_knockout = knockout_lib.none(self._description.stack)
     self.prefix = jax.jit(
-      lambda weights, inputs: policy.encode(weights, inputs, self._nothing)[0]
+      lambda weights, inputs: policy.encode(weights, inputs, self._no_knockout)[
+        0
+      ]
     )
     self.generate, self.whole = map(
       self._runner.compile, (self._generate, self.act)
@@ -68,8 +70,10 @@ class Screener:
     if others and method == "exact":
       queries = [baseline.replace(condition=condition) for condition in others]
       chunks = actor.normalized_actions([baseline, *queries])
-      described = self._described
-      executed = chunks[:, : described.replan_steps, : described.action_values]
+      description = self._description
+      executed = chunks[
+        :, : description.replan_steps, : description.action_values
+      ]
       yield from zip(others, _distances_from_first(executed), strict=True)
     else:
       yield from ((condition, np.nan) for condition in others)
@@ -77,28 +81,33 @@ class Screener:
   def shares_prefix(self, knockout: Knockout) -> bool:
     """Returns whether a knockout leaves `encode` as it is."""
     others = np.delete(knockout.blocked, tokens.Role.ACTION, axis=2)
-    if self._described.stack.encoder is not None:
+    if self._description.stack.encoder is not None:
       others = knockout.encoder
-    return self._described.actions_after_prefix and not others.any()
+    return self._description.actions_after_prefix and not others.any()
 
   def changes(
     self,
     inputs: policy_lib.Inputs,
-    moment: np.ndarray,
+    noise_seed: np.ndarray,
     knockouts: Sequence[Knockout],
   ) -> np.ndarray:
     """Returns each knockout's change."""
     weights, found = self._runner.weights, np.zeros(len(knockouts))
-    noise = np.asarray(self._noise(moment, self._described.noise_shape))
-    sharing = np.array([self.shares_prefix(it) for it in knockouts], bool)
+    noise = np.asarray(self._noise(noise_seed, self._description.noise_shape))
+    sharing = np.array(
+      [self.shares_prefix(knockout) for knockout in knockouts], bool
+    )
     for shared in set(sharing.tolist()):
       (chosen,) = np.nonzero(sharing == shared)
       program, given = self.whole, inputs
       if shared:
         program, given = self.generate, self.prefix(weights, inputs)
       # The baseline goes through the same program, so no effect gives 0.
-      rows = [self._nothing, *(knockouts[index] for index in chosen.tolist())]
-      numbered = {row: (it, noise) for row, it in enumerate(rows)}
+      rows = [
+        self._no_knockout,
+        *(knockouts[index] for index in chosen.tolist()),
+      ]
+      numbered = {row: (knockout, noise) for row, knockout in enumerate(rows)}
       by_row = batching.fetch(
         self._runner.start(program, (weights, given), numbered)
       )
@@ -109,7 +118,7 @@ class Screener:
   def slopes(
     self,
     inputs: policy_lib.Inputs,
-    moment: np.ndarray,
+    noise_seed: np.ndarray,
     knockouts: Sequence[Knockout],
   ) -> np.ndarray:
     """Estimates the same for all knockouts, from one backward pass.
@@ -120,7 +129,7 @@ class Screener:
 
     Args:
       inputs: The observation.
-      moment: Decides its noise, and the signs.
+      noise_seed: Decides its noise, and the signs.
       knockouts: What to score.
 
     Returns:
@@ -128,7 +137,7 @@ class Screener:
     """
     shared = all(map(self.shares_prefix, knockouts))
     by_edge = jax.device_get(
-      self._slopes(self._policy.weights, inputs, moment, shared=shared)
+      self._slopes(self._policy.weights, inputs, noise_seed, shared=shared)
     )
     return np.abs(
       [
@@ -139,8 +148,8 @@ class Screener:
 
   def _generate(self, given: Any, knockout: Knockout, noise: Any) -> jax.Array:
     chunk, _ = self._policy.decode(given[0], given[1], noise, knockout)
-    described = self._described
-    return chunk[: described.replan_steps, : described.action_values]
+    description = self._description
+    return chunk[: description.replan_steps, : description.action_values]
 
   def act(self, given: Any, knockout: Knockout, noise: Any) -> jax.Array:
     """Maps weights with inputs to actions, sharing nothing."""
@@ -148,19 +157,19 @@ class Screener:
     return self._generate((given[0], context), knockout, noise)
 
   def _find_slopes(
-    self, weights: Any, inputs: Any, moment: Any, *, shared: bool
+    self, weights: Any, inputs: Any, noise_seed: Any, *, shared: bool
   ) -> Knockout:
-    noise = acting.noise(moment, self._described.noise_shape)
+    noise = acting.noise(noise_seed, self._description.noise_shape)
     act, given = self.act, inputs
     if shared:
       act, given = self._generate, self.prefix(weights, inputs)
 
     def projected(soft: Knockout) -> jax.Array:
       actions = act((weights, given), soft, noise)
-      signs = jnp.sign(acting.noise([*moment, 1], actions.shape))
+      signs = jnp.sign(acting.noise([*noise_seed, 1], actions.shape))
       return (actions * signs).sum() / actions.size**0.5
 
-    return jax.grad(projected)(jax.tree.map(jnp.float32, self._nothing))
+    return jax.grad(projected)(jax.tree.map(jnp.float32, self._no_knockout))
 
 
 def _distances_from_first(actions: np.ndarray) -> np.ndarray:
