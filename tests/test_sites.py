@@ -249,6 +249,28 @@ def test_edits_broadcast_apply_functions_and_keep_their_order(pi05):
   assert_close(captures[site][0, 1], 2 * np.tanh(before[0, 1] + vector))
 
 
+def test_each_of_two_transformers_gets_its_own_token_mask(subjects):
+  subject = subjects("xvla")
+  policy, inputs = subject.policy, subject.inputs
+  stack = subject.described.stack
+  removed = knockout.named("prefill", stack) | knockout.named(
+    "gen_no_text", stack
+  )
+  in_encoder = knockout.Knockout(removed.encoder)
+  hooks = subject.nothing.replace(
+    blocked_tokens=removed.expand(policy.roles(inputs))[:, 0],
+    encoder_blocked_tokens=in_encoder.expand(policy.encoder_roles(inputs))[
+      :, 0
+    ],
+  )
+  actions, _ = jax.jit(functools.partial(forward, policy))(
+    policy.weights, inputs, subject.noise, hooks
+  )
+  wanted, _ = subject.run(removed=removed)
+  assert np.abs(wanted - subject.actions).max() > 1e-3
+  assert_close(actions, wanted)
+
+
 def test_guided_decoding_makes_the_edits(subjects):
   subject = subjects("openvla")
   policy, weights = subject.policy, subject.policy.weights
