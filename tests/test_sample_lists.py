@@ -122,7 +122,7 @@ def test_demonstration_frames_are_turned_as_for_a_policy(tmp_path):
     ("KITC", "A photo of a robot open it"),
     ("shut", "A photo of a robot shut it"),
   }
-  assert np.argwhere(found[0].picture()[..., 0]).tolist() == [[3, 2]]
+  assert np.argwhere(found[0].image()[..., 0]).tolist() == [[3, 2]]
   (tmp_path / "cut_demo.hdf5").write_bytes(b"cut")
   with pytest.raises(errors.UserError, match=r"cut_demo\.hdf5 is not"):
     read(tmp_path)
@@ -136,5 +136,5 @@ def test_libero_is_rendered_with_its_instructions():
   first, second = found[:2]
   task = int(first.group.rpartition("/")[2])
   assert first.prompt == f"A photo of a robot {suite.tasks[task].instruction}"
-  assert first.picture().shape == (256, 256, 3)
-  assert 0 < np.abs(first.picture().astype(int) - second.picture()).mean() < 20
+  assert first.image().shape == (256, 256, 3)
+  assert 0 < np.abs(first.image().astype(int) - second.image()).mean() < 20

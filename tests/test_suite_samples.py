@@ -30,7 +30,7 @@ def test_frames_come_from_whole_rollouts_and_are_kept(policy, tmp_path):
     ["toy/0", "toy/1", "toy/2"] * 6
   )
   assert {sample.id.rpartition("step")[2] for sample in many} >= {"0", "5"}
-  assert len({sample.picture().tobytes() for sample in many}) == 18
+  assert len({sample.image().tobytes() for sample in many}) == 18
   digests = [(sample.id, sample.digest) for sample in many]
   assert {(sample.id, sample.digest) for sample in few} < set(digests)
 

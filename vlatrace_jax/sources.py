@@ -150,7 +150,7 @@ def _from_list(
       found.append(
         observations.Frame(
           row.prompt,
-          images={"main": row.picture()},
+          images={"main": row.image()},
           episode=episode,
           step=lengths[episode],
         )

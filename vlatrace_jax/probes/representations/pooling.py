@@ -38,7 +38,7 @@ class Pooler:
     """Returns the states after each layer."""
     model = self._model
     rows = {
-      index: (model.prepare_probe(sample.prompt, sample.picture()),)
+      index: (model.prepare_probe(sample.prompt, sample.image()),)
       for index, sample in enumerate(samples)
     }
     pooled = batching.fetch(

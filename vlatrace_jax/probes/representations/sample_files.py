@@ -48,7 +48,7 @@ def read(
   image_dir: pathlib.Path | None,
   instruction_of: Callable[[str], str],
 ) -> list[samples.Sample]:
-  """Reads any source, and checks every picture that is chosen.
+  """Reads any source, and checks every image that is chosen.
 
   Args:
     path: A list, COCO's captions, or a demonstration file or a folder of them.
@@ -71,7 +71,7 @@ def read(
   return samples.thinned(rows if has_groups else samples.grouped(rows), choice)
 
 
-def picture(file: pathlib.Path) -> np.ndarray:
+def read_image(file: pathlib.Path) -> np.ndarray:
   """Returns an image file as upright RGB bytes."""
   try:
     with Image.open(file) as image:
@@ -89,10 +89,10 @@ def picture(file: pathlib.Path) -> np.ndarray:
 def _of_file(
   name: str, prompt: str, group: str, file: pathlib.Path
 ) -> samples.Sample:
-  pixels = picture(file)
+  pixels = read_image(file)
   digest = samples.digest(str(pixels.shape).encode() + pixels.tobytes())
   return samples.Sample(
-    name, prompt, group, digest, functools.partial(picture, file)
+    name, prompt, group, digest, functools.partial(read_image, file)
   )
 
 

@@ -1,4 +1,4 @@
-"""The pictures and texts that every checkpoint of a study is shown."""
+"""The images and texts that every checkpoint of a study is shown."""
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
@@ -20,26 +20,26 @@ OF_CAPTION, OF_INSTRUCTION = "A photo of {}", "A photo of a robot {}"
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-  """One picture and its prompt.
+  """One image and its prompt.
 
   Attributes:
     id: Its name in banks.
     prompt: The whole text.
     group: Samples of one group are resampled together.
-    picture_digest: Changes whenever the picture does.
-    picture: Returns it, as RGB bytes `[height, width, 3]`.
+    image_digest: Changes whenever the image does.
+    image: Returns it, as RGB bytes `[height, width, 3]`.
   """
 
   id: str
   prompt: str
   group: str
-  picture_digest: str
-  picture: Callable[[], np.ndarray]
+  image_digest: str
+  image: Callable[[], np.ndarray]
 
   @property
   def digest(self) -> str:
     """Changes whenever what a model is shown does."""
-    return digest(f"{self.picture_digest} {self.prompt}".encode())
+    return digest(f"{self.image_digest} {self.prompt}".encode())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,9 @@ class Choice:
 
   def shuffled(self, names: Iterable[str]) -> list[str]:
     """Orders names by the seed alone, so that a larger count only adds."""
-    return sorted(names, key=lambda it: digest(f"{self.seed} {it}".encode()))
+    return sorted(
+      names, key=lambda name: digest(f"{self.seed} {name}".encode())
+    )
 
   def across(self, groups: Sequence[str]) -> tuple[list[str], int]:
     """Returns which groups to take from, and how many from each."""
@@ -85,9 +87,10 @@ def digest(content: bytes) -> str:
 
 
 def grouped(samples: Sequence[Sample]) -> list[Sample]:
-  """Makes a group of all samples that a shared prompt or picture connects."""
-  keys = [f"picture {it.picture_digest}" for it in samples]
-  keys += [it.prompt.lower() for it in samples]
+  """Makes a group of all samples that a shared prompt or image connects."""
+  # Images and prompts are a graph's nodes, and each sample is an edge.
+  keys = [f"image {sample.image_digest}" for sample in samples]
+  keys += [sample.prompt.lower() for sample in samples]
   ends = np.unique(keys, return_inverse=True)[1].reshape(2, -1)
   links = sparse.coo_array((np.ones(len(samples)), ends), (len(keys),) * 2)
   numbers = sparse.csgraph.connected_components(links)[1][ends[0]]
@@ -108,20 +111,25 @@ def thinned(samples: Sequence[Sample], choice: Choice) -> list[Sample]:
   for name in choice.shuffled(by_id):
     turns[name] = taken[by_id[name].group]
     taken[by_id[name].group] += 1
-  return [by_id[it] for it in sorted(turns, key=turns.__getitem__)][
-    : choice.count
-  ]
+  chosen = sorted(turns, key=turns.__getitem__)[: choice.count]
+  return [by_id[name] for name in chosen]
 
 
 def rendered(suites: Sequence[env.Suite], choice: Choice) -> list[Sample]:
-  """Takes the main camera's first picture of episodes, equally of each task."""
+  """Takes the main camera's first image of episodes, equally of each task."""
   tasks = {
     f"{suite.name}/{task}": (suite, task)
     for suite in suites
     for task in range(len(suite.tasks))
   }
   groups, trials = choice.across(list(tasks))
-  draw, samples = functools.lru_cache(maxsize=1)(_first_pictures), []
+  # A task is rendered only once one of its images is needed, and then whole.
+  render_task = functools.lru_cache(maxsize=1)(_first_images)
+
+  def render(suite: env.Suite, task: int, trial: int) -> np.ndarray:
+    return render_task(suite, task, trials)[trial]
+
+  samples = []
   for group in groups:
     suite, task = tasks[group]
     suite.check_ready([task], ["main"])
@@ -130,24 +138,20 @@ def rendered(suites: Sequence[env.Suite], choice: Choice) -> list[Sample]:
     )
     samples += [
       Sample(
-        f"{group}/{trial}",
-        choice.prompt(OF_INSTRUCTION, suite.tasks[task].instruction),
-        group,
-        suite.fingerprint(task, trial),
-        functools.partial(_one_of, draw, (suite, task, trials), trial),
+        id=f"{group}/{trial}",
+        prompt=choice.prompt(OF_INSTRUCTION, suite.tasks[task].instruction),
+        group=group,
+        image_digest=suite.fingerprint(task, trial),
+        image=functools.partial(render, suite, task, trial),
       )
       for trial in range(trials)
     ]
   return samples
 
 
-def _one_of(draw: Callable, arguments: tuple, trial: int) -> np.ndarray:
-  return draw(*arguments)[trial]
-
-
-def _first_pictures(suite: env.Suite, task: int, trials: int) -> np.ndarray:
-  world = suite.open([task], physics="mujoco", slots=trials)
-  with contextlib.closing(world):
+def _first_images(suite: env.Suite, task: int, trials: int) -> np.ndarray:
+  environment = suite.open([task], physics="mujoco", slots=trials)
+  with contextlib.closing(environment):
     for trial in range(trials):
-      world.reset(trial, task, trial)
-    return world.observe(range(trials), ["main"]).images[:, 0]
+      environment.reset(trial, task, trial)
+    return environment.observe(range(trials), ["main"]).images[:, 0]

@@ -188,8 +188,8 @@ class _TaskFrames:
         id=f"{group}/{trial}/step{step}",
         prompt=choice.prompt(samples.OF_INSTRUCTION, instruction),
         group=group,
-        picture_digest=samples.digest(image.tobytes()),
-        picture=functools.partial(np.asarray, image),
+        image_digest=samples.digest(image.tobytes()),
+        image=functools.partial(np.asarray, image),
       )
       for trial, episode in enumerate(self._episodes())
       for step, image in zip(episode["steps"], episode["images"], strict=True)
