@@ -17,7 +17,6 @@ from tests import cases
 from tests import libero_files
 from tests import releases
 from tests import toy
-from tests.parity import reference
 from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
@@ -342,19 +341,16 @@ def as_shipped(name):
     arguments.append(f"--checkpoint={checkpoint}")
   if "--earlier_checkpoint" in text:
     arguments.append("--earlier_checkpoint=pi05-base")
-  if "--libero_cf_root" in text:
-    if not (reference.ROOT and (reference.ROOT / "libero_cf").is_dir()):
-      pytest.skip("It needs a checkout of LIBERO-CF.")
-    arguments.append(f"--libero_cf_root={reference.ROOT / 'libero_cf'}")
   return arguments
 
 
 OF_CKA = ("figure2", "figure3", "figure2_openvla", "figure3_openvla")
-# OFT has no release for RoboTwin that can be run. `test_adapters` serves these.
-OF_ROBOTWIN = ("figure14", "figure15")
+# No release can run on RoboTwin, and LIBERO-CF's assets are not at hand.
+# `test_adapters` and `test_manual` run these with other flags.
+NEED_MORE = ("figure14", "figure15", "libero_cf")
 OF_EPISODES = sorted(
   {file.stem for file in flagfile.SHIPPED.glob("*.flags")}
-  - {*OF_CKA, *OF_ROBOTWIN}
+  - {*OF_CKA, *NEED_MORE}
 )
 
 
@@ -422,6 +418,8 @@ def test_figure_17_shows_a_base_model_beside_its_fine_tune(tmp_path):
   folder = tmp_path / "runs/figure17"
   assert sweep.read(folder / "earlier").episodes["outcome"][0] == "failure"
   assert "(earlier)" in (folder / page.NAME).read_text()
+  (command,) = store.read(folder / "earlier").manifest.runs
+  assert "oft-finetuned-libero-10" in command["origins"]["recipe for libero_10"]
 
 
 def test_every_format_names_a_loader_and_options_agree():

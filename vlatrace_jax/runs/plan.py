@@ -193,9 +193,10 @@ class Plan:
       if name in self.description.origins:
         origins[name] = self.description.origins[name]
     for name, policy in self.policies.items():
-      origins[f"checkpoint for {name}"] = policy.description.origins[
-        "checkpoint"
-      ]
+      own = policy.description.origins
+      origins[f"checkpoint for {name}"] = own["checkpoint"]
+      if "recipe" in own:  # A base model has taken its fine-tune's.
+        origins[f"recipe for {name}"] = own["recipe"]
     return origins
 
   @functools.cached_property

@@ -23,7 +23,7 @@ from vlatrace_jax.storage import store
 
 _NONE = "none"
 # Two runs' heatmaps can be compared only if these settings are equal.
-_AVERAGED_OVER = ("layers", "heads", "denoising_steps", "cameras")
+_AVERAGED_OVER = ("layers", "heads", "denoising_steps")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,4 +125,10 @@ def _earlier_run(run: run_lib.Run) -> run_lib.Run | None:
     earlier.manifest.attention.get(name) == run.manifest.attention.get(name)
     for name in _AVERAGED_OVER
   )
-  return earlier if is_comparable else None
+  # It may lack later cameras, as OFT's base model does, but not the one shown.
+  cameras = run.manifest.attention.get("cameras", [])
+  shown = run.manifest.attention.get("camera")
+  needed = cameras[: cameras.index(shown) + 1] if shown in cameras else cameras
+  earlier_cameras = earlier.manifest.attention.get("cameras", [])
+  has_cameras = earlier_cameras[: len(needed)] == needed
+  return earlier if is_comparable and has_cameras else None

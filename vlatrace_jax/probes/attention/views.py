@@ -44,10 +44,10 @@ def sections(stages: Mapping[str, run_lib.Run]) -> list[page.Section]:
     return []
   blocks: list[page.Block] = []
   for key in sorted(run.record.entries):
-    if _file(run, settings, key).exists():
+    if _file(run, key).exists():
       views = {}
       for name, stage in stages.items():
-        if (file := _file(stage, settings, key)).exists():
+        if (file := _file(stage, key)).exists():
           outcome = stage.record.entries[key].outcome
           views[f"{name}: {outcome}"] = artifacts.read_arrays(file)
       blocks += _blocks(run, key, views)
@@ -108,7 +108,8 @@ def spread(
   return framed[np.ix_(rows, columns)]
 
 
-def _file(run: run_lib.Run, settings: Mapping, key: store.Key) -> pathlib.Path:
+def _file(run: run_lib.Run, key: store.Key) -> pathlib.Path:
+  settings = run.manifest.attention
   return artifacts.attention_file(run.record.folder, settings, key, "view")
 
 
