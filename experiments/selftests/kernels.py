@@ -20,7 +20,7 @@ _ATTENTION_SHAPES = {
   "siglip": (256, 16, 16, 72),
 }
 _ATTENTION_LIMITS = {"float32": 2e-5, "bfloat16": 0.015}
-_CKA_LIMIT = 1e-5
+_CKA_LIMIT = 3e-6
 
 
 def device_checks(_: checking.Options) -> Iterator[checking.Check]:
