@@ -14,6 +14,7 @@ import numpy as np
 
 from vlatrace_jax import devices
 from vlatrace_jax import policy
+from vlatrace_jax import tokens
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.models import base
 from vlatrace_jax.models import named_weights
@@ -29,8 +30,6 @@ from vlatrace_jax.models.pi05 import recipe
 from vlatrace_jax.models.pi05 import statistics as pi05_statistics
 from vlatrace_jax.models.xvla import network as xvla_network
 from vlatrace_jax.models.xvla import policy as xvla_policy
-from vlatrace_jax.models.xvla import prompt as xvla_prompt
-from vlatrace_jax.models.xvla import synthetic as xvla_synthetic
 
 # Fewer weights are drawn by NumPy, whose `RandomState` never changes its
 # stream. More would take minutes, and are drawn on the device.
@@ -94,8 +93,8 @@ def openvla(
 def xvla(
   config: xvla_network.Config, dtype: str, *, image_size: int, horizon: int
 ) -> policy.Policy:
-  """Returns an X-VLA whose tokens are the bytes of its prompt."""
-  pieces = xvla_synthetic.fit_tokenizer([], _PIECES).encode()
+  """Returns an X-VLA whose tokens are the characters of its prompt."""
+  tokenizer: Any = _CharacterTokenizer()
   return xvla_policy.Policy(
     config,
     # With smaller matrices, its knockouts would hardly move an action.
@@ -105,13 +104,32 @@ def xvla(
     horizon=horizon,
     replan_steps=horizon,
     domain_id=0,
-    tokenizer=_tokenizer(
-      functools.partial(xvla_prompt.Tokenizer, length=50), pieces
-    ),
+    tokenizer=tokenizer,
     image_size=image_size,
     dtype=dtype,
     origins=_ORIGINS,
   )
+
+
+class _CharacterTokenizer:
+  """Stands in for BART's, whose library changes between versions."""
+
+  digest = "characters"
+
+  def encode(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids and roles of an ASCII prompt, padded to 50 tokens."""
+    start, pad, end, space = 0, 1, 2, 224
+    # `!` is the first token after the four special ones.
+    ids = [
+      space if character == " " else 4 + ord(character) - ord("!")
+      for character in instruction
+    ]
+    role, spare = tokens.Role, 50 - len(ids) - 2
+    roles = [role.BOS, *[role.INSTRUCTION] * len(ids), role.NEWLINE]
+    return (
+      np.array([start, *ids, end, *[pad] * spare], np.int32),
+      np.array(roles + [role.PADDING] * spare, np.int32),
+    )
 
 
 def _tokenizer(read: Callable[[pathlib.Path, int], Any], content: bytes) -> Any:
