@@ -32,7 +32,7 @@ FAMILIES: Mapping[str, type[family_lib.Family]] = {
   "openvla": openvla.Family,
 }
 SHIPPED = pathlib.Path(__file__).parent / "data"
-BUILT_IN = ("pi05-tiny", "openvla-tiny")
+BUILT_IN = ("pi05-tiny", "openvla-tiny", "pi05-tiny-libero")
 
 
 def find(checkpoint: files.PathLike) -> pathlib.Path | None:
