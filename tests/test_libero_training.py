@@ -13,6 +13,7 @@ from tests import libero_files
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
+from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import demonstrations
 from vlatrace_jax.envs.libero import expert as expert_lib
 from vlatrace_jax.experiments import cli
@@ -42,28 +43,33 @@ def one_short_task(monkeypatch):
 @pytest.mark.parametrize(("name", "task"), EVERY_TASK)
 def test_the_expert_solves_standard_starts(name, task):
   suite, slots = envs.load(name), 2
-  world = suite.open([task], physics="mujoco", slots=slots)
+  environment = suite.open([task], physics="mujoco", slots=slots)
   expert = expert_lib.Expert(
-    suite.problem(task), world.bench, suite.start(task, 0)
+    suite.problem(task), environment.editor, suite.start(task, 0)
   )
   for slot in range(slots):
-    world.reset(slot, task, slot)
+    environment.reset(slot, task, slot)
   solved = np.zeros(slots, bool)
   for _ in range(150):
-    actions = [[expert.act(world.snapshot(slot))] for slot in range(slots)]
-    solved |= world.step(np.array(actions), (~solved).astype(int)).success
+    actions = [
+      [expert.act(environment.snapshot(slot))] for slot in range(slots)
+    ]
+    solved |= environment.step(np.array(actions), (~solved).astype(int)).success
   assert solved.all()
 
 
 @libero_files.needed
 def test_training_starts_vary_more_than_the_evaluations_and_share_none():
   suite, task, rng = envs.load("libero_goal"), 8, np.random.default_rng(0)
-  bench = suite.open([task], physics="mujoco", slots=1).bench
+  editor = suite.open([task], physics="mujoco", slots=1).editor
   drawn = np.array(
-    [demonstrations.draw_start(suite, task, bench, rng).qpos for _ in range(12)]
+    [
+      demonstrations.draw_start(suite, task, editor, rng).qpos
+      for _ in range(12)
+    ]
   )
   standard = np.array([suite.start(task, trial).qpos for trial in range(50)])
-  bowl = bench.model.joint("akita_black_bowl_1_joint0").qposadr[0]
+  bowl = editor.model.joint("akita_black_bowl_1_joint0").qposadr[0]
   for part in (slice(7), slice(bowl, bowl + 2)):
     spreads = [
       starts[:, part].std(axis=0).mean() for starts in (drawn, standard)
@@ -77,7 +83,7 @@ def test_keypoints_lie_on_their_objects_in_both_images():
   suite, task = envs.load("libero_object"), 6
   start = suite.start(task, 0)
   with contextlib.closing(suite.open([task], physics="mujoco", slots=1)) as sim:
-    expert = expert_lib.Expert(suite.problem(task), sim.bench, start)
+    expert = expert_lib.Expert(suite.problem(task), sim.editor, start)
     sim.reset(0, task, 0)
     masks = sim.observe([0], demonstrations.CAMERAS, masks=True).masks[0]
     for camera, mask in zip(demonstrations.CAMERAS, masks, strict=True):
@@ -145,6 +151,23 @@ def test_a_stored_run_of_format_2_is_found_finished(tmp_path):
   assert cli.main([*line.split(), f"--output_dir={folder}"]) == 0
   assert models.load(folder).digest == models.load(FIXTURE).digest
   assert models.load(folder).description.tasks["libero_goal"] == (1, 2, 4, 6, 8)
+
+
+@pytest.mark.slow
+@libero_files.needed
+def test_the_shipped_policy_solves_the_tasks_that_it_learned(tmp_path):
+  policy, suite = models.load("pi05-tiny-libero"), envs.load("libero_goal")
+  results = sweep.run(
+    policy,
+    suite,
+    conditions=["baseline"],
+    trials=1,
+    max_steps=120,
+    output_dir=tmp_path,
+    report=False,
+  )
+  assert sorted(results.episodes.task) == list(expert_lib.TASKS["libero_goal"])
+  assert (results.episodes.outcome == "success").sum() >= 4
 
 
 @pytest.mark.parametrize(

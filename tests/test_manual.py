@@ -30,6 +30,7 @@ ONLY_PARSED = (
   "doctor",
   "selftest",
   "benchmark",
+  "agreement",
   "serve",
 )
 LENGTHY_PAGES = (

@@ -26,6 +26,7 @@ from vlatrace_jax.runtime.rollout import pipeline
 
 PLANTED = pathlib.Path(__file__).parent / "fixtures/training_v1/c2"
 PLANTED_LAYER = 3
+OF_THE_TABLETOP = ("pi05-tiny", "openvla-tiny")
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +63,15 @@ def test_what_is_shipped():
     assert [it.description.acts for it in stages] == [False, True, True]
     assert len({it.digest for it in stages}) == 3
     assert models.load(name).digest == stages[-1].digest
-    assert stages[-1].description.stack.depth >= 6
-    assert stages[-1].description.suites == catalog.FINE_TUNING
+  for name in OF_THE_TABLETOP:
+    assert models.load(name).description.stack.depth >= 6
+    assert models.load(name).description.suites == catalog.FINE_TUNING
+  of_libero = [file for file in files if "pi05-tiny-libero" in file.parts]
+  assert sum(file.stat().st_size for file in of_libero) < 8e6
 
 
 @pytest.mark.parametrize(
-  "name", cases.lengthy_but(["pi05-tiny"], tiny_folder.BUILT_IN)
+  "name", cases.lengthy_but(["pi05-tiny"], OF_THE_TABLETOP)
 )
 def test_on_the_device_it_acts_as_on_the_host(name):
   policy = models.load(name)

@@ -20,7 +20,7 @@ from vlatrace_jax.models.tiny import folder as tiny_folder
 SHORT = {"batch_size": 4, "episodes": 24}
 
 
-@pytest.mark.parametrize("name", tiny_folder.BUILT_IN)
+@pytest.mark.parametrize("name", ["pi05-tiny", "openvla-tiny"])
 def test_a_caption_is_scored_without_a_look_ahead(name):
   """Or C0 would learn to copy, and its loss would still fall."""
   family = tiny_folder.Stage(tiny_folder.find(f"{name}/c0")).family
