@@ -56,6 +56,11 @@ class Runner:
   def _placed(self) -> tuple[Any, jax.sharding.Mesh]:
     return devices.replicate(self._policy.weights)
 
+  @functools.cached_property
+  def _own_weight_types(self) -> tuple[Any, ...]:
+    # Cached, since flattening a network takes as long as a small model's call.
+    return _types(self.weights)
+
   @property
   def weights(self) -> Any:
     """The weights, on every replica."""
@@ -100,7 +105,9 @@ class Runner:
     count = self.mesh.shape[devices.ROWS]
     if images is not None:
       replicas = {row: row * count // len(images) for row in rows}
-    calls, weight_types = [], _types(weights)
+    calls = []
+    is_own = weights is self.weights
+    weight_types = self._own_weight_types if is_own else _types(weights)
     for places, batch in batches(rows, self.batch_size, count, replicas):
       if images is not None:
         taken = self._take(images, places % (len(images) // count))
