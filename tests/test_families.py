@@ -198,7 +198,7 @@ def test_a_checkpoint_for_each_suite(tmp_path, caplog):
 
   both = run(f"{tmp_path}/{{suite}}", suites, "both", seed=1)
   assert max(held) - min(held) < 20  # A network has over 60 arrays.
-  assert "--seed changes nothing" in caplog.text
+  assert "seed changes nothing" in caplog.text
   alone = run(tmp_path / "libero-10", suites[1], "alone")
   assert both["hand_x"][0] == alone["hand_x"][0] != both["hand_x"][1]
   stored = store.read(tmp_path / "both").manifest.suites
