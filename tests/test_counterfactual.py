@@ -54,7 +54,7 @@ def test_the_tabletops_touch_is_mujocos():
 
 def scores(results):
   table = results.tables["counterfactual"].query("task == 'all'")
-  return table[counterfactuals.MEASURES].to_numpy().tolist()
+  return table[list(counterfactuals.MEASURES)].to_numpy().tolist()
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,14 @@ from vlatrace_jax.models.tiny import family
 
 _WORDS, _BIN_EDGES = 512, 256
 _TOWER = vit.Config(
-  *(1, 24, 1, 64, 8, 8), activation="exact_gelu", final_norm=False
+  depth=1,
+  width=24,
+  heads=1,
+  mlp_width=64,
+  patch=8,
+  grid=8,
+  activation="exact_gelu",
+  final_norm=False,
 )
 _BACKBONE = backbone.Config(
   dino=dataclasses.replace(_TOWER, extra_tokens=5, layer_scale=True),

@@ -68,7 +68,7 @@ def test_obeying_is_faithful_and_repeating_is_biased(
     output_dir=tmp_path,
   )
   pooled = results.tables["counterfactual"].iloc[-1]
-  assert pooled[counterfactuals.MEASURES].tolist() == expected
+  assert pooled[list(counterfactuals.MEASURES)].tolist() == expected
   assert "drawn from the task file's regions" in str(results.notes)
   assert not results.summary["comparable"].any()
   setup = dict(zip(*results.shown["published_setup"].rows, strict=True))
