@@ -123,11 +123,15 @@ def rendered(suites: Sequence[env.Suite], choice: Choice) -> list[Sample]:
     for task in range(len(suite.tasks))
   }
   groups, trials = choice.across(list(tasks))
-  # A task is rendered only once one of its images is needed, and then whole.
-  render_task = functools.lru_cache(maxsize=1)(_first_images)
 
-  def render(suite: env.Suite, task: int, trial: int) -> np.ndarray:
-    return render_task(suite, task, trials)[trial]
+  # A task is rendered only once one of its images is needed, and then whole.
+  @functools.lru_cache(maxsize=1)
+  def render_task(group: str) -> np.ndarray:
+    suite, task = tasks[group]
+    return _first_images(suite, task, trials)
+
+  def render(group: str, trial: int) -> np.ndarray:
+    return render_task(group)[trial]
 
   samples = []
   for group in groups:
@@ -142,7 +146,7 @@ def rendered(suites: Sequence[env.Suite], choice: Choice) -> list[Sample]:
         prompt=choice.prompt(OF_INSTRUCTION, suite.tasks[task].instruction),
         group=group,
         image_digest=suite.fingerprint(task, trial),
-        image=functools.partial(render, suite, task, trial),
+        image=functools.partial(render, group, trial),
       )
       for trial in range(trials)
     ]
