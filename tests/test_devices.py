@@ -176,7 +176,7 @@ def measure(checkpoint, file):
   bank = banks.Bank(
     list(map(str, range(24))), range(5), {"x": x, "y": x + y}, {}
   )
-  assert len(comparing._products(comparing._spread(x)).devices()) == count
+  assert len(comparing._products(comparing._over_devices(x)).devices()) == count
   comparer = comparing.Comparer([str(it % 6) for it in range(24)], 0)
   views = comparing.View.all_of(bank).values()
   found["cka"] = pandas.DataFrame(comparer.by_layer(*views)).to_numpy(float)
