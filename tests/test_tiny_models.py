@@ -11,6 +11,7 @@ import pytest
 
 from tests import cases
 from tests import families
+from vlatrace_jax import devices
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
@@ -22,6 +23,7 @@ from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import batching
 from vlatrace_jax.runtime.rollout import pipeline
 
 PLANTED = pathlib.Path(__file__).parent / "fixtures/training_v1/c2"
@@ -104,8 +106,17 @@ def test_on_the_device_it_acts_as_on_the_host(name):
   assert not np.delete(direct, slots, axis=0).any()
 
 
-def test_a_replan_interval_on_mjx_needs_nothing_from_the_device(pi05):
+def test_a_replan_interval_on_mjx_needs_nothing_from_the_device(
+  pi05, monkeypatch
+):
   """Traced arrays have no values, so any transfer to the host would raise."""
+  # Neither another thread nor a compiled executable can take traced arrays.
+  monkeypatch.setattr(
+    devices, "launch", lambda function, *given: lambda: function(*given)
+  )
+  monkeypatch.setattr(
+    batching.Runner, "_compile_to_fit", lambda _, program, *shapes: program
+  )
   actor, suite = acting.Actor(pi05), envs.load("tabletop_goal")
   world = suite.open([0], physics="mjx", slots=52)
   query = families.query(pi05).replace(frame=observations.Frame("lift", {}))
@@ -240,7 +251,7 @@ def test_a_single_layer_sweep_finds_the_planted_layer(tmp_path):
     (tiny_folder.WEIGHTS, b"cut", "is damaged"),
     (tiny_folder.TOKENIZER, b"cut", "not a SentencePiece model"),
     (tiny_folder.CARD, b"[]", "is damaged"),
-    (tiny_folder.CARD, json.dumps({"format_version": 2}).encode(), "Upgrade"),
+    (tiny_folder.CARD, json.dumps({"format_version": 3}).encode(), "Upgrade"),
   ],
 )
 def test_a_damaged_stage_is_named(tmp_path, file, content, message):
