@@ -58,9 +58,13 @@ class _Handler(server.BaseHTTPRequestHandler):
       self._reply(self.server.status, b"")
     elif match := re.fullmatch(r"storage/v1/b/([^/]+)/o/?(.*)", path):
       self._bucket(match[1], match[2], query)
-    elif match := re.match(r"api/models/([^/]+/[^/]+)/?(\w*)", path):
+    elif match := re.match(
+      r"api/(?:models|datasets)/([^/]+/[^/]+)/?(\w*)", path
+    ):
       self._repository(match[1], match[2])
-    elif match := re.fullmatch(r"([^/]+/[^/]+)/resolve/[^/]+/(.+)", path):
+    elif match := re.fullmatch(
+      r"(?:datasets/)?([^/]+/[^/]+)/resolve/[^/]+/(.+)", path
+    ):
       self._file(f"{match[1]}/{match[2]}")
     else:
       self._file(path)

@@ -22,6 +22,7 @@ from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_zip
 from vlatrace_jax.models.openvla import prismatic_loading
+from vlatrace_jax.system import hub
 
 SHARD = "model-00001-of-00001.safetensors"
 QUERY = "language_model.model.layers.1.self_attn.q_proj"
@@ -241,9 +242,9 @@ def test_a_hub_id_fetches_its_statistics_before_its_weights(
 def test_a_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   (tmp_path / "runs").mkdir()
-  assert places.is_hub_id("openvla/openvla-7b")
+  assert hub.is_id("openvla/openvla-7b")
   for path in ("runs/typo", "./a/b", "/a/b", "~/a", "name", tmp_path / "a/b"):
-    assert not places.is_hub_id(path)
+    assert not hub.is_id(path)
 
 
 def test_paligemmas_npz_gives_the_weights_of_pi05s_prefix(checkpoint, tmp_path):

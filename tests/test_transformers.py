@@ -16,10 +16,10 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.checkpoints import layout as layout_lib
-from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_names
 from vlatrace_jax.models.openvla import prismatic_loading
+from vlatrace_jax.system import hub
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures/transformers"
 OUTPUTS = np.load(FIXTURES / "outputs.npz")
@@ -61,7 +61,7 @@ def test_positions_are_resampled_as_by_torch():
 
 def pretrained(name):
   try:
-    return tensors.in_shards(places.download(name, tensors.SINGLE))
+    return tensors.in_shards(hub.download(name, tensors.SINGLE))
   except errors.UserError as error:
     pytest.skip(str(error))
 

@@ -1,4 +1,4 @@
-"""`frames`: observations to run a policy on, from a suite or a user's list."""
+"""`frames`: observations to run a policy on, from a suite, list or dataset."""
 
 import collections
 from collections.abc import Sequence
@@ -14,10 +14,13 @@ from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import observations
 from vlatrace_jax import robot
+from vlatrace_jax.datasets import dataset
+from vlatrace_jax.plugins import factories
 from vlatrace_jax.plugins import suites
 from vlatrace_jax.probes.representations import sample_files
 from vlatrace_jax.probes.representations import samples
 from vlatrace_jax.system import files
+from vlatrace_jax.system import hub
 
 _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 _MOST_SLOTS = 8
@@ -30,20 +33,23 @@ def frames(
   *,
   cameras: Sequence[str] | None = None,
   image_dir: files.PathLike | None = None,
-) -> list[observations.Frame]:
+) -> Sequence[observations.Frame]:
   """Returns observations for `run`.
 
   Args:
     source: A suite or its name, which gives the first frames of episodes, from
       each task in turn. Or a CSV or JSONL list of images and texts, which gives
-      frames with a `main` image and no state, in the file's order.
-    count: How many. By default one for each task, or the whole list.
+      frames with a `main` image and no state, in the file's order. Or a LeRobot
+      dataset's folder or hub id, whose frames are drawn evenly.
+    count: How many. By default one for each task, or the whole list or dataset.
     seed: Decides which. A larger count only adds to those of a smaller one.
-    cameras: Those that a suite renders. By default `main` and `wrist`.
+    cameras: Those to render or read. By default a suite's `main` and `wrist`,
+      or all of a dataset's.
     image_dir: Where a list's relative paths start. By default its own folder.
 
   Returns:
-    The frames.
+    A list of frames. A whole dataset is a sequence that reads each frame when
+    it is indexed.
   """
   if count is not None:
     errors.check_count("count", count)
@@ -59,11 +65,29 @@ def frames(
           "A sample list has only the camera main. Leave out `cameras`."
         )
       return _from_list(source, count, seed, image_dir)
-    source = envs.load(source)
   if image_dir is not None:
     raise errors.UserError("image_dir is for a sample list. Leave it out.")
+  if isinstance(source, str | os.PathLike):
+    if _is_dataset(source):
+      recorded = dataset.Dataset(source, cameras)
+      if count is None:
+        return recorded
+      return recorded.read(recorded.choose(count, seed))
+    source = envs.load(source)
   cameras = cameras or robot.SINGLE_ARM.cameras
   return _from_suite(suites.complete(source), count, seed, cameras)
+
+
+def _is_dataset(source: files.PathLike) -> bool:
+  """Tells a dataset from a suite, which may be a folder of task files."""
+  path = pathlib.Path(source).expanduser()
+  if factories.is_factory(source) or path.suffix.lower() == ".bddl":
+    return False
+  if hub.is_id(source) or (path / "meta").is_dir():
+    return True
+  # A bare name may be a built-in suite's, whatever folders are here.
+  is_path = len(path.parts) > 1
+  return is_path and path.is_dir() and not any(path.rglob("*.bddl"))
 
 
 def _from_suite(

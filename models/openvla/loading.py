@@ -22,6 +22,7 @@ from vlatrace_jax.models.openvla import policy
 from vlatrace_jax.models.openvla import prompt
 from vlatrace_jax.models.openvla import statistics
 from vlatrace_jax.models.openvla import stored as stored_lib
+from vlatrace_jax.system import hub
 
 ADAPTER = openvla.ADAPTER
 ENV_SEED = 0  # That of both families' LIBERO evaluations.
@@ -113,7 +114,7 @@ def find_tokenizer(
   problem = f"{folders[0]} has no {_TOKENIZER}."
   if str(language_model).startswith("llama2"):
     try:  # Meta's own repository is gated, and OpenVLA's has the same file.
-      return places.download(openvla.BASE_MODEL, _TOKENIZER) / _TOKENIZER
+      return hub.download(openvla.BASE_MODEL, _TOKENIZER) / _TOKENIZER
     except errors.UserError as error:
       problem = f"{problem} {error}"
   raise errors.UserError(

@@ -18,6 +18,7 @@ from vlatrace_jax.models.openvla import policy
 from vlatrace_jax.models.openvla import prompt
 from vlatrace_jax.models.openvla import statistics
 from vlatrace_jax.models.openvla import stored as stored_lib
+from vlatrace_jax.system import hub
 
 WEIGHTS = "checkpoints/latest-checkpoint.pt"
 
@@ -70,7 +71,7 @@ def _pretrained_towers() -> tensors.Tensors:
   found: tensors.Tensors = {}
   for name, hub_id in _TOWERS.items():
     try:
-      tower = tensors.in_shards(places.download(hub_id, tensors.SINGLE))
+      tower = tensors.in_shards(hub.download(hub_id, tensors.SINGLE))
     except errors.UserError as error:
       raise errors.UserError(
         f"The checkpoint relies on timm's vision towers. {error}"

@@ -17,6 +17,7 @@ from vlatrace_jax.models.xvla import policy
 from vlatrace_jax.models.xvla import prompt
 from vlatrace_jax.models.xvla import scaling
 from vlatrace_jax.models.xvla import stored as stored_lib
+from vlatrace_jax.system import hub
 
 # The constants of X-VLA's authors. Florence-2 is given the same inputs, so that
 # their states can be compared.
@@ -220,7 +221,7 @@ def _find_tokenizer(
     if own.is_file():
       return own
   try:
-    return places.download(named, prompt.FILE_NAME) / prompt.FILE_NAME
+    return hub.download(named, prompt.FILE_NAME) / prompt.FILE_NAME
   except errors.UserError as error:
     raise errors.UserError(
       f"{error} Or pass its {prompt.FILE_NAME} as {errors.option('tokenizer')}."

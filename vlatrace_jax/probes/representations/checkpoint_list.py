@@ -18,7 +18,6 @@ from vlatrace_jax.conformance import encoders
 from vlatrace_jax.models import opening
 from vlatrace_jax.models import released
 from vlatrace_jax.models.checkpoints import gcs
-from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.openvla import loading as openvla_loading
 from vlatrace_jax.models.tiny import folder as tiny_folder
@@ -29,6 +28,7 @@ from vlatrace_jax.probes.representations import banks
 from vlatrace_jax.probes.representations import folder as folder_lib
 from vlatrace_jax.probes.representations import samples
 from vlatrace_jax.system import files
+from vlatrace_jax.system import hub
 
 Checkpoint = folder_lib.Checkpoint
 
@@ -147,7 +147,7 @@ def _address(name: str) -> str:
   if address.partition("/")[0] in tiny_folder.BUILT_IN:
     tiny_folder.find(address)  # Refuses an unknown stage.
     return address
-  if gcs.is_address(address) or places.is_hub_id(address):
+  if gcs.is_address(address) or hub.is_id(address):
     return address.rstrip("/")
   return str(files.user_path("checkpoint", address))
 
