@@ -195,5 +195,5 @@ def test_a_broken_folder_is_refused_with_the_cause(folder, damage, message):
 
 
 def test_the_folder_above_a_dataset_points_to_it(folder):
-  with pytest.raises(errors.UserError, match="Did you mean .*my: arm"):
+  with pytest.raises(errors.UserError, match=r"Did you mean .*my: arm"):
     vt.frames(folder.parent)

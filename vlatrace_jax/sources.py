@@ -58,13 +58,15 @@ def frames(
     raise errors.UserError(
       f'cameras={cameras!r} must be a list of names, such as ["main"].'
     )
-  if isinstance(source, str | os.PathLike):
-    if pathlib.Path(source).suffix.lower() in _LIST_SUFFIXES:
-      if cameras is not None and list(cameras) != ["main"]:
-        raise errors.UserError(
-          "A sample list has only the camera main. Leave out `cameras`."
-        )
-      return _from_list(source, count, seed, image_dir)
+  if (
+    isinstance(source, str | os.PathLike)
+    and pathlib.Path(source).suffix.lower() in _LIST_SUFFIXES
+  ):
+    if cameras is not None and list(cameras) != ["main"]:
+      raise errors.UserError(
+        "A sample list has only the camera main. Leave out `cameras`."
+      )
+    return _from_list(source, count, seed, image_dir)
   if image_dir is not None:
     raise errors.UserError("image_dir is for a sample list. Leave it out.")
   if isinstance(source, str | os.PathLike):
