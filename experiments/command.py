@@ -6,6 +6,7 @@ answers at once.
 
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
+import errno
 import io
 import logging
 import os
@@ -21,6 +22,7 @@ from vlatrace_jax.experiments import cluster
 from vlatrace_jax.experiments import flagfile
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _DEFINERS: Mapping[type, Any] = {
   bool: flags.DEFINE_boolean,
   int: flags.DEFINE_integer,
@@ -77,7 +79,10 @@ class Command:
           cluster.join(values)
         return self.main(values, *words)
     except (errors.UserError, OSError) as error:
-      print(f"vlatrace {self.name}: {error}", file=sys.stderr)
+      message = f"vlatrace {self.name}: {error}"
+      if isinstance(error, OSError) and error.errno in _DISK_FULL:
+        message += ". Free some space, and run the same command again to go on."
+      print(message, file=sys.stderr)
       return _BAD_INPUT
     except KeyboardInterrupt:
       print("\nStopped. Run the same command again to go on.", file=sys.stderr)
@@ -162,15 +167,20 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 class _Formatter(logging.Formatter):
   def format(self, record: logging.LogRecord) -> str:
     prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-    return prefix + record.getMessage()
+    return prefix + super().format(record)  # With any traceback.
 
 
-def _set_up_process() -> None:
+def set_up_log() -> None:
+  """Sends the package's messages to the standard error stream."""
   log = logging.getLogger("vlatrace_jax")
   handler = logging.StreamHandler()
   handler.setFormatter(_Formatter())
   log.handlers, log.propagate = [handler], False
   log.setLevel(logging.INFO)
+
+
+def _set_up_process() -> None:
+  set_up_log()
   if isinstance(sys.stdout, io.TextIOWrapper):  # Its locale may be ASCII.
     sys.stdout.reconfigure(errors="backslashreplace")
   # Only the rendering processes may load OpenGL, which can fail at import.

@@ -199,7 +199,8 @@ def resize_with_pad(image: np.ndarray, size: int) -> np.ndarray:
   """Resizes bytes bilinearly and pads them, as openpi's client does."""
   height, width, _ = image.shape
   ratio = max(height, width) / size
-  fitted = (int(width / ratio), int(height / ratio))
+  # A narrow strip keeps one pixel, where the original would fail.
+  fitted = (max(1, int(width / ratio)), max(1, int(height / ratio)))
   canvas = Image.new("RGB", (size, size))
   canvas.paste(
     Image.fromarray(image).resize(fitted, Image.Resampling.BILINEAR),
@@ -223,7 +224,7 @@ def resize_as_torch(images: np.ndarray, size: int, *, centred: bool) -> Any:
   padding = [(0, 0)] * 4
   for axis in (1, 2):
     old = x.shape[axis]
-    new = int(old / ratio)
+    new = max(1, int(old / ratio))
     places = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
     before = places.astype(int)
     low = x.take(before, axis, mode="clip")

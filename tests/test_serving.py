@@ -18,13 +18,17 @@ import pytest
 import websockets
 
 from tests import clients
+from tests import disks
 from tests import families
 from tests import own
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
+from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments.benchmarks import serving
+from vlatrace_jax.models import base
 from vlatrace_jax.report import page
+from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server
@@ -348,6 +352,77 @@ def test_a_stopped_sweep_goes_on_where_it_was(policy, tmp_path):
     pass
   with vla_eval(policy, tmp_path, labels) as served:
     assert served.client_config is None
+
+
+@pytest.mark.parametrize("fault", ["journal", "manifest"])
+def test_an_episode_that_a_full_disk_lost_can_be_played_again(
+  policy, tmp_path, monkeypatch, caplog, fault
+):
+  seen = clients.observation(CAMERAS)
+  with vla_eval(policy, tmp_path, trials=2) as served:
+    client = clients.VlaEval(served)
+    with disks.filling_up(after=40), monkeypatch.context() as patch:
+      if fault == "manifest":
+        patch.setattr(store.Writer, "save_manifest", disks.refuse)
+      client.play(clients.libero_task(0, 0), seen, 3)  # It ends early.
+    assert "trial 0 under baseline could not be stored" in caplog.text
+    assert not store.read(tmp_path).entries
+    client.play(clients.libero_task(0, 1), seen, 7)
+    client.play(clients.libero_task(0, 0), seen, 3, success=True)
+    client.socket.close()
+    assert len(store.read(tmp_path).entries) == 2
+    served.wait(linger=0)
+  results = sweep.read(tmp_path)
+  assert results.episodes["outcome"].tolist() == ["success", "failure"]
+  assert any("an ending of its own" in note for note in results.notes)
+
+
+def test_a_server_outlives_tables_that_it_cannot_write(
+  policy, tmp_path, monkeypatch
+):
+  with vla_eval(policy, tmp_path) as served:
+    client = clients.VlaEval(served)
+    client.play(clients.libero_task(), clients.observation(CAMERAS), 7)
+    with monkeypatch.context() as patch:
+      patch.setattr(tables, "publish", disks.refuse)
+      assert served._ledger.books.publish_if_due() is None
+  assert len((tmp_path / store.EPISODES).read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize("shape", [(8, 2048), (2048, 8)])
+def test_the_narrowest_images_are_served(policy, tmp_path, shape):
+  with vla_eval(policy, tmp_path) as served:
+    client = clients.VlaEval(served)
+    seen = clients.observation(CAMERAS, shape=shape)
+    replies = client.play(clients.libero_task(), seen, 7)
+  assert np.isfinite([reply["actions"] for reply in replies]).all()
+  assert served.results.episodes["outcome"].tolist() == ["failure"]
+  white = np.full((*shape, 3), 255, np.uint8)
+  for resized in (
+    base.resize_with_pad(white, 224),
+    base.resize_as_torch(white[None], 224, centred=True),
+  ):
+    assert (resized == 255).sum() == 224 * 3  # One line of pixels.
+
+
+def test_the_log_has_the_traceback_of_a_failure(
+  policy, tmp_path, monkeypatch, capsys
+):
+  def broken_reader(*_):
+    raise ZeroDivisionError("deep inside")
+
+  command.set_up_log()
+  seen, task = clients.observation(CAMERAS), clients.libero_task()
+  with vla_eval(policy, tmp_path) as served:
+    client = clients.VlaEval(served)
+    for method in ("identify", "hand"):  # At the start, and at a step.
+      with monkeypatch.context() as patch:
+        patch.setattr(served._ledger.adapter, method, broken_reader)
+        client.start(task)
+        assert "ZeroDivisionError. Its log" in client.act(seen)["error"]
+      log = capsys.readouterr().err
+      assert "in broken_reader" in log and "deep inside" in log
+    assert "actions" in client.play(task, seen, 7)[-1]
 
 
 def test_localization_over_the_wire(policy, tmp_path, monkeypatch):

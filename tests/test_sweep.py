@@ -13,6 +13,7 @@ import numpy as np
 import pandas
 import pytest
 
+from tests import disks
 from tests import toy
 from vlatrace_jax import devices
 from vlatrace_jax import errors
@@ -366,3 +367,46 @@ def test_an_engine_is_labelled_and_a_renderer_stays_with_its_folder(
       run(policy, place, Approximate(), renderer=other)
   with pytest.raises(errors.UserError, match="draws its own images"):
     run(policy, stored, renderer="warp")
+
+
+def test_a_mistyped_number_of_trials_is_forgotten_once_corrected(stored):
+  with store.writing(stored) as writer:
+    (first,) = runs = writer.manifest.runs
+    runs.append(first | {"trials": 10**12})  # Too many ever to list.
+    writer.save_manifest()
+    assert "still to run: 2" in sweep.read(stored).notes[0]
+    runs.append(first | {"tasks": {"toy": [0, 1]}})
+    writer.save_manifest()
+    assert "still to run: 2" in sweep.read(stored).notes[0]  # For task 2.
+    runs.append(first)
+    writer.save_manifest()
+  results = sweep.read(stored)
+  assert results.notes == ()
+  assert results.summary["episodes"].tolist() == [9, 9]
+
+
+def test_a_sweep_stopped_by_a_full_disk_resumes(policy, unbroken, tmp_path):
+  with disks.filling_up(after=700), pytest.raises(OSError, match="No space"):
+    run(policy, tmp_path)
+  finished, suite = len(store.read(tmp_path).entries), toy.Suite()
+  run(policy, tmp_path, suite)
+  assert len(suite.resets) == EPISODES - finished
+  assert tables(tmp_path) == tables(unbroken.folder)
+
+
+def test_an_older_manifest_is_refused_with_a_fix_that_works(policy, stored):
+  older = (stored / store.MANIFEST).read_bytes()
+  run(policy, stored, trials=4)
+  expected = tables(stored)
+  (stored / store.MANIFEST).write_bytes(older)
+  before = contents(stored)
+  with pytest.raises(errors.UserError, match=f"from line {EPISODES + 1} on"):
+    sweep.read(stored)
+  with pytest.raises(errors.UserError, match="is older than"):
+    run(policy, stored, trials=4)
+  assert contents(stored) == before
+  (stored / store.EPISODES).unlink()
+  lines = (stored / store.JOURNAL).read_text().splitlines(keepends=True)
+  (stored / store.JOURNAL).write_text("".join(lines[:EPISODES]))
+  run(policy, stored, trials=4)
+  assert tables(stored) == expected

@@ -20,6 +20,7 @@ from vlatrace_jax.storage import store
 # Tables and the report are rewritten whole, so each waits this many times as
 # long as it last took. The journal has every episode at once.
 _WAIT_FACTOR = 20
+_SECONDS_AFTER_A_FAILURE = 60
 _ALL_EPISODES = shards.Shard()
 
 _log = logging.getLogger(__name__)
@@ -98,9 +99,7 @@ class Bookkeeper:
     self.total = len(own_keys)
     self.missing = [key for key in own_keys if key not in writer.entries]
     self.replays = [
-      key
-      for key in own_keys
-      if key in writer.entries and self._lacks_artifacts(writer.entries[key])
+      key for key in own_keys if key in writer.entries and self.lacks(key)
     ]
     self._tables = Throttle(shard)
     self._has_unpublished = False
@@ -109,6 +108,13 @@ class Bookkeeper:
   def artifact_writers(self) -> list[artifacts.ArtifactWriter]:
     """All that keep something of an episode beside its outcome."""
     return [self.videos, self.stills, self.recordings]
+
+  def lacks(self, key: store.Key) -> bool:
+    """Returns whether an episode is missing, or its video or attention is."""
+    stored = self.writer.entries.get(key)
+    return stored is None or any(
+      writer.lacks(stored) for writer in self.artifact_writers
+    )
 
   def add(self, entries: Sequence[store.Entry]) -> None:
     """Stores episodes that have ended, or only the artifacts of a replay."""
@@ -129,7 +135,12 @@ class Bookkeeper:
       return None
     with self.writer.lock():
       started = time.monotonic()
-      results = self.publish()
+      try:
+        results = self.publish()
+      except OSError as error:  # The journal has the episodes, so go on.
+        _log.warning("The tables will be written later: %s", error)
+        results, self._has_unpublished = None, True
+        min_wait = max(min_wait, _SECONDS_AFTER_A_FAILURE)
       self._tables.ran_since(started, min_wait)
     return results
 
@@ -161,9 +172,6 @@ class Bookkeeper:
       for key in firsts.values()
       for digest in baselines
     }
-
-  def _lacks_artifacts(self, stored: store.Entry) -> bool:
-    return any(writer.lacks(stored) for writer in self.artifact_writers)
 
   def _check_replay(self, entry: store.Entry) -> bool:
     """Returns whether an episode ended as the stored one, and warns if not."""

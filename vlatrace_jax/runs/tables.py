@@ -136,36 +136,52 @@ def complete_cells(record: store.Record) -> tuple[Cells, set[tuple[str, str]]]:
   """Returns each cell's episodes, and the cells that have some to come.
 
   Successes finish first, so a rate counts a request only once all of that
-  request's episodes for the cell are in.
+  request's episodes for the cell are in. What is still to come is decided by
+  the last command that asked for each task, so that a mistyped number of trials
+  is forgotten once it has been corrected.
 
   Args:
     record: The folder.
   """
   manifest = record.manifest
-  requests = collections.defaultdict(set)
+  requests = collections.defaultdict(list)
   for run in manifest.runs:
     for suite in run["tasks"]:
       for label in run["conditions"]:
         digest = manifest.conditions[label]
         tasks = manifest.tasks_asked(run, digest, suite)
-        requests[digest, suite].add((tuple(tasks), run["trials"]))
+        requests[digest, suite].append((tasks, run["trials"]))
   cells, pending = {}, set()
   for label, digest in manifest.conditions.items():
     for suite in manifest.suites:
-      counted = set()
-      for asked, trials in requests[digest, suite]:
-        keys = {
-          store.Key(digest, suite, task, trial)
-          for task in asked
-          for trial in range(trials)
-        }
-        if keys <= record.entries.keys():
-          counted |= keys
-        else:
-          pending.add((label, suite))
+      asked = requests[digest, suite]
+      wanted = {task: trials for tasks, trials in asked for task in tasks}
+      stored = {
+        task: _trials_stored(record, digest, suite, task) for task in wanted
+      }
+      if any(stored[task] < trials for task, trials in wanted.items()):
+        pending.add((label, suite))
+      counted: dict[int, int] = {}
+      for tasks, trials in asked:
+        if all(stored[task] >= trials for task in tasks):
+          counted |= {task: max(trials, counted.get(task, 0)) for task in tasks}
       if counted:
-        cells[label, suite] = [record.entries[key] for key in sorted(counted)]
+        cells[label, suite] = [
+          record.entries[store.Key(digest, suite, task, trial)]
+          for task in sorted(counted)
+          for trial in range(counted[task])
+        ]
   return cells, pending
+
+
+def _trials_stored(
+  record: store.Record, digest: str, suite: str, task: int
+) -> int:
+  """Returns how many of a task's first trials are all stored."""
+  trial = 0
+  while store.Key(digest, suite, task, trial) in record.entries:
+    trial += 1
+  return trial
 
 
 def _summarize(

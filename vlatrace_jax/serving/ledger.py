@@ -1,6 +1,7 @@
 """A served sweep: which condition each episode gets, and its record."""
 
 from collections.abc import Callable, Mapping, Sequence
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.storage import store
+
+_log = logging.getLogger(__name__)
 
 
 class Claim(NamedTuple):
@@ -75,6 +78,7 @@ class Ledger:
     self._lock = self.books.lock
     self._waiting = {*self.books.missing, *self.books.replays}
     self._running: set[store.Key] = set()
+    self._manifest_changed = False  # It is saved before the next episode.
     # The fingerprint of each task and trial that has been begun.
     self._starts = {
       (entry.task, entry.trial): entry.start
@@ -144,7 +148,7 @@ class Ledger:
       tasks = self._suite["caveats"].setdefault(caveat, [])
       if claim.key.task not in tasks:
         tasks[:] = sorted([*tasks, claim.key.task])
-        self._writer.save_manifest()
+        self._manifest_changed = True
 
   def name_targets(self, claim: Claim, targets: Sequence[str]) -> None:
     """Keeps what a client says that its task is about, for the report."""
@@ -152,7 +156,7 @@ class Ledger:
       task = self._suite["tasks"][str(claim.key.task)]
       if new := [name for name in targets if name not in task["targets"]]:
         task["targets"] = sorted(task["targets"] + new)
-        self._writer.save_manifest()
+        self._manifest_changed = True
 
   def finish(
     self,
@@ -165,7 +169,7 @@ class Ledger:
     reached: list[str] | None = None,
     recorder: recording.Recorder | None = None,
   ) -> None:
-    """Stores an episode, or only the attention of one that was replayed."""
+    """Stores an episode, or leaves it to be run again if the disk fails."""
     key = claim.key
     position: Any = [None] * 3 if hand is None else hand.tolist()
     x, y, z = position
@@ -189,9 +193,31 @@ class Ledger:
       self.note(claim, claim.start.caveat)
     if recorder:
       self.books.recordings.track(key, recorder)
-    self.books.add([entry])
+    try:
+      self._save_manifest()
+      self.books.add([entry])
+    except OSError as fault:
+      _log.warning(
+        "Task %d, trial %d under %s could not be stored whole: %s. Once the "
+        "disk has room, run the client again for what is missing.",
+        key.task,
+        key.trial,
+        claim.condition.label,
+        fault,
+      )
+      for artifact_writer in self.books.artifact_writers:
+        artifact_writer.drop(key)
+      if self.books.lacks(key):
+        self.release(claim)
+        return
     with self._lock:
       self._running.remove(key)
+
+  def _save_manifest(self) -> None:
+    with self._lock:
+      if self._manifest_changed:
+        self._writer.save_manifest()
+        self._manifest_changed = False
 
   def _trial_of(self, start: adapter_lib.Start) -> int:
     task, trial, trials = start.task, start.trial, self._run["trials"]

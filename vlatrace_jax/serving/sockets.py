@@ -77,7 +77,7 @@ class Listener:
     self._new_session, self._batcher = new_session, batcher
     self._socket.listen(socket.SOMAXCONN)
     self._server = websocket.serve(
-      self._serve_client,
+      self._serve_or_log,
       sock=self._socket,
       process_request=self._authorize,
       compression=None,
@@ -119,6 +119,12 @@ class Listener:
       "Api-Key KEY', or in the address, as in ws://any:KEY@host:port.\n",
     )
 
+  def _serve_or_log(self, connection: websocket.ServerConnection) -> None:
+    try:
+      self._serve_client(connection)
+    except Exception as error:  # The library's own log is silenced.
+      connection.close(websockets.CloseCode.INTERNAL_ERROR, log_failure(error))
+
   def _serve_client(self, connection: websocket.ServerConnection) -> None:
     session = self._new_session()
     self._count_clients(1)
@@ -145,6 +151,12 @@ class Listener:
       self._batcher.clients += change
 
 
+def log_failure(error: Exception) -> str:
+  """Logs a fault of the server's own, and returns what a client is told."""
+  _log.error("A request failed in the server.", exc_info=error)
+  return f"The server failed with {type(error).__name__}. Its log has more."
+
+
 def _reply(session: Session, packed: bytes | str) -> bytes | str | None:
   try:
     return session.answer(packed)
@@ -152,10 +164,7 @@ def _reply(session: Session, packed: bytes | str) -> bytes | str | None:
     _log.warning("Refused a request: %s", error)
     return session.refusal(str(error))
   except Exception as error:  # The other clients carry on.
-    _log.exception("A request failed in the server.")
-    return session.refusal(
-      f"The server failed with {type(error).__name__}. Its log has more."
-    )
+    return session.refusal(log_failure(error))
 
 
 def _key_in(authorization: str) -> str:

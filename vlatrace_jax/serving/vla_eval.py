@@ -8,6 +8,7 @@ from vlatrace_jax import errors
 from vlatrace_jax.serving import batcher as batcher_lib
 from vlatrace_jax.serving import episode as episode_lib
 from vlatrace_jax.serving import ledger as ledger_lib
+from vlatrace_jax.serving import sockets
 from vlatrace_jax.serving import wire
 
 VERSION = 1
@@ -48,6 +49,11 @@ class Session:
       _log.warning("Refused an %s: %s", kind, error)
       self._abort(f"malformed {kind}")
       self._why_no_episode = str(error)
+    except Exception as error:
+      self._why_no_episode = sockets.log_failure(error)
+      if episode := self._episode:  # The fault is not the client's.
+        self._episode = None
+        episode.abort(None)
     return None
 
   def refusal(self, reason: str) -> bytes:

@@ -77,7 +77,7 @@ class _SharedWriter(store.Writer):
 
   def __init__(self, folder: pathlib.Path, shard: Shard):
     super().__init__(folder, store.Manifest(), {})
-    self._shard, self._journal_bytes = shard, 0
+    self._shard = shard
     self._write_lock = filelock.FileLock(folder / _LOCKS / "turn")
     # Held while this shard runs, so that the others can tell that it does.
     self._running_lock = self._running_lock_of(shard)
@@ -126,10 +126,7 @@ class _SharedWriter(store.Writer):
   def _catch_up(self) -> None:
     """Reads what other shards have written since this one held the lock."""
     self.manifest = store.read_manifest(self.folder)
-    journal = self.folder / store.JOURNAL
-    already_read = self._journal_bytes
-    self._journal_bytes = store.drop_partial_line(journal)
-    self.entries |= store.read_journal(journal, start=already_read)
+    self._read_new_lines()
 
 
 @contextlib.contextmanager

@@ -30,6 +30,9 @@ ONE_FOR_EACH_SUITE = "one for each suite"
 OUTCOMES = ("success", "failure", "error")
 
 _ADDED_IN_VERSION_2 = ("edits", "attention", "labels")
+# How every line of the journal begins. JSON escapes the quotes inside a text,
+# so nothing within a line looks like it.
+_LINE_START = b'{"knockout": "'
 
 
 class Key(NamedTuple):
@@ -120,6 +123,8 @@ class Record:
 class Writer(Record):
   """A process that may add to a folder. Get it from `writing`."""
 
+  _journal_bytes = 0  # How much of the journal `entries` holds.
+
   def lock(self) -> contextlib.AbstractContextManager[None]:
     """Brings the record up to date, and keeps other shards from changing it."""
     return contextlib.nullcontext()
@@ -135,19 +140,35 @@ class Writer(Record):
     folder_lib.Folder(self.folder, dataclasses.asdict(self.manifest)).save()
 
   def add(self, entries: Iterable[Entry]) -> None:
-    """Stores finished episodes durably, and skips those already stored."""
+    """Stores finished episodes durably, and skips those already stored.
+
+    Args:
+      entries: The episodes.
+
+    Raises:
+      OSError: If the disk fails. The journal stays whole, and the episodes can
+        be added again.
+    """
     if not (entries := list(entries)):
       return
     with self.lock():
+      self._read_new_lines()  # A failed append may not have been undone.
       new = {
         entry.key: entry for entry in entries if entry.key not in self.entries
       }
       lines = [json.dumps(vars(entry)) + "\n" for entry in new.values()]
-      with (self.folder / JOURNAL).open("a", encoding="utf-8") as journal:
-        journal.write("".join(lines))
-        journal.flush()
-        os.fsync(journal.fileno())
+      content = "".join(lines).encode()
+      files.append(self.folder / JOURNAL, content)
       self.entries |= new
+      self._journal_bytes += len(content)
+
+  def _read_new_lines(self) -> None:
+    """Reads what the journal has gained, and drops any half line at its end."""
+    journal, already_read = self.folder / JOURNAL, self._journal_bytes
+    size = drop_partial_line(journal)
+    if size != already_read:
+      self.entries |= read_journal(journal, start=already_read)
+      self._journal_bytes = size
 
 
 def read(folder: pathlib.Path) -> Record:
@@ -159,12 +180,13 @@ def read(folder: pathlib.Path) -> Record:
   published = _count_rows(folder / EPISODES)
   entries = read_journal(folder / JOURNAL)
   manifest = read_manifest(folder)
+  _refuse_older_manifest(folder, manifest, entries.values())
   labels = collections.Counter(manifest.conditions.values())
   if published > sum(labels[key.condition_digest] for key in entries):
     raise errors.UserError(
       f"{folder / EPISODES} has episodes that {JOURNAL} lacks, and they would "
-      f"be lost. Restore {JOURNAL}, or choose another "
-      f"{errors.option('output_dir')}."
+      f"be lost. Restore the latest {JOURNAL} and {MANIFEST}. If you have "
+      f"none, delete {EPISODES}; the next run repeats those episodes."
     )
   return Record(folder, manifest, entries)
 
@@ -185,12 +207,13 @@ def writing(folder: pathlib.Path) -> Iterator[Writer]:
   """Opens a folder for this process alone."""
   with files.locked("output_dir", folder):
     record = read(folder)
-    drop_partial_line(folder / JOURNAL)
-    yield Writer(folder, record.manifest, record.entries)
+    writer = Writer(folder, record.manifest, record.entries)
+    writer._journal_bytes = drop_partial_line(folder / JOURNAL)
+    yield writer
 
 
 def drop_partial_line(journal: pathlib.Path) -> int:
-  """Drops a last line that a kill cut short, and returns the bytes left."""
+  """Drops a last line that was cut short, and returns the bytes left."""
   if not journal.exists():
     return 0
   with journal.open("r+b") as stream:
@@ -210,11 +233,11 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
   if stored["format_version"] == 1:
     stored |= {name: {} for name in _ADDED_IN_VERSION_2}
   stored["format_version"] = FORMAT_VERSION
-  names = [field.name for field in dataclasses.fields(Manifest)]
-  try:
-    return Manifest(**{name: stored[name] for name in names})
-  except KeyError as error:
-    raise folder_lib.damaged(folder / MANIFEST, f"it lacks {error}") from None
+  defaults = vars(Manifest())
+  for name, default in defaults.items():
+    if not isinstance(stored.get(name), type(default)):
+      raise folder_lib.damaged(folder / MANIFEST, f"it lacks {name!r}")
+  return Manifest(**{name: stored[name] for name in defaults})
 
 
 def read_journal(file: pathlib.Path, start: int = 0) -> dict[Key, Entry]:
@@ -229,9 +252,7 @@ def read_journal(file: pathlib.Path, start: int = 0) -> dict[Key, Entry]:
     if not line.strip():
       continue
     try:
-      entry = Entry(**json.loads(line))
-      if entry.outcome not in OUTCOMES:
-        raise ValueError(f"no outcome is called {entry.outcome!r}")
+      entry = _parse_line(line)
       if entries.setdefault(entry.key, entry) != entry:
         raise ValueError("an earlier line holds the same episode")
     except (ValueError, TypeError) as error:
@@ -241,6 +262,39 @@ def read_journal(file: pathlib.Path, start: int = 0) -> dict[Key, Entry]:
         f"{EPISODES}; the next run repeats the episode."
       ) from None
   return entries
+
+
+def _parse_line(line: bytes) -> Entry:
+  # On a full disk, earlier releases left half a line and appended the next
+  # episode to it. That half counts as little as a last line that is cut off.
+  if line.startswith(b"{"):
+    line = line[max(0, line.rfind(_LINE_START)) :]
+  entry = Entry(**json.loads(line))
+  if entry.outcome not in OUTCOMES:
+    raise ValueError(f"no outcome is called {entry.outcome!r}")
+  counts = (entry.task, entry.trial, entry.steps, entry.run)
+  if not all(isinstance(count, int) and count >= 0 for count in counts):
+    raise ValueError("task, trial, steps and run must be whole numbers")
+  return entry
+
+
+def _refuse_older_manifest(
+  folder: pathlib.Path, manifest: Manifest, entries: Iterable[Entry]
+) -> None:
+  """Refuses episodes of which the manifest does not say how they were run."""
+  digests = set(manifest.conditions.values())
+  for line, entry in enumerate(entries, start=1):
+    if not (
+      entry.run < len(manifest.runs)
+      and entry.knockout in digests
+      and entry.suite in manifest.suites
+    ):
+      raise errors.UserError(
+        f"{folder / MANIFEST} is older than {JOURNAL}, or is another folder's: "
+        f"it lacks the command that ran line {line}. Restore the latest one. "
+        f"If you have none, delete {EPISODES}, and {JOURNAL} from line {line} "
+        "on; the next run repeats those episodes."
+      )
 
 
 def _open(folder: pathlib.Path) -> folder_lib.Folder:

@@ -66,6 +66,26 @@ def write_text(path: pathlib.Path, text: str) -> None:
     scratch.write_text(text, encoding="utf-8")
 
 
+def append(path: pathlib.Path, content: bytes) -> None:
+  """Adds to a file durably. If that fails, the file is left as it was.
+
+  Args:
+    path: The file. The caller must be its only writer.
+    content: What to add.
+  """
+  # Unbuffered, or closing the file would write the rest after a failure.
+  with path.open("ab", buffering=0) as stream:
+    size, unwritten = stream.tell(), memoryview(content)
+    try:
+      while unwritten:
+        unwritten = unwritten[os.write(stream.fileno(), unwritten) :]
+      os.fsync(stream.fileno())
+    except OSError as error:
+      with contextlib.suppress(OSError):  # The first fault is the one to see.
+        stream.truncate(size)
+      raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 def write_arrays(
   path: pathlib.Path, arrays: Mapping[str, Any], *, compressed: bool = False
 ) -> None:
