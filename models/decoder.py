@@ -28,6 +28,7 @@ class Config:
   # The ranks of openpi's LoRA adapters, or 0.
   attention_rank: int = 0
   mlp_rank: int = 0
+  rope_base: float = 10_000
 
 
 class Cache(NamedTuple):
@@ -87,7 +88,7 @@ class Blocks(nnx.Module):
   def __init__(self, config: Config, *, adaptive: bool, rngs: nnx.Rngs):
     depth, width, mlp = config.depth, config.width, config.mlp_width
     heads, key_heads, head = config.heads, config.key_heads, config.head_width
-    self.activation = config.activation
+    self.activation, self.rope_base = config.activation, config.rope_base
 
     def norm() -> Norm | AdaptiveNorm:
       if adaptive:
@@ -141,14 +142,12 @@ class Blocks(nnx.Module):
     query = self._project("query", "td,hdw->thw", normed)
     key, value = self._project("key_value", "td,ckdw->ctkw", normed)
     dtype = precision.read(self.key_value).dtype
-    cache = Cache(
-      layers.rope(key, positions).astype(dtype), value.astype(dtype)
-    )
+    query = layers.rope(query, positions, self.rope_base)
+    key = layers.rope(key, positions, self.rope_base)
+    cache = Cache(key.astype(dtype), value.astype(dtype))
     if earlier is not None:
       cache = jax.tree.map(lambda *parts: jnp.concat(parts), earlier, cache)
-    mixed = hooks.attend(
-      layers.rope(query, positions), cache.keys, cache.values, allowed
-    )
+    mixed = hooks.attend(query, cache.keys, cache.values, allowed)
     x += gate * self._project("out", "thw,hwd->td", mixed)
 
     normed, gate = self.mlp_norm(x, modulations[1])

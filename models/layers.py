@@ -65,10 +65,10 @@ def rms_normalize(x: jax.Array, epsilon: float = 1e-6) -> jax.Array:
   return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
-def rope(x: jax.Array, positions: jax.Array) -> jax.Array:
+def rope(x: jax.Array, positions: jax.Array, base: float = 10_000) -> jax.Array:
   """Rotates `[tokens, heads, width]` by position, pairing a head's halves."""
   half = x.shape[-1] // 2
-  periods = 10_000 ** (jnp.arange(half, dtype=jnp.float32) / half)
+  periods = base ** (jnp.arange(half, dtype=jnp.float32) / half)
   angles = positions[:, None, None] / periods
   sin, cos = jnp.sin(angles), jnp.cos(angles)
   first, second = x[..., :half], x[..., half:]

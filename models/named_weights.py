@@ -24,6 +24,7 @@ _ALWAYS_FLOAT32 = frozenset(
     "extra_tokens",
     "time_in",
     "time_out",
+    "state_in",
     "action_in",
     "action_out",
   }

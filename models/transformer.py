@@ -26,6 +26,8 @@ class Tokens(NamedTuple):
     stacks: Which queries each stack of sites (`prefix`, `action`) means.
     action_queries: Indexes the queries that the `attention` tap records.
     prompt_queries: Indexes those that the `word_attention` tap records.
+    keys_by_layer: Which keys each layer has, `[layers, keys]`, if some lack
+      any. A layer of cross-attention lacks the queries' own.
   """
 
   roles: jax.Array
@@ -33,6 +35,7 @@ class Tokens(NamedTuple):
   stacks: Mapping[str, slice]
   action_queries: Any = None
   prompt_queries: Any = None
+  keys_by_layer: jax.Array | None = None
 
   @property
   def query_roles(self) -> jax.Array:
@@ -160,11 +163,19 @@ class LayerHooks(Unhooked):
     self, query: jax.Array, key: jax.Array, value: jax.Array, allowed: Any
   ) -> jax.Array:
     """Attends, and visits the sites `attention` and `head_out`."""
-    mixed, weights = attention.attend(query, key, value, allowed)
+    present: Any = True
+    if self.tokens.keys_by_layer is None:
+      mixed, weights = attention.attend(query, key, value, allowed)
+    else:
+      present = self.tokens.keys_by_layer[self.positions[-1].at]
+      mixed, weights = attention.attend_among(
+        query, key, value, allowed, present
+      )
     if self._edits("attention"):
       # An edit may restore an edge that was knocked out, but must not reach
       # padding, or the slots of tokens that have not been generated yet.
       possible = self.tokens.edges | attention.to_self(*weights.shape[1:])
+      possible &= present
       weights = jnp.where(possible, self._edit("attention", weights), 0)
       mixed = attention.mix_values(weights, value)
     self._capture("attention", weights)

@@ -74,6 +74,39 @@ def attend(
   return mix(query, key, value, allowed), _weigh(query, key, allowed)
 
 
+def attend_among(
+  query: jax.Array,
+  key: jax.Array,
+  value: jax.Array,
+  allowed: jax.Array,
+  present: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+  """Does what `attend` does, in a layer that has only some of the keys.
+
+  A query's own key may be absent, so a knockout can leave it with no key at
+  all. Its weights and its output are then zero.
+
+  Args:
+    query: As for `attend`.
+    key: Likewise.
+    value: Likewise.
+    allowed: What `mask` returns.
+    present: Booleans, `[keys]`.
+
+  Returns:
+    What `attend` returns.
+  """
+  allowed = allowed * present
+  is_empty = ~(allowed > 0).any(axis=-1, keepdims=True)
+  # The softmax of an empty row would put NaN into the gradients.
+  filled = jnp.where(is_empty, to_self(len(query), len(key)), allowed)
+  mixed, weights = attend(query, key, value, filled)
+  return (
+    jnp.where(is_empty.swapaxes(0, 1), 0, mixed),
+    jnp.where(is_empty, 0, weights),
+  )
+
+
 def _mix(
   query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None
 ) -> jax.Array:

@@ -215,9 +215,12 @@ def _layout(policy: Any, inputs: policy_lib.Inputs) -> _Layout:
   for role in roles.tolist():
     names.append(f"<{Role(role).name.lower()} {counts[role]}>")
     counts[role] += 1
-  # The prompt ends the prefix, but OpenVLA puts its first token before images.
-  first = np.flatnonzero(~np.isin(roles, list(tokens_lib.IMAGE)))[0]
-  rest = range(len(roles) - len(inputs.token_ids) + 1, len(roles))
+  # The prompt ends the prefix, but OpenVLA puts its first token before images,
+  # and SmolVLA puts the state after it.
+  around_images = [*tokens_lib.IMAGE, Role.SOFT_PROMPT]
+  first = np.flatnonzero(~np.isin(roles, around_images))[0]
+  end = len(roles) - int(roles[-1] == Role.PROPRIO)
+  rest = range(end - len(inputs.token_ids) + 1, end)
   texts = policy.token_strings(inputs.token_ids)
   for place, text in zip([first, *rest], texts, strict=True):
     names[place] = "" if roles[place] == Role.PADDING else text

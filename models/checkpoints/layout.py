@@ -43,6 +43,7 @@ class Layout:
       name: weight.shape for name, weight in named_weights.of(skeleton).items()
     }
     self._pieces: dict[str, list[_Piece]] = collections.defaultdict(list)
+    self._zeros: dict[str, list[Index]] = collections.defaultdict(list)
     self.shapes: dict[str, tuple[int, ...]] = {}
     self.unused: list[str] = []
 
@@ -61,6 +62,10 @@ class Layout:
     """Fills `target[index]` with a tensor, converted and then reshaped."""
     self.shapes[name] = tuple(shape or self.shape(target, index))
     self._pieces[target].append(_Piece(name, index, convert))
+
+  def zero(self, target: str, *index: int) -> None:
+    """Fills part of a stack with zeros, for a layer that lacks that weight."""
+    self._zeros[target].append(index)
 
   def dense(self, target: str, name: str, *layer: int) -> None:
     """Fills a `layers.Dense` from an `nn.Linear`."""
@@ -127,6 +132,8 @@ class Layout:
       array = precision.aligned_empty(
         shape, jnp.dtype(named_weights.dtype_of(target, dtype))
       )
+      for index in self._zeros[target]:
+        array[index] = 0
       for name, index, convert in self._pieces[target]:
         values, digests[name] = checked(stored[name])
         _assign(array[index], convert(values))
@@ -141,6 +148,9 @@ class Layout:
       - sum(
         math.prod(self.shape(target, piece.where))
         for piece in self._pieces[target]
+      )
+      - sum(
+        math.prod(self.shape(target, index)) for index in self._zeros[target]
       )
       for target, shape in self._ours.items()
     }

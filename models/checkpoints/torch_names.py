@@ -107,14 +107,31 @@ def siglip_config(stored: tensors.Tensors, name: str, heads: int) -> vit.Config:
 
 
 def siglip(
-  layout: layout_lib.Layout, target: str, name: str, config: vit.Config
+  layout: layout_lib.Layout,
+  target: str,
+  name: str,
+  config: vit.Config,
+  *,
+  stored_grid: int | None = None,
 ) -> None:
-  """Adds `transformers`' SigLIP."""
+  """Adds `transformers`' SigLIP.
+
+  Args:
+    layout: Gets `target`.
+    target: Our `vit.Vit`.
+    name: Their module.
+    config: Sizes.
+    stored_grid: The side of its table of positions, if not `config.grid`. As in
+      SmolVLM, each patch then takes the position in which its corner lies.
+  """
+  side = stored_grid or config.grid
+  lines = np.arange(config.grid) * side // config.grid
   layout.convolution(f"{target}/patches", f"{name}.embeddings.patch_embedding")
   layout.add(
     f"{target}/positions",
     f"{name}.embeddings.position_embedding.weight",
-    (config.grid**2, config.width),
+    shape=(side**2, config.width),
+    convert=lambda table: table.reshape(side, side, -1)[np.ix_(lines, lines)],
   )
   for layer in range(config.depth):
     theirs = f"{name}.encoder.layers.{layer}"
@@ -138,20 +155,40 @@ def decoder_stack(
     config: Sizes.
     norm: `gemma`, `llama` or `adaptive`.
   """
-  width, head, mlp = config.width, config.head_width, config.mlp_width
+  for layer in range(config.depth):
+    decoder_layer(layout, target, f"{name}.layers.{layer}", layer, config, norm)
+  decoder_norm(layout, f"{target}_norm", f"{name}.norm", norm)
 
-  def add_norm(ours: str, theirs: str, *layer: int) -> None:
-    if norm == "adaptive":
-      layout.dense(f"{ours}/modulation", f"{theirs}.dense", *layer)
-    else:
-      # Like Gemma, and unlike Llama, we store the scale minus one.
-      offset = np.float32(norm == "llama")
-      layout.add(
-        f"{ours}/scale",
-        f"{theirs}.weight",
-        convert=lambda scale: scale.astype(np.float32) - offset,
-        index=layer,
-      )
+
+def decoder_norm(
+  layout: layout_lib.Layout, target: str, name: str, norm: str, *layer: int
+) -> None:
+  """Adds one norm, of a kind that `decoder_stack` takes."""
+  if norm == "adaptive":
+    layout.dense(f"{target}/modulation", f"{name}.dense", *layer)
+    return
+  # Like Gemma, and unlike Llama, we store the scale minus one.
+  offset = np.float32(norm == "llama")
+  layout.add(
+    f"{target}/scale",
+    f"{name}.weight",
+    convert=lambda scale: scale.astype(np.float32) - offset,
+    index=layer,
+  )
+
+
+def decoder_layer(
+  layout: layout_lib.Layout,
+  target: str,
+  name: str,
+  layer: int,
+  config: decoder.Config,
+  norm: str,
+  *,
+  has_own_keys: bool = True,
+) -> None:
+  """Adds one layer. Without keys of its own, their weights are zero."""
+  width, head, mlp = config.width, config.head_width, config.mlp_width
 
   def by_head(x: np.ndarray) -> np.ndarray:
     return x.reshape(-1, head, width).swapaxes(1, 2)
@@ -159,26 +196,26 @@ def decoder_stack(
   def transposed(x: np.ndarray) -> np.ndarray:
     return x.T
 
+  for ours, theirs in [("attention", "input"), ("mlp", "post_attention")]:
+    stored = f"{name}.{theirs}_layernorm"
+    decoder_norm(layout, f"{target}/{ours}_norm", stored, norm, layer)
   queries, keys = config.heads * head, config.key_heads * head
-  for layer in range(config.depth):
-    theirs = f"{name}.layers.{layer}"
-    add_norm(f"{target}/attention_norm", f"{theirs}.input_layernorm", layer)
-    add_norm(f"{target}/mlp_norm", f"{theirs}.post_attention_layernorm", layer)
-    for ours, part, module, shape, convert in [
-      ("query", (), "self_attn.q", (queries, width), by_head),
-      ("key_value", (0,), "self_attn.k", (keys, width), by_head),
-      ("key_value", (1,), "self_attn.v", (keys, width), by_head),
-      ("out", (), "self_attn.o", (width, queries), transposed),
-      ("gate_up", (0,), "mlp.gate", (mlp, width), transposed),
-      ("gate_up", (1,), "mlp.up", (mlp, width), transposed),
-      ("down", (), "mlp.down", (width, mlp), transposed),
-    ]:
-      stored = f"{theirs}.{module}_proj.weight"
-      layout.add(
-        f"{target}/{ours}",
-        stored,
-        shape=shape,
-        convert=convert,
-        index=(layer, *part),
-      )
-  add_norm(f"{target}_norm", f"{name}.norm")
+  for ours, part, module, shape, convert in [
+    ("query", (), "self_attn.q", (queries, width), by_head),
+    ("key_value", (0,), "self_attn.k", (keys, width), by_head),
+    ("key_value", (1,), "self_attn.v", (keys, width), by_head),
+    ("out", (), "self_attn.o", (width, queries), transposed),
+    ("gate_up", (0,), "mlp.gate", (mlp, width), transposed),
+    ("gate_up", (1,), "mlp.up", (mlp, width), transposed),
+    ("down", (), "mlp.down", (width, mlp), transposed),
+  ]:
+    if ours == "key_value" and not has_own_keys:
+      layout.zero(f"{target}/{ours}", layer, *part)
+      continue
+    layout.add(
+      f"{target}/{ours}",
+      f"{name}.{module}_proj.weight",
+      shape=shape,
+      convert=convert,
+      index=(layer, *part),
+    )
