@@ -331,3 +331,30 @@ def test_a_large_gram_matrix_is_put_together_from_its_parts():
   np.testing.assert_allclose(
     grams.linear(features), features @ features.swapaxes(1, 2), atol=2e-3
   )
+
+
+@pytest.mark.parametrize(
+  "widen",
+  [
+    lambda x: x * 3_000_000_001,
+    lambda x: x * 2**59,  # Differences exceed int64.
+    lambda x: x + 2**62,
+    lambda x: (x + 2**30).astype(np.int32),
+    lambda x: x + 1e12,
+  ],
+)
+def test_numbers_that_do_not_fit_32_bits(widen):
+  rng = np.random.default_rng(0)
+  x = rng.integers(-15, 16, (24, 5))
+  y = x @ rng.normal(size=(5, 5)) + 9 * rng.normal(size=(24, 5))
+  k, m = linear_gram(x), linear_gram(y)
+  wanted = hsic(k, m, True) / np.sqrt(hsic(k, k, True) * hsic(m, m, True))
+  wide = widen(x)
+  found = [
+    cka.linear_cka(y, y=wide, debiased=True),
+    cka.Accumulator.empty().add(wide, y).result(),
+  ]
+  np.testing.assert_allclose(found, wanted, atol=1e-5)
+  # Floors and intervals start from this matrix.
+  units = [grams.of_features(features, True) for features in (wide, x)]
+  np.testing.assert_allclose(*units, atol=1e-5)

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from vlatrace_jax import errors
 from vlatrace_jax.cka import grams
+from vlatrace_jax.cka import inputs
 
 
 class Accumulator(NamedTuple):
@@ -52,6 +53,7 @@ class Accumulator(NamedTuple):
     return grams.bounded(xy / (jnp.sqrt(xx) * jnp.sqrt(yy)), debiased=True)
 
 
+@inputs.takes_features
 @jax.jit
 def _add(state: Accumulator, x: ArrayLike, y: ArrayLike) -> Accumulator:
   (x, x_scale), (y, y_scale) = grams.standardize(x), grams.standardize(y)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from vlatrace_jax import errors
+from vlatrace_jax.cka import inputs
 
 # A sum that cancels to less than this share of its terms is rounding error.
 ROUNDING = 1e-5
@@ -113,7 +114,7 @@ def of_features(features: ArrayLike, debiased: bool) -> jax.Array:
   # A few matrices at a time stay in a CPU's cache, which is four times faster.
   units = jax.lax.map(
     lambda matrix: unit(linear(standardize(matrix)[0]), debiased),
-    jnp.reshape(features, (-1, samples, width)),
+    jnp.reshape(inputs.without_offset(features), (-1, samples, width)),
     batch_size=min(math.prod(batch), -(-_CHUNK // (samples * width))),
   )
   return units.reshape(*batch, samples, samples)

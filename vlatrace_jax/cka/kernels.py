@@ -1,6 +1,6 @@
 """CKA of two representations, and of stacks of layers."""
 
-import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,14 @@ from jax.typing import ArrayLike
 
 from vlatrace_jax import errors
 from vlatrace_jax.cka import grams
+from vlatrace_jax.cka import inputs
 
 _MATRIX = ("samples", "features")
 _LAYERS = ("...", "layers", *_MATRIX)
 
-_jit = functools.partial(jax.jit, static_argnames="debiased")
+
+def _jit(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+  return inputs.takes_features(jax.jit(function, static_argnames="debiased"))
 
 
 @_jit
