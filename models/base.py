@@ -14,13 +14,19 @@ from PIL import Image
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import sites
+from vlatrace_jax.models import weight_changes
 
 
 class Weights:
   """A network that is read on first use. Policies may share one."""
 
   def __init__(self, read: Callable[[], tuple[Any, str]]):
-    self.get = functools.cache(read)
+    self.get = functools.cache(lambda: weight_changes.Tracked(*read()))
+
+  @property
+  def are_changed(self) -> bool:
+    """Whether a program has edited them. It reads nothing."""
+    return bool(self.get.cache_info().currsize) and self.get().is_changed
 
 
 class Policy:
@@ -44,21 +50,24 @@ class Policy:
   @property
   def weights(self) -> Any:
     """The weights on the device, read on first use."""
-    return self._weights.get()[0]
+    return self._weights.get().network
 
   @property
   def digest(self) -> str:
-    """A digest of the stored weights."""
-    return self._weights.get()[1]
+    """A digest of the stored weights, and of any edit to them since."""
+    return self._weights.get().digest
 
   def release(self) -> None:
-    """Frees the weights. They are read again if they are needed again."""
-    self._weights.get.cache_clear()
+    """Frees the weights, unless reading them again would undo an edit."""
+    if not self._weights.are_changed:
+      self._weights.get.cache_clear()
 
   def resuming(self, stored: Mapping[str, Any]) -> "Policy":
     """Implements `policy.HasChangedDefaults`."""
     described = self.description
-    if self.reopen_in and stored.get("dtype") == "bfloat16":
+    # Reopening would undo an edit. The folder then refuses the precision.
+    is_edited = self._weights.are_changed
+    if self.reopen_in and stored.get("dtype") == "bfloat16" and not is_edited:
       return self._resuming_in_bfloat16(self.reopen_in)
     kept = {
       name: earlier
@@ -109,6 +118,10 @@ class Policy:
   def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the roles in `encode`, which are the first of `roles`."""
     return cast(policy.RecordsAttention, self).roles(inputs)
+
+  def check_instruction(self, instruction: str) -> None:
+    """Refuses a text that is too long for some step of an episode."""
+    self._tokenizer.encode(instruction)
 
   def token_strings(self, token_ids: Sequence[int]) -> list[str]:
     """Returns each token as a text."""

@@ -6,8 +6,10 @@ import json
 import numpy as np
 import pytest
 
+from tests import instant
 from tests import libero_files
 from tests import scripted
+from tests import toy
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
@@ -17,6 +19,8 @@ from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.interventions import edit_lists
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.probes import reporting
+from vlatrace_jax.runs import job
+from vlatrace_jax.storage import store
 
 HEADER = "id,task,type,instruction,object,replacement,goal,dx,colour"
 CLEAN = (
@@ -242,3 +246,42 @@ def test_liberos_layout_edits():
   ]:
     with pytest.raises(task_lib.UnplayableError, match=message):
       edited(suite, 8, task_lib.Change("move", bowl, offset=tuple(offset[:2])))
+
+
+def test_a_long_edit_is_refused_first_and_a_corrected_one_accepted(
+  tmp_path, monkeypatch
+):
+  suite, file = envs.load("tabletop_goal"), tmp_path / "edits.csv"
+  instant.skip_rollouts(monkeypatch)
+  given = {"edits": file, "output_dir": tmp_path / "run", "report": False}
+
+  def run(instruction, conditions=("baseline", "edit=polite"), trials=1):
+    file.write_text(f"id,task,instruction\npolite,0,{instruction}")
+    options = {"conditions": conditions, "tasks": [0], "trials": trials}
+    return sweep.run(models.load(), suite, **options, **given)
+
+  with pytest.raises(errors.UserError, match=r"edit=polite cannot .*Shorten"):
+    run("please " * 200)
+  assert not (tmp_path / "run").exists()
+
+  run("lift it", ["baseline"])
+  with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+    patch.setattr(job._Job, "run", lambda self: 1 / 0)
+    run("lift ti", trials=3)
+  results = run("lift it", ["edit=polite"])
+  assert results.summary["episodes"].tolist() == [1, 1]
+  (stored,) = store.read_manifest(results.folder).edits.values()
+  assert stored["tabletop_goal"]["0"]["instruction"] == "lift it"
+
+
+def test_a_prompt_leaves_room_for_the_longest_state(checkpoint):
+  policy = toy.load_policy(checkpoint, state_in_prompt=True)
+  images, state = np.zeros((2, 8, 8, 3), np.uint8), policy.statistics.state.high
+  accepted = []
+  for count in range(1, 200):
+    with contextlib.suppress(errors.UserError):
+      policy.check_instruction("the " * count)
+      accepted.append(count)
+  policy.prepare("the " * accepted[-1], images, state)
+  with pytest.raises(errors.UserError, match="Shorten"):
+    policy.prepare("the " * (accepted[-1] + 2), images, state)

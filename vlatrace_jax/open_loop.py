@@ -191,6 +191,10 @@ def _actor_for(policy: Any) -> acting.Actor:
   actor = vars(policy).get("_open_loop_actor")
   if actor is None or actor.policy is not policy:
     actor = vars(policy)["_open_loop_actor"] = acting.Actor(policy)
+  # Its copies on other devices would miss an edit of the weights.
+  if vars(policy).get("_open_loop_digest") != (digest := policy.digest):
+    actor.release()
+    vars(policy)["_open_loop_digest"] = digest
   return actor
 
 

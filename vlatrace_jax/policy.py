@@ -126,7 +126,7 @@ class Policy(Protocol):
 
   @property
   def digest(self) -> str:
-    """A digest of the stored weights."""
+    """A digest of the weights. It changes whenever they do."""
 
   def release(self) -> None:
     """Frees the weights, so that another checkpoint fits in memory."""

@@ -136,6 +136,14 @@ class Policy(base.Policy):
     """Returns the ids and roles of a prompt without the state."""
     return self._tokenizer.encode(instruction)
 
+  def check_instruction(self, instruction: str) -> None:
+    """Leaves room for the longest state that the prompt can spell out."""
+    state = None
+    if self.recipe.state_in_prompt:
+      width = len(self.statistics.state.low)
+      state = np.ones(max(width, self.recipe.padded_state_width))
+    self._tokenizer.encode(instruction, state)
+
   def without_language(self, inputs: policy.Inputs) -> policy.Inputs:
     """Zeroes and masks every prompt token, as LIBERO-CF does."""
     return inputs._replace(

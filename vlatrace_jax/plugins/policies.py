@@ -133,6 +133,11 @@ class UserPolicy(proxy.Proxy):
     return super().__getattr__(name)
 
   @functools.cached_property
+  def _code_digest(self) -> str:
+    return factories.code_digest(self.inner, self._factory)
+
+  # Never cached, since a program may change the weights between two sweeps.
+  @property
   def digest(self) -> str:
     """Its own if it defines one, else that of its weights and its code."""
     stated = inspect.getattr_static(self.inner, "digest", None)
@@ -141,7 +146,7 @@ class UserPolicy(proxy.Proxy):
     # episodes off as that one's, so it does not count.
     if stated is not None and not module.startswith("vlatrace_jax."):
       return str(self.inner.digest)
-    code = factories.code_digest(self.inner, self._factory)
+    code = self._code_digest
     found = hashlib.sha256(f"{code} {self.description.replan_steps}".encode())
     for leaf in jax.tree.leaves(self.weights):
       if jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key):

@@ -12,6 +12,7 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import editing
+from vlatrace_jax.plugins import policies as user_policies
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
@@ -164,6 +165,22 @@ class Plan:
         episode, suite = self.episode(key), suites[key.suite]
         if self.attention or episode.condition.needs_instance_masks:
           env.targets(suite, key.task, episode.edited_task(suite))
+        self._check_instruction(episode, suite)
+
+  def _check_instruction(
+    self, episode: rollout.Episode, suite: env.Suite
+  ) -> None:
+    policy: Any = self.policies[suite.name]
+    if not user_policies.is_built_in(policy):  # The gate tries it on each text.
+      return
+    task = episode.edited_task(suite) or suite.tasks[episode.task]
+    try:
+      policy.check_instruction(task.instruction)
+    except errors.UserError as error:
+      raise errors.UserError(
+        f"{episode.condition.label} cannot run on {suite.name} task "
+        f"{episode.task}. {error}"
+      ) from None
 
   # What the manifest says of them.
 

@@ -72,8 +72,10 @@ class ManifestUpdate:
     manifest = record.manifest
     usual = {"renderer": USUAL_RENDERER}  # It is not stored.
     record.refuse_changes(usual | manifest.settings, {**usual, **self.settings})
+    played = {key.condition_digest for key in record.entries}
     for label, digest in self.digests.items():
-      if manifest.conditions.get(label, digest) != digest:
+      earlier = manifest.conditions.get(label, digest)
+      if earlier != digest and (earlier in played or other_shards_active):
         raise errors.UserError(
           f"{label} is not what it was in {record.folder}. Use the same "
           "checkpoints and list of edits, or choose another "
@@ -109,6 +111,9 @@ class ManifestUpdate:
       record.manifest = store.Manifest(checkpoint_digest=checkpoint_digest)
     manifest = record.manifest
     manifest.settings = dict(self.settings)
+    for label, digest in self.digests.items():
+      if manifest.conditions.get(label, digest) != digest:
+        _withdraw(manifest, label)
     manifest.conditions |= self.digests
     manifest.attention = dict(self.attention) or manifest.attention
     for name, suite in self.suites.items():
@@ -171,6 +176,15 @@ def step_caveats(limit: int, usual: int) -> list[str]:
   """Returns what a step limit does to comparisons with published results."""
   changed = f"episodes end after {limit} steps instead of {usual}"
   return [changed] if limit != usual else []
+
+
+def _withdraw(manifest: store.Manifest, label: str) -> None:
+  """Forgets what a label stood for, when none of its episodes is stored."""
+  digest = manifest.conditions.pop(label)
+  for run in manifest.runs:
+    run["conditions"] = [other for other in run["conditions"] if other != label]
+  if digest not in manifest.conditions.values():
+    manifest.edits.pop(digest, None)
 
 
 def _as_stored(
