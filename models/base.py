@@ -167,6 +167,12 @@ class Policy:
       taps=taps,
     )
     sites.check(hooks.sites, self.description.sites)
+    return self._encode(weights, inputs, hooks)
+
+  def _encode(
+    self, weights: Any, inputs: policy.Inputs, hooks: sites.Hooks
+  ) -> tuple[Any, policy.Record]:
+    """Calls the network. A family adds what that needs, such as roles."""
     return weights.encode(inputs, hooks)
 
   def decode(
@@ -222,17 +228,21 @@ def resize_with_pad(image: np.ndarray, size: int) -> np.ndarray:
   return np.asarray(canvas)
 
 
-def resize_as_torch(images: np.ndarray, size: int, *, centred: bool) -> Any:
+def resize_as_torch(images: Any, size: int, *, centred: bool) -> Any:
   """Resizes bilinearly in float, without antialiasing, and pads with zeros.
 
   Args:
-    images: `[cameras, height, width, 3]`.
+    images: `[cameras, height, width, 3]`, or a list of different sizes.
     size: The new side.
     centred: Whether padding is split, or all goes on the top and left.
 
   Returns:
     `[cameras, size, size, 3]` in float32.
   """
+  if isinstance(images, list):
+    return np.concatenate(
+      [resize_as_torch(image[None], size, centred=centred) for image in images]
+    )
   x, ratio = images.astype(np.float32), max(images.shape[1:3]) / size
   padding = [(0, 0)] * 4
   for axis in (1, 2):

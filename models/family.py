@@ -138,6 +138,23 @@ NORM_STATS = Option(
   "Statistics, if the checkpoint has none or several: a file, an openpi asset "
   "id or a lerobot folder.",
 )
+CAMERA_NAMES = Option(
+  "camera_names",
+  str,
+  "The cameras that a checkpoint was trained on, in the order of their tokens, "
+  "such as top,wrist. By default as its files or its openpi config say.",
+)
+GRIPPER = Option(
+  "gripper",
+  str,
+  "zero_closes or zero_opens, for training data whose gripper goes from 0 to "
+  "1. It then becomes LIBERO's command, from -1 (open) to 1.",
+)
+BASE_CHECKPOINT = Option(
+  "base_checkpoint",
+  str,
+  "What an unmerged LoRA adapter is applied to. By default what it names.",
+)
 # Every family takes this one without listing it.
 DTYPE = Option(
   "dtype",

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax import robot as robot_lib
 from vlatrace_jax import task as task_lib
 
 # The names in `Env.instances` that make up each region of an image.
@@ -283,6 +284,12 @@ class ProbedSuite(Suite, Protocol):
     edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
   ) -> ProbedEnv:
     """Builds an environment that can also run those edits of its tasks."""
+
+
+def robot_of(suite: Suite) -> robot_lib.Robot | None:
+  """Returns the robot that a suite declares, if it declares one."""
+  robot = getattr(suite, "robot", None)
+  return robot if isinstance(robot, robot_lib.Robot) else None
 
 
 def summarize(suite: Suite) -> str:

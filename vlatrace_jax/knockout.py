@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import operator
+import re
 from typing import Any
 
 import jax
@@ -21,6 +22,9 @@ _ROLE_NAMES = {
   **{role.name.lower(): role for role in Role},
 }
 _GROUP_NAMES = ("image", "text", "structure", "prompt")
+# A camera that has one of these names is reached by its role's, as `camera_1`.
+_RESERVED = (*_GROUP_NAMES, "action")
+_CAMERA_NAME = re.compile(r"[\w.-]+")
 # Each name is a list of (queries, keys).
 _NAMED: Mapping[str, tuple[tuple[str, str], ...]] = {
   "baseline": (),
@@ -49,6 +53,7 @@ class Stack:
     prefill: The name that the paper's `prefill` stands for.
     action_queries: The roles that "action" means as a query.
     encoder: A transformer of its own for the prefill, if the model has one.
+    cameras: The role of each camera, under every name that it has.
   """
 
   depth: int
@@ -58,6 +63,9 @@ class Stack:
   prefill: str = "prefill_no_vl"
   action_queries: frozenset[Role] = frozenset({Role.ACTION})
   encoder: "Stack | None" = None
+  cameras: Mapping[str, Role] = dataclasses.field(
+    default_factory=dict, compare=False
+  )
 
   def of(self, name: str) -> "Stack":
     """Returns the transformer that a knockout acts in, the encoder first."""
@@ -132,12 +140,11 @@ def check_width(width: int) -> None:
     )
 
 
-def check_name(name: str) -> None:
+def check_name(name: str, stack: Stack | None = None) -> None:
   """Refuses what is neither one of `NAMES` nor `QUERY:KEY`."""
   if ":" in name:
     for part in name.split(":", 1):
-      if part not in _ROLE_NAMES and part not in _GROUP_NAMES:
-        raise errors.unknown("role", part, [*_GROUP_NAMES, *_ROLE_NAMES])
+      _check_role_name(part, stack.cameras if stack else ())
   elif name not in NAMES:
     raise errors.unknown("condition", name, [*NAMES, "QUERY:KEY"])
 
@@ -161,11 +168,11 @@ def named(
     A knockout of only such edges as the model has, so that two names with the
     same effect give the same array.
   """
-  check_name(name)
+  check_name(name, stack)
   transformer = stack.of(name)
   edges = _edges(name, transformer)
   if name != "baseline" and not edges:
-    present = sorted({role.name.lower() for _, role in stack.edges})
+    present = sorted({role_name(role, stack) for _, role in stack.edges})
     raise errors.UserError(
       f"{name} would block nothing, and pass the baseline off as a knockout: "
       "this model has no such attention. The query comes first, only actions "
@@ -182,9 +189,24 @@ def named(
   return knockout
 
 
+def role_name(role: Role, stack: Stack) -> str:
+  """Returns what labels call a role: for a camera, its name if they can."""
+  for camera, its_role in stack.cameras.items():
+    is_usable = camera not in _RESERVED and _CAMERA_NAME.fullmatch(camera)
+    if its_role == role and is_usable:
+      return camera
+  return role.name.lower()
+
+
+def _check_role_name(name: str, cameras: Collection[str]) -> None:
+  known = dict.fromkeys([*_GROUP_NAMES, *cameras, *_ROLE_NAMES])
+  if name not in known:
+    raise errors.unknown("role", name, known)
+
+
 def _edges(name: str, stack: Stack) -> frozenset[tuple[Role, Role]]:
   if ":" in name:
-    query_name, key_name = name.split(":")
+    query_name, key_name = name.split(":", 1)
     pairs: tuple[tuple[str, str], ...] = ((query_name, key_name),)
   else:
     pairs = _NAMED[stack.prefill if name == "prefill" else name]
@@ -208,11 +230,15 @@ def _indices(kind: str, chosen: Collection[int] | None, size: int) -> list[int]:
 
 
 def _roles(name: str, stack: Stack) -> frozenset[Role]:
+  if name in stack.cameras and name not in _RESERVED:
+    return frozenset({stack.cameras[name]})
   if name in _ROLE_NAMES:
     return frozenset({_ROLE_NAMES[name]})
-  return {
+  groups = {
     "image": tokens.IMAGE,
     "text": stack.text,
     "structure": tokens.STRUCTURE,
     "prompt": stack.text - {Role.BOS, Role.NEWLINE},
-  }[name]
+  }
+  # A camera that only the model's other transformer reads has no role here.
+  return groups.get(name, frozenset())

@@ -18,7 +18,7 @@ class Frame:
 
   Attributes:
     instruction: The task's text, or None to act without language.
-    images: RGB bytes, `[height, width, 3]`, by camera (`main`, `wrist`).
+    images: RGB bytes, `[height, width, 3]`, by camera, such as `main`.
     state: The robot's state, `[values]`, or None if none was recorded.
     episode: The number of its episode, if it comes from a source of frames.
     step: Its place in that episode.
@@ -57,7 +57,7 @@ class Frame:
 
   def stacked(self, cameras: Sequence[str]) -> np.ndarray:
     """Returns some cameras' images as `Policy.prepare` takes them."""
-    images = [self._image(camera) for camera in cameras]
+    images = [self.image(camera) for camera in cameras]
     if len({image.shape for image in images}) > 1:
       sizes = " and ".join(str(image.shape[:2]) for image in images)
       raise errors.UserError(
@@ -65,6 +65,17 @@ class Frame:
         "them to one size."
       )
     return np.stack(images)
+
+  def renamed(self, aliases: Mapping[str, str]) -> "Frame":
+    """Returns a copy in which each alias has become the camera it stands for.
+
+    An image that is there under the camera's own name comes first.
+    """
+    images = dict(self.images)
+    for alias, camera in aliases.items():
+      if alias in images and camera not in images:
+        images[camera] = images.pop(alias)
+    return self.replace(images=images)
 
   def replace(self, **changes: Any) -> "Frame":
     """Returns a copy with some fields changed."""
@@ -83,7 +94,8 @@ class Frame:
       fields.append(f"action={_summary(self.action)}")
     return f"Frame({', '.join(fields)})"
 
-  def _image(self, camera: str) -> np.ndarray:
+  def image(self, camera: str) -> np.ndarray:
+    """Returns one camera's image, or raises if it is missing or not RGB."""
     if camera not in self.images:
       present = ", ".join(map(repr, self.images)) or "none"
       raise errors.UserError(

@@ -9,7 +9,9 @@ import numpy as np
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import observations
 from vlatrace_jax import patches as patches_lib
+from vlatrace_jax import robot as robot_lib
 from vlatrace_jax import sites as sites_lib
 
 
@@ -48,6 +50,13 @@ class Description:
       built-in families have any.
     tasks: The tasks that it learned, by suite, if its checkpoint says. A sweep
       runs those by default.
+    robot: The cameras, state and actions that it was trained on, if known. It
+      is refused by an environment whose robot has another shape.
+    camera_aliases: Other names under which a frame may have an image, such as
+      those of its dataset, each with the one of `cameras` that it stands for.
+    action_ranges: Where each value of `to_env` lay in training, if known.
+    mixed_image_sizes: Whether its cameras may differ in size. If they do,
+      `prepare` is given a list of images in place of one array.
   """
 
   family: str
@@ -72,6 +81,10 @@ class Description:
   pictures_bypass_attention: bool = False
   sites: tuple[str, ...] = ()
   tasks: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+  robot: robot_lib.Robot | None = None
+  camera_aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  action_ranges: tuple[robot_lib.Range, ...] = ()
+  mixed_image_sizes: bool = False
 
 
 def summarize(description: Description) -> str:
@@ -374,8 +387,29 @@ def check_state(state: Any, width: int) -> np.ndarray:
   return state
 
 
-def check_images(images: Any, description: Description) -> np.ndarray:
+def images_of(frame: observations.Frame, description: Description) -> Any:
+  """Returns a frame's images as the policy's `prepare` takes them."""
+  frame = frame.renamed(description.camera_aliases)
+  images = [frame.image(camera) for camera in description.cameras]
+  if description.mixed_image_sizes and _sizes_differ(images):
+    return images
+  return frame.stacked(description.cameras)
+
+
+def _sizes_differ(images: Sequence[Any]) -> bool:
+  return len({np.shape(image) for image in images}) > 1
+
+
+def check_images(images: Any, description: Description) -> Any:
   """Returns one frame's images, or raises if their shape is wrong."""
+  if isinstance(images, list | tuple) and _sizes_differ(images):
+    if len(images) != len(description.cameras):
+      raise errors.UserError(
+        f"There are {len(images)} images; this policy takes one for each of "
+        f"{', '.join(description.cameras)}."
+      )
+    frame = observations.Frame.from_stacked("", description.cameras, images)
+    return images_of(frame, description)
   images, cameras = np.asarray(images), description.cameras
   shape = (len(cameras), 3)
   if images.dtype != np.uint8 or images.ndim != 4 or images.shape[::3] != shape:

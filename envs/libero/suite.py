@@ -12,6 +12,7 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import robot as robot_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import catalog
@@ -46,6 +47,7 @@ _APPROXIMATE_PICTURES = (
 class Suite:
   """Implements `env.AbsoluteSuite` and `env.ProbedSuite`. See `envs.load`."""
 
+  robot = robot_lib.SINGLE_ARM
   _shows_burners = True
 
   def __init__(

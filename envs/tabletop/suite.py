@@ -9,6 +9,7 @@ import jax
 from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import robot as robot_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.envs.tabletop import editing
@@ -24,6 +25,8 @@ _BYTES_OF_A_SLOT = 2**22  # XLA plans 2.2 MB for each, mostly for images.
 
 class Suite:
   """Implements `env.SeededSuite` and `env.ProbedSuite`. See `envs.load`."""
+
+  robot = robot_lib.SINGLE_ARM
 
   def __init__(self, name: str, env_seed: int, seed: int = 0):
     self.name = name

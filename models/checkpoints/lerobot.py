@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax import robot
 from vlatrace_jax.models.checkpoints import tensors
 
 PREPROCESSOR = "policy_preprocessor.json"
@@ -32,16 +33,18 @@ class Scaling:
     mode: Its `NormalizationMode`.
     first: The mean, or the value that maps to -1.
     second: The standard deviation, or the value that maps to 1.
+    epsilon: Keeps a constant value from being divided by zero.
   """
 
   mode: str
   first: np.ndarray
   second: np.ndarray
+  epsilon: float = EPSILON
 
   def normalize(self, values: np.ndarray) -> np.ndarray:
     """Maps the robot's units to the network's."""
     if self.mode == "MEAN_STD":
-      return (values - self.first) / (self.second + EPSILON)
+      return (values - self.first) / (self.second + self.epsilon)
     return 2 * (values - self.first) / self._span - 1
 
   def unnormalize(self, values: np.ndarray) -> np.ndarray:
@@ -53,7 +56,7 @@ class Scaling:
   @property
   def _span(self) -> np.ndarray:
     span = self.second - self.first
-    return np.where(span == 0, EPSILON, span)
+    return np.where(span == 0, self.epsilon, span)
 
 
 class Normalizer:
@@ -89,9 +92,7 @@ class Normalizer:
 
   def scales(self, feature: str, kind: str) -> bool:
     """Returns whether it changes a feature. Without statistics it does not."""
-    has_statistics = any(
-      name.rpartition(".")[0] == feature for name in self._stored
-    )
+    has_statistics = feature in self.features
     listed = self._config.get("features", [feature])
     selected = self._config.get("normalize_observation_keys") or [feature]
     applies = kind == "ACTION" or (feature in listed and feature in selected)
@@ -109,7 +110,7 @@ class Normalizer:
     if shapes != [(width,), (width,)]:
       raise errors.UserError(
         f"{self.file} lacks {mode} statistics of {width} values for {feature}. "
-        "Use a checkpoint, or statistics, of this benchmark's robot."
+        "Restore it, or use the statistics of its training data."
       )
     first, second = (self._stored[name].read().astype(float) for name in names)
     spread = second if mode == "MEAN_STD" else second - first
@@ -117,7 +118,31 @@ class Normalizer:
       raise errors.UserError(
         f"{self.file} has unusable statistics for {feature}. Restore it."
       )
-    return Scaling(mode, first, second)
+    return Scaling(mode, first, second, self._config.get("eps", EPSILON))
+
+  @property
+  def features(self) -> set[str]:
+    """Those that it has statistics of, which are those of the dataset."""
+    return {name.rpartition(".")[0] for name in self._stored}
+
+  def width(self, feature: str) -> int | None:
+    """Returns how many values a feature's statistics have, if it has any."""
+    for first, _ in _STATISTICS_OF_MODE.values():
+      if tensor := self._stored.get(f"{feature}.{first}"):
+        return tensor.shape[-1] if tensor.shape else 1
+    return None
+
+  def ranges(self, feature: str) -> tuple[robot.Range, ...]:
+    """Returns where each value lay in the dataset, if its statistics say."""
+    for mode in ("QUANTILES", "MIN_MAX"):
+      low, high = (
+        self._stored.get(f"{feature}.{end}")
+        for end in _STATISTICS_OF_MODE[mode]
+      )
+      if low and high and low.shape == high.shape == (self.width(feature),):
+        ends = (end.read().astype(float).tolist() for end in (low, high))
+        return tuple(zip(*ends, strict=True))
+    return ()
 
 
 def steps(
@@ -127,7 +152,15 @@ def steps(
   if not (folder / processor).exists():
     return {}
   stored = tensors.read_json(folder / processor)["steps"]
-  return {step.get("registry_name", ""): step for step in stored}
+  names = [
+    step.get("registry_name") or step.get("class", "") for step in stored
+  ]
+  for name in set(names) - {"device_processor"}:
+    if names.count(name) > 1:
+      raise errors.UserError(
+        f"{folder / processor} has the step {name} twice, which cannot be run."
+      )
+  return dict(zip(names, stored, strict=True))
 
 
 def require(

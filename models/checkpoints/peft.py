@@ -1,25 +1,63 @@
 """Applies a PEFT LoRA adapter to the tensors of its base model."""
 
+from collections.abc import Callable
 import functools
 import math
 import pathlib
 import re
+from typing import Any
 
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out")
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_[AB]\.weight")
+_UNSUPPORTED = (
+  "use_dora",
+  "rank_pattern",
+  "alpha_pattern",
+  "fan_in_fan_out",
+  "alora_invocation_tokens",
+  "layer_replication",
+)
 
 
-def merged(base: tensors.Tensors, folder: pathlib.Path) -> tensors.Tensors:
-  """Returns tensors that add the adapter, in float32, as they are read."""
+def find_base(adapter: pathlib.Path, given: Any) -> places.Place:
+  """Returns the model that the user gave, else the one the adapter names."""
+  config = tensors.read_json(adapter / CONFIG)
+  named = given or config.get("base_model_name_or_path")
+  if not given and config.get("revision") and places.is_hub_id(named or ""):
+    named = f"{named}@{config['revision']}"
+  place = places.find(named, "base_checkpoint") if named else None
+  if place is None or not (place.folder / "config.json").is_file():
+    raise errors.UserError(
+      f"{adapter} is an unmerged adapter for {named}, which is not here. Name "
+      f"that model's folder or hub id as {errors.option('base_checkpoint')}."
+    )
+  return place
+
+
+def merged(
+  base: tensors.Tensors,
+  folder: pathlib.Path,
+  rename: Callable[[tensors.Tensors], tensors.Tensors] = dict,
+) -> tensors.Tensors:
+  """Returns tensors that add the adapter, in float32, as they are read.
+
+  Args:
+    base: The base model's tensors.
+    folder: The adapter's.
+    rename: Gives both models' tensors one spelling, which the result has too.
+  """
   config = tensors.read_json(folder / CONFIG)
   used = [key for key in _UNSUPPORTED if config.get(key)]
+  if (kind := config.get("peft_type", "LORA")) != "LORA":
+    used.append(str(kind))
   if used or not {"r", "lora_alpha"} <= config.keys():
     raise errors.UserError(
       f"{folder / CONFIG} is not plain LoRA ({', '.join(used) or 'no rank'}). "
@@ -29,24 +67,30 @@ def merged(base: tensors.Tensors, folder: pathlib.Path) -> tensors.Tensors:
   scale = config["lora_alpha"] / (
     math.sqrt(rank) if config.get("use_rslora") else rank
   )
-  adapter, result = tensors.in_file(folder / WEIGHTS), dict(base)
-  for name in adapter:
-    match = _NAME.fullmatch(name)
-    weight = base.get(f"{match[1]}.weight") if match else None
-    a, b = (
-      adapter.get(re.sub(r"lora_[AB]", f"lora_{side}", name)) for side in "AB"
-    )
+  stored = tensors.in_file(folder / WEIGHTS)
+  adapter = rename(
+    {name.removeprefix(_PREFIX): stored[name] for name in stored}
+  )
+  base = rename(base)
+  result = dict(base)
+  for name, tensor in adapter.items():
+    if name in base and base[name].shape == tensor.shape:
+      result[name] = tensor  # One of `modules_to_save`, which is trained whole.
+      continue
+    module = match[1] if (match := _FACTOR.fullmatch(name)) else ""
+    weight = base.get(f"{module}.weight")
+    a, b = (adapter.get(f"{module}.lora_{side}.weight") for side in "AB")
     if (
       not (weight and a and b)
       or a.shape != (rank, *weight.shape[1:])
       or b.shape != (weight.shape[0], rank)
     ):
       raise errors.UserError(
-        f"{name} in {folder / WEIGHTS} lacks its partner or fits no weight of "
-        f"the base model. Check {errors.option('base_checkpoint')}."
+        f"{tensor.name} in {folder / WEIGHTS} lacks its partner or fits no "
+        f"weight of the base model. Check {errors.option('base_checkpoint')}."
       )
     read = functools.partial(_add, weight, a, b, scale)
-    result[weight.name] = weight._replace(read=read)
+    result[f"{module}.weight"] = weight._replace(read=read)
   return result
 
 

@@ -26,11 +26,6 @@ _CENTER_CROP = family.Option(
 _CAMERA_COUNT = family.Option(
   "camera_count", int, "OFT's cameras; by default 2."
 )
-_BASE_CHECKPOINT = family.Option(
-  "base_checkpoint",
-  str,
-  "What OFT's unmerged adapter is applied to. By default what it names.",
-)
 
 # The two models have one kind of config. Only its other files tell OFT.
 OPTIONS_WITHOUT_OFT = (
@@ -59,7 +54,7 @@ _FORMATS = (
       _CAMERA_COUNT,
       family.ACTION_HORIZON,
       family.REPLAN_STEPS,
-      _BASE_CHECKPOINT,
+      family.BASE_CHECKPOINT,
     ),
     model_type="openvla",
     recognizes=_is_bare_adapter,

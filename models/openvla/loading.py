@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 import dataclasses
 import functools
 import pathlib
-from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax.models import base
@@ -134,7 +133,7 @@ def _find_tensors(
         f"{errors.option('base_checkpoint')}."
       )
     return tensors.in_shards(folder), place
-  base_model = _find_base(folder / ADAPTER, options.get("base_checkpoint"))
+  base_model = peft.find_base(folder / ADAPTER, options.get("base_checkpoint"))
   merged = peft.merged(
     tensors.in_shards(base_model.fetch("model*.safetensors")),
     place.fetch(f"{ADAPTER}/*") / ADAPTER,
@@ -208,20 +207,6 @@ def _find_side_files(folder: pathlib.Path) -> Mapping[str, pathlib.Path]:
       "of different steps. Use those that were saved together."
     )
   return found
-
-
-def _find_base(adapter: pathlib.Path, given: Any) -> places.Place:
-  named = given or tensors.read_json(adapter / peft.CONFIG).get(
-    "base_model_name_or_path"
-  )
-  place = places.find(named, "base_checkpoint") if named else None
-  if place is None or not (place.folder / "config.json").is_file():
-    raise errors.UserError(
-      f"{adapter} is an unmerged adapter for {named}, which is not here. Name "
-      f"that model as {errors.option('base_checkpoint')}, such as "
-      "openvla/openvla-7b."
-    )
-  return place
 
 
 def _with_pixel_scales(

@@ -34,7 +34,9 @@ _DEFAULT_IMAGE_SIZE = 224
 def random_frames(
   description: policy_lib.Description,
 ) -> list[observations.Frame]:
-  """Returns frames of LIBERO's kind, for when there is no suite."""
+  """Returns frames of its robot or LIBERO's, for when there is no suite."""
+  trained = description.robot or robot.SINGLE_ARM
+  state_width = trained.state_width or robot.SINGLE_ARM.state_width
   rng, side = np.random.default_rng(0), description.direct_image_size
   shape = (len(description.cameras), *[side or _DEFAULT_IMAGE_SIZE] * 2, 3)
   return [
@@ -42,7 +44,7 @@ def random_frames(
       "put the bowl on the plate",
       description.cameras,
       rng.integers(0, 256, shape, np.uint8),
-      rng.uniform(-0.1, 0.1, robot.SINGLE_ARM.state_width),
+      rng.uniform(-0.1, 0.1, state_width),
     )
     for _ in range(_STARTS)
   ]
@@ -91,7 +93,7 @@ def with_random_images(
 def prepare(policy: Any, frame: observations.Frame) -> policy_lib.Inputs:
   """Returns a frame's inputs, or refuses those that a sweep cannot batch."""
   text = frame.instruction or ""
-  images = frame.stacked(policy.description.cameras)
+  images = policy_lib.images_of(frame, policy.description)
   fix = (
     f"Let it take the text {text!r}, images of "
     f"{problems.describe(images)} and a state of "
@@ -109,6 +111,7 @@ def role_counts(policy: Any, inputs: policy_lib.Inputs) -> np.ndarray:
   counts = np.bincount(np.asarray(inputs.text_roles), minlength=len(Role))
   absent = {*tokens.TEXT, *description.stack.text, Role.PADDING}
   if set(description.cameras) <= tokens.OF_CAMERA.keys():
+    absent |= set(tokens.NUMBERED_CAMERAS)
     absent |= {
       role
       for camera, role in tokens.OF_CAMERA.items()

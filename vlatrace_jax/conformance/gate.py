@@ -157,8 +157,9 @@ def _on_the_host(
     return
   if without_language:
     calling.prepare(policy, frame.replace(instruction=""))
-  images = frame.stacked(policy.description.cameras)
-  if images.shape[1:3] != (policy.description.direct_image_size,) * 2:
+  images = policy_lib.images_of(frame, policy.description)
+  side = policy.description.direct_image_size
+  if any(image.shape[:2] != (side, side) for image in images):
     return
   subject = "policy.description.direct_image_size"
   fix = "Set it to None, or implement `policy.DirectPolicy` to match."
@@ -215,7 +216,7 @@ def _in_recording(examples: test_inputs.TestInputs) -> Iterator[Problem]:
   if description.patches is None:
     return
   each = description.patches.leading + description.patches.grid**2
-  count = np.isin(roles, list(tokens.OF_CAMERA.values())).sum()
+  count = np.isin(roles, list(tokens.CAMERAS)).sum()
   if count != each * len(description.cameras):
     yield Problem(
       "policy.description.patches",

@@ -36,7 +36,7 @@ class AttentionKnockout(base.Intervention):
     names_roles = ":" in term and "=" not in term
     if not names_roles and term not in knockout_lib.NAMES:
       return None
-    knockout_lib.check_name(term)
+    # Its roles are checked in `bind`, since cameras are named by the policy.
     return cls(term)
 
   def at(self, place: base.Place) -> Self:

@@ -227,6 +227,9 @@ class Plan:
     """Returns why a task's results cannot be compared with published ones."""
     caveats = list(part.suite.caveats(task))
     caveats += manifest_lib.step_caveats(part.max_steps, part.suite.max_steps)
+    if robot := env.robot_of(part.suite):
+      description = self.policies[part.name].description
+      caveats += robot.action_caveats(description.action_ranges)
     if part.capabilities.has_engine_caveats:
       suite = cast(env.TunableSuite, part.suite)
       caveats += suite.engine_caveats(self.run_settings["physics"])

@@ -48,6 +48,10 @@ def prepare(
     resumed = policy_lib.resuming(opened.second_policy, stored)
     second_policy = user_policies.complete(resumed)
   policies = {name: policy_lib.for_suite(policy, name) for name in names}
+  for suite in suites:
+    robot, trained = env.robot_of(suite), policies[suite.name].description.robot
+    if robot and trained:
+      robot.check_fits(trained, suite.name)
   description = policies[names[0]].description
   attention = study.attention.resolve(description) if study.attention else {}
   actors = acting.one_for_each(

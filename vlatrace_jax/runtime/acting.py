@@ -294,7 +294,7 @@ class Actor:
     """Prepares a frame as it is. Images that are on the device stay there."""
     text = frame.instruction or ""
     if frame.images:
-      images = frame.stacked(self.description.cameras)
+      images = policy_lib.images_of(frame, self.description)
       inputs = self.policy.prepare(text, images, frame.state)
     else:
       inputs = policy_lib.Inputs(None, *self._tokenize(text))

@@ -26,7 +26,7 @@ MOMENTS = ("count", "sum", "squares", "chance")
 
 _BLOCK = 8  # Replans in one call, so that one length is compiled.
 _MOST_FRAMES = 100
-_CAMERA_ROLES = list(tokens.IMAGE - {tokens.Role.EMPTY_IMAGE})
+_CAMERA_ROLES = list(tokens.CAMERAS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 import copy
+import logging
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import robot as robot_lib
 from vlatrace_jax.serving import wire
 
-_FAMILIES = ("pi05", "openvla", "openvla_oft", "xvla")
+_FAMILIES = ("pi05", "pi0", "openvla", "openvla_oft", "xvla")
 
 
 class Start(NamedTuple):
@@ -58,6 +59,7 @@ class Adapter:
       Other policies always deal in the simulator's.
     state_width: How many values the policy's state has.
     action_width: Likewise, its actions.
+    policy_caveats: The signs that its actions mean something else here.
   """
 
   client: ClassVar[str]
@@ -94,7 +96,12 @@ class Adapter:
         f"There is no adapter for {described.family} on {name}. The families "
         f"there are {', '.join(self.families)}."
       )
+    if described.robot is not None and not self._is_xvla:
+      self.robot.check_fits(described.robot, name)
     self.robot.check_cameras(described.cameras, name)
+    self.policy_caveats = self.robot.action_caveats(described.action_ranges)
+    for caveat in self.policy_caveats:
+      logging.getLogger(__name__).warning("On %s, %s.", name, caveat)
 
   def resuming(self, stored: Mapping[str, Any]) -> "Adapter":
     """Returns it with the defaults that a folder with these settings has."""

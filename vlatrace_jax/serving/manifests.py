@@ -60,6 +60,6 @@ def _new_task(adapter: adapter_lib.Adapter, task: int) -> dict[str, Any]:
 
 
 def _caveats(adapter: adapter_lib.Adapter, task: int) -> list[str]:
-  return manifest_lib.step_caveats(
+  return adapter.policy_caveats + manifest_lib.step_caveats(
     adapter.step_limit(task), adapter.usual_steps(task)
   )

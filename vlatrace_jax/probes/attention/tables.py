@@ -38,7 +38,8 @@ def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
     for task in np.unique(tasks):
       of_task = _pool(sums[tasks == task], settings, each_layer=False)
       localization.append(of_task.assign(**cell, task=str(task)))
-    mass_rows += [cell | row for row in _mass_by_role(list(recorded.values()))]
+    by_role = _mass_by_role(list(recorded.values()), settings["cameras"])
+    mass_rows += [cell | row for row in by_role]
   if not localization:
     return {}
   table = pandas.concat(localization, ignore_index=True)
@@ -63,12 +64,18 @@ def _read_sums(
   return recorded
 
 
-def _mass_by_role(episodes: Sequence[_Arrays]) -> list[dict[str, Any]]:
+def _mass_by_role(
+  episodes: Sequence[_Arrays], cameras: Sequence[str]
+) -> list[dict[str, Any]]:
   """Returns each layer's mean attention to each role that gets any."""
-  mass = np.sum([arrays["by_role"] for arrays in episodes], axis=0, dtype=float)
+  names = {role.value: role.name.lower() for role in tokens.Role}
+  names.update(zip(tokens.NUMBERED_CAMERAS, cameras, strict=False))
+  mass = np.zeros((len(episodes[0]["by_role"]), len(names)))
+  for arrays in episodes:  # Those of an earlier release have fewer roles.
+    mass[:, : arrays["by_role"].shape[1]] += arrays["by_role"]
   mass /= sum(arrays["replans"] for arrays in episodes)
   return [
-    {"layer": layer, "keys": tokens.Role(role).name.lower(), "mass": value}
+    {"layer": layer, "keys": names[role], "mass": value}
     for (layer, role), value in np.ndenumerate(mass)
     if mass[:, role].any()
   ]
