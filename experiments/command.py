@@ -10,9 +10,7 @@ import errno
 import io
 import logging
 import os
-import signal
 import sys
-import threading
 from typing import Any, NamedTuple
 
 from absl import flags
@@ -20,8 +18,9 @@ from absl import flags
 from vlatrace_jax import errors
 from vlatrace_jax.experiments import cluster
 from vlatrace_jax.experiments import flagfile
+from vlatrace_jax.system import stopping
 
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_BAD_INPUT = 2
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _DEFINERS: Mapping[type, Any] = {
   bool: flags.DEFINE_boolean,
@@ -73,7 +72,7 @@ class Command:
       return 0
     _set_up_process()
     try:
-      with errors.naming_flags(list(values)):
+      with stopping.on_sigterm(), errors.naming_flags(list(values)):
         words = self._parse(values, arguments)
         if "coordinator_address" in values:
           cluster.join(values)
@@ -85,8 +84,8 @@ class Command:
       print(message, file=sys.stderr)
       return _BAD_INPUT
     except KeyboardInterrupt:
-      print("\nStopped. Run the same command again to go on.", file=sys.stderr)
-      return _INTERRUPTED
+      print(stopping.MESSAGE, file=sys.stderr)
+      return stopping.STATUS
     except (MemoryError, RuntimeError) as error:
       if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         fix = "Lower --batch_size or --policy_batch_size, or use bfloat16."
@@ -188,6 +187,3 @@ def _set_up_process() -> None:
   os.environ["MUJOCO_GL"] = "disable"
   # Warp and the renderer need room on the GPU too.
   os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-  # A scheduler's time limit ends a run as tidily as Ctrl-C.
-  if threading.current_thread() is threading.main_thread():
-    signal.signal(signal.SIGTERM, signal.default_int_handler)

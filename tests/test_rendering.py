@@ -1,14 +1,17 @@
 """Culled and retouched pictures against those of MuJoCo's own renderer."""
 
+from concurrent import futures
 import contextlib
 import dataclasses
 import pathlib
+import signal
 from xml.etree import ElementTree
 
 import mujoco
 import numpy as np
 import pytest
 
+from tests import clients
 from tests import libero_files
 from vlatrace_jax import envs
 from vlatrace_jax import errors
@@ -169,6 +172,42 @@ def test_pictures_keep_their_order_whichever_worker_draws_them():
   stage, shots = playroom(), list(playroom_shots(10))
   alone, shared = (drawn(stage, shots, cull=True, workers=n) for n in (1, 2))
   np.testing.assert_array_equal(shared, alone)
+
+
+def stall(renderer, seconds):
+  (worker,) = renderer._workers
+  worker._process.send_signal(signal.SIGSTOP)
+  worker.allow(seconds)
+  return worker._process
+
+
+@pytest.mark.usefixtures("software")
+def test_a_stalled_worker_is_replaced_and_does_not_hold_up_closing(caplog):
+  shots = list(playroom_shots(3))
+  renderer = pool.Pool(playroom(), most_workers=1)
+  with futures.ThreadPoolExecutor(1) as thread, contextlib.closing(renderer):
+    before = [image.rgb for image in renderer.draw(shots)]
+    first = stall(renderer, seconds=0.1)
+    after = [image.rgb for image in renderer.draw(shots)]
+    np.testing.assert_array_equal(after, before)
+    assert "is replaced" in caplog.text
+    second = stall(renderer, seconds=3600)
+    drawing = thread.submit(renderer.draw, shots)
+    clients.until(renderer._drawing.locked)
+  assert drawing.exception() is not None
+  assert first.poll() == second.poll() == -signal.SIGKILL
+
+
+@pytest.mark.usefixtures("software")
+def test_a_renderer_that_keeps_stalling_is_an_error(monkeypatch):
+  monkeypatch.setattr(pool, "_MOST_STALLS_IN_A_ROW", 1)
+  with contextlib.closing(pool.Pool(playroom(), most_workers=1)) as renderer:
+    stall(renderer, seconds=0.1)
+    (worker,) = renderer._workers
+    with pytest.raises(errors.UserError, match="does not answer"):
+      worker.receive()
+    with pytest.raises(errors.UserError, match="does not answer"):
+      renderer.draw(list(playroom_shots(1)))
 
 
 @pytest.mark.usefixtures("software")

@@ -246,7 +246,8 @@ class Environment:
   def close(self) -> None:
     """Ends the rendering processes."""
     if "_dispatcher" in vars(self):
-      self._dispatcher.shutdown(cancel_futures=True)
+      # Closing the renderer ends a draw that is under way, or has stalled.
+      self._dispatcher.shutdown(wait=False, cancel_futures=True)
       del self._dispatcher
     if "_renderer" in vars(self):
       self._renderer.close()
