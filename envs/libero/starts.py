@@ -8,8 +8,6 @@ from collections.abc import Mapping
 import dataclasses
 import pathlib
 from typing import Any
-import zipfile
-import zlib
 
 import numpy as np
 
@@ -66,8 +64,7 @@ def write(
 def read(file: pathlib.Path, task_name: str, env_seed: int) -> Recording:
   """Reads a recording, which must be of this task and seed."""
   try:
-    with file.open("rb") as stream:
-      stored = dict(np.load(stream, allow_pickle=False))
+    stored = files.read_arrays(file)
     if stored["format_version"] != FORMAT_VERSION:
       raise errors.UserError(
         f"{file} has format version {stored['format_version']}. Upgrade "
@@ -89,13 +86,7 @@ def read(file: pathlib.Path, task_name: str, env_seed: int) -> Recording:
     )
   except errors.UserError:
     raise
-  except (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    KeyError,
-    ValueError,
-  ) as error:
+  except (KeyError, ValueError) as error:
     raise errors.UserError(
       f"{file} is not a recording of {task_name} at seed {env_seed} ({error}). "
       "Delete it and run `vlatrace settle` again."

@@ -5,9 +5,7 @@ import functools
 import logging
 import pathlib
 from typing import Any, NamedTuple
-import zipfile
 
-import numpy as np
 import pandas
 
 from vlatrace_jax import env
@@ -194,9 +192,8 @@ def _check_settings(path: pathlib.Path, settings: dict[str, Any]) -> None:
 
 def _read(file: pathlib.Path) -> trajectories.Trajectories:
   try:
-    with np.load(file) as arrays:
-      return trajectories.Trajectories(**arrays)
-  except (zipfile.BadZipFile, EOFError, TypeError, ValueError) as error:
+    return trajectories.Trajectories(**files.read_arrays(file))
+  except (TypeError, ValueError) as error:
     raise errors.UserError(
       f"{file} is damaged ({error}). Delete it, and it is rolled out again."
     ) from None

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import pathlib
 from typing import Any, NamedTuple
-import zipfile
 
 import numpy as np
 
@@ -102,10 +101,9 @@ def read_stored(name: str) -> Arrays:
   """Returns a file of values that were recorded on a CPU."""
   file = STORED / f"{name}.npz"
   try:
-    with file.open("rb") as stream:
-      arrays = dict(np.load(stream, allow_pickle=False))
+    arrays = files.read_arrays(file)
     version = int(arrays["format_version"])
-  except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+  except (OSError, ValueError, KeyError) as error:
     raise errors.UserError(
       f"{file} is missing or damaged ({error}). Reinstall vlatrace-jax."
     ) from None

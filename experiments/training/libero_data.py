@@ -10,7 +10,6 @@ import logging
 import math
 import pathlib
 from typing import Any, NamedTuple
-import zipfile
 import zlib
 
 import jax
@@ -231,9 +230,8 @@ def _act(
 
 def _read(file: pathlib.Path) -> demonstrations.Recording:
   try:
-    with np.load(file) as stored:
-      return demonstrations.Recording(**stored)
-  except (zipfile.BadZipFile, EOFError, TypeError, ValueError) as error:
+    return demonstrations.Recording(**files.read_arrays(file))
+  except (TypeError, ValueError) as error:
     raise errors.UserError(
       f"{file} is damaged ({error}). Delete it, and it is recorded again."
     ) from None

@@ -9,6 +9,7 @@ import numpy as np
 from vlatrace_jax import errors
 from vlatrace_jax.models.checkpoints import layout
 from vlatrace_jax.models.checkpoints import tensors
+from vlatrace_jax.system import files
 
 _HEADERS = {
   (1, 0): np.lib.format.read_array_header_1_0,
@@ -32,7 +33,7 @@ class Store:
           with archive.open(member) as opened:
             header = _HEADERS[np.lib.format.read_magic(opened)](opened)
           self.shapes[member.removesuffix(".npy")] = header[0]
-    except (zipfile.BadZipFile, ValueError, KeyError) as error:
+    except (*files.DAMAGED_ZIP, ValueError, KeyError) as error:
       raise self._damaged(error) from None
 
   def read(self, name: str, dtype: Any) -> tuple[np.ndarray, bytes]:
@@ -40,7 +41,7 @@ class Store:
     try:
       with np.load(self.place, allow_pickle=False) as archive:
         stored = archive[name]
-    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+    except (*files.DAMAGED_ZIP, ValueError) as error:
       raise self._damaged(error) from None
     if stored.dtype == np.dtype("V2"):  # How NumPy saves bfloat16.
       stored = stored.view("bfloat16")

@@ -14,10 +14,36 @@ from vlatrace_jax import errors
 from vlatrace_jax.runs import bookkeeping
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.storage import shards
+from vlatrace_jax.system import compilation
 
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_BEFORE_AN_ESTIMATE = 5
 
 _log = logging.getLogger(__name__)
+
+
+class _Pace:
+  """Measures episodes a second, over the rounds that compiled nothing."""
+
+  def __init__(self) -> None:
+    self._seconds = self._episodes = 0.0
+    # The time, the episodes done and the compilations, at the last round.
+    self._last: tuple[float, float, int] | None = None
+
+  def update(self, now: float, done: float) -> None:
+    compilations = compilation.count()
+    # The first round never counts: it reads weights and opens an environment.
+    if self._last is not None:
+      then, done_then, compilations_then = self._last
+      if compilations == compilations_then:
+        self._seconds += now - then
+        self._episodes += done - done_then
+    self._last = (now, done, compilations)
+
+  def seconds_for(self, episodes: float) -> float | None:
+    if self._seconds < _SECONDS_BEFORE_AN_ESTIMATE or self._episodes <= 0:
+      return None
+    return episodes * self._seconds / self._episodes
 
 
 class Meter:
@@ -27,6 +53,7 @@ class Meter:
     self._total, self._finished = total, 0
     self._started = time.monotonic()
     self._last_line = -float("inf")
+    self._pace = _Pace()
     self._bar = None
     if sys.stderr.isatty() and _log.isEnabledFor(logging.INFO):
       self._bar = tqdm.tqdm(
@@ -37,13 +64,11 @@ class Meter:
     """Adds newly finished episodes. Those under way count by their steps."""
     self._finished += finished
     now, done = time.monotonic(), self._finished + under_way
-    elapsed = now - self._started
-    left = elapsed * (self._total - done) / max(done, 1e-9)
-    line = (
-      f"{self._finished}/{self._total} episodes, "
-      f"{tqdm.tqdm.format_interval(elapsed)} elapsed, about "
-      f"{tqdm.tqdm.format_interval(left)} left"
-    )
+    self._pace.update(now, done)
+    elapsed = tqdm.tqdm.format_interval(now - self._started)
+    line = f"{self._finished}/{self._total} episodes, {elapsed} elapsed"
+    if (left := self._pace.seconds_for(self._total - done)) is not None:
+      line += f", about {tqdm.tqdm.format_interval(left)} left"
     if self._bar is not None:
       self._bar.n = done
       self._bar.set_description_str(line)

@@ -7,7 +7,6 @@ import hashlib
 import json
 import pathlib
 from typing import Any, NamedTuple
-import zipfile
 
 import numpy as np
 from PIL import Image
@@ -236,9 +235,8 @@ def attention_file(
 def read_arrays(file: pathlib.Path) -> dict[str, np.ndarray]:
   """Reads an `.npz` file that a rerun can make again."""
   try:
-    with file.open("rb") as stream:
-      return dict(np.load(stream, allow_pickle=False))
-  except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    return files.read_arrays(file)
+  except ValueError as error:
     raise errors.UserError(
       f"{file} is damaged ({error}). Delete it; the next run records it again."
     ) from None

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 import contextlib
+import io
 import os
 import pathlib
 import re
 from typing import Any
+import zipfile
+import zlib
 
 import filelock
 
 from vlatrace_jax import errors
 
 PathLike = str | os.PathLike[str]
+
+# What `zipfile` raises, depending on which bytes are damaged.
+DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError)
 
 
 def cache_dir() -> pathlib.Path:
@@ -94,6 +100,25 @@ def write_arrays(
 
   with replacing(path) as scratch, scratch.open("wb") as stream:
     (np.savez_compressed if compressed else np.savez)(stream, **arrays)
+
+
+def read_arrays(path: pathlib.Path) -> dict[str, Any]:
+  """Reads an `.npz` file, and raises `ValueError` if any of it is damaged."""
+  import numpy as np  # `--help` does without it.
+
+  arrays = {}
+  with path.open("rb") as stream:
+    try:
+      with zipfile.ZipFile(stream) as archive:
+        for name in archive.namelist():
+          # `read` checks the checksum, before NumPy parses a damaged header.
+          content = io.BytesIO(archive.read(name))
+          arrays[name.removesuffix(".npy")] = np.lib.format.read_array(content)
+    except DAMAGED_ZIP as error:
+      raise ValueError(str(error) or "it is cut short") from None
+  if not arrays:
+    raise ValueError("it holds no arrays")
+  return arrays
 
 
 def check_folder(name: str, folder: pathlib.Path) -> None:

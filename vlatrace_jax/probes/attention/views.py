@@ -47,7 +47,7 @@ def sections(stages: Mapping[str, run_lib.Run]) -> list[page.Section]:
     if _file(run, key).exists():
       views = {}
       for name, stage in stages.items():
-        if (file := _file(stage, key)).exists():
+        if key in stage.record.entries and (file := _file(stage, key)).exists():
           outcome = stage.record.entries[key].outcome
           views[f"{name}: {outcome}"] = artifacts.read_arrays(file)
       blocks += _blocks(run, key, views)

@@ -270,4 +270,8 @@ def _publish(folder: folder_lib.Folder, results: Results) -> None:
     if (folder.path / name).resolve().is_relative_to(folder.path.resolve()):
       (folder.path / name).unlink(missing_ok=True)
   folder.manifest["outputs"] = outputs
+  # A table that has lost its last lines would otherwise read as whole.
+  folder.manifest["rows"] = {
+    f"{name}.csv": len(table) for name, table in results.tables.items()
+  }
   folder.save()

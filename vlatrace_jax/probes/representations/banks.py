@@ -126,8 +126,7 @@ def read(file: pathlib.Path) -> Bank:
 
 def _contents(file: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
   if file.suffix.lower() == ".npz":
-    with np.load(file, allow_pickle=False) as stored:
-      arrays = dict(stored)
+    arrays = files.read_arrays(file)
     return json.loads(str(arrays.pop(_METADATA, "{}"))), arrays
   stored = json.loads(lists.text_of(file))
   older = {

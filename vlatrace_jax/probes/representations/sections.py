@@ -12,6 +12,7 @@ from vlatrace_jax.probes.representations import comparing
 from vlatrace_jax.probes.representations import figures
 from vlatrace_jax.probes.representations import folder
 from vlatrace_jax.report import page
+from vlatrace_jax.storage import result_tables
 from vlatrace_jax.system import host
 
 _READING = (
@@ -25,12 +26,12 @@ _READING = (
 def stored(path: pathlib.Path) -> page.Content:
   """Returns the report on a study's folder, finished or not."""
   manifest = folder.Folder(path).manifest
-  text_columns = dict.fromkeys(
-    ["samples", "checkpoint", "first", "second"], str
-  )
   tables = {
-    name.removesuffix(".csv"): pandas.read_csv(
-      path / name, dtype=text_columns, keep_default_na=False, na_values=[""]
+    name.removesuffix(".csv"): result_tables.read(
+      path / name,
+      columns=["samples"],
+      text_columns=["samples", "checkpoint", "first", "second"],
+      rows=manifest.get("rows", {}).get(name),
     )
     for name in manifest["outputs"]
     if name.endswith(".csv") and "/" not in name

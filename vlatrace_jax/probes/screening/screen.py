@@ -33,6 +33,7 @@ from vlatrace_jax.runtime import rollout
 from vlatrace_jax.runtime import subsample
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import folder as folder_lib
+from vlatrace_jax.storage import result_tables
 from vlatrace_jax.system import files
 from vlatrace_jax.system import host
 from vlatrace_jax.system import lists
@@ -168,7 +169,8 @@ class Screen(base.Probe):
     manifest = _open(path).manifest
     if not (path / RANKING).exists():
       return page.Content([], [f"The screen in {path.name} has not finished."])
-    return sections.content(pandas.read_csv(path / RANKING), manifest)
+    ranking = result_tables.read(path / RANKING, columns=["rank", "condition"])
+    return sections.content(ranking, manifest)
 
 
 def run(
