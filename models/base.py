@@ -127,6 +127,10 @@ class Policy:
     """Returns each token as a text."""
     return [self._tokenizer.token_string(int(token)) for token in token_ids]
 
+  def text_of(self, token_ids: Sequence[int]) -> str:
+    """Returns the text that some tokens spell together."""
+    return self._tokenizer.decode([int(token) for token in token_ids])
+
   def spell(self, token_ids: Sequence[int]) -> list[str]:
     """The name of `token_strings` in earlier releases."""
     return self.token_strings(token_ids)

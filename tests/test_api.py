@@ -20,6 +20,7 @@ from tests import own
 from tests import surface
 from tests import toy
 import vlatrace_jax as vt
+from vlatrace_jax import layouts
 from vlatrace_jax import open_loop
 from vlatrace_jax import sites
 from vlatrace_jax.interventions import base
@@ -235,8 +236,9 @@ def test_tokens_are_named_in_every_family(family, tmp_path):
   policy = vt.models.load(families.WRITERS[family](tmp_path))
   images = np.zeros((len(policy.description.cameras), 32, 32, 3), np.uint8)
   inputs = policy.prepare("open the drawer", images, np.zeros(8))
-  layout = open_loop._layout(policy, inputs)
-  words = "".join(layout.tokens[layout.roles == Role.INSTRUCTION])
+  layout = layouts.Layouts(policy)(inputs)
+  names = layouts.token_names(policy, inputs, layout.roles)
+  words = "".join(names[layout.roles == Role.INSTRUCTION])
   assert re.sub(r"\W", "", words) == "openthedrawer"
 
   def captures(weights):

@@ -31,20 +31,24 @@ if TYPE_CHECKING:
   from vlatrace_jax import sweep
   from vlatrace_jax import task
   from vlatrace_jax import tokens
+  from vlatrace_jax.attention_maps import draw_attention
   from vlatrace_jax.observations import Frame
   from vlatrace_jax.open_loop import Output
   from vlatrace_jax.open_loop import run
   from vlatrace_jax.probes.screening import screen
+  from vlatrace_jax.runtime.captures import Capture
   from vlatrace_jax.sources import frames
 
 __version__ = "0.1.0"
 
 __all__ = [
+  "Capture",
   "Frame",
   "Output",
   "attention",
   "cka",
   "conformance",
+  "draw_attention",
   "env",
   "envs",
   "errors",
@@ -67,8 +71,10 @@ old_paths.install()
 lazy.attach(
   __name__,
   aliases={
+    "Capture": "runtime.captures:Capture",
     "Frame": "observations:Frame",
     "Output": "open_loop:Output",
+    "draw_attention": "attention_maps:draw_attention",
     "frames": "sources:frames",
     "run": "open_loop:run",
     "screen": "probes.screening.screen",

@@ -149,6 +149,12 @@ def check_name(name: str, stack: Stack | None = None) -> None:
     raise errors.unknown("condition", name, [*NAMES, "QUERY:KEY"])
 
 
+def roles_named(name: str, stack: Stack) -> frozenset[Role]:
+  """Returns the roles that a name such as `wrist` or `text` stands for."""
+  _check_role_name(name, stack.cameras)
+  return _roles(name, stack)
+
+
 def named(
   name: str,
   stack: Stack,

@@ -1,33 +1,29 @@
 """`run`: a policy's actions and activations on given frames."""
 
-import collections
 from collections.abc import Mapping, Sequence
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax import layouts
 from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
-from vlatrace_jax import sites
-from vlatrace_jax import tokens as tokens_lib
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.interventions import labels
 from vlatrace_jax.plugins import policies
 from vlatrace_jax.runtime import acting
-
-Role = tokens_lib.Role
+from vlatrace_jax.runtime import captures as captures_lib
+from vlatrace_jax.runtime import capturing
 
 _NEEDS_A_SWEEP = (
   base.Need.INSTANCE_MASKS,
   base.Need.EDITABLE_TASK,
   base.Need.SECOND_POLICY,
 )
-# Captures stay on the device until they are fetched, so few batches are queued.
-_BATCHES_AT_ONCE = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +42,7 @@ class Output:
     tokens: The text of each, or a name such as `<main_image 12>`.
     action_roles: The role of each token of the `action` stack.
     key_roles: The role of each key of `action.attention`.
+    captures: What was asked of each site, which may be only a part of it.
   """
 
   condition: str
@@ -55,6 +52,9 @@ class Output:
   tokens: np.ndarray | None = None
   action_roles: np.ndarray | None = None
   key_roles: np.ndarray | None = None
+  captures: Mapping[str, captures_lib.Capture] = dataclasses.field(
+    default_factory=dict
+  )
 
   def __repr__(self) -> str:
     arrays = {"actions": self.actions, **self.activations}
@@ -67,7 +67,7 @@ def run(
   frames: Sequence[observations.Frame],
   condition: labels.Spec = "baseline",
   *,
-  capture: Sequence[str] = (),
+  capture: Sequence[str | captures_lib.Capture] = (),
   noise: Any = None,
   seed: int = 0,
 ) -> Output:
@@ -78,7 +78,8 @@ def run(
     frames: From `frames`, or made with `Frame`.
     condition: A label such as `gen_no_image@3w1`, an intervention, or a list of
       them, which act together.
-    capture: Sites to record, such as `prefix.resid_pre`.
+    capture: Sites to record, such as `prefix.resid_pre`. A `Capture` asks for
+      part of one, or for its mean.
     noise: What denoising starts from, `[frames, *description.noise_shape]`.
     seed: Without `noise`, a frame's noise depends only on this and on the
       frame's place in the list.
@@ -86,12 +87,23 @@ def run(
   Returns:
     The actions and the captures.
   """
+  actor, queries = prepare(policy, frames, condition, noise=noise, seed=seed)
+  return answer(actor, queries, capture)
+
+
+def prepare(
+  policy: policy_lib.Policy,
+  frames: Sequence[observations.Frame],
+  condition: labels.Spec,
+  *,
+  noise: Any,
+  seed: int,
+) -> tuple[acting.Actor, list[acting.Query]]:
+  """Checks the arguments of `run`, and returns a query for each frame."""
   frames = _check_frames(frames)
   errors.check_count("seed", seed, least=0, most=2**32 - 1)
   actor = _actor_for(policy)
   described = actor.description
-  capture = [capture] if isinstance(capture, str) else list(capture or ())
-  sites.check(capture, described.sites)
   noise = _check_noise(noise, (len(frames), *described.noise_shape))
   if condition is None or (isinstance(condition, Sequence) and not condition):
     condition = "baseline"
@@ -108,37 +120,44 @@ def run(
         seed, suite="", task=0, trial=index, replan=0
       ),
       noise=None if noise is None else noise[index],
-      capture=tuple(sorted(set(capture))),
     )
     for index, frame in enumerate(frames)
   ]
-  outputs: list[acting.Output] = []
+  return actor, queries
+
+
+def answer(
+  actor: acting.Actor,
+  queries: Sequence[acting.Query],
+  capture: Sequence[str | captures_lib.Capture],
+) -> Output:
+  """Runs what `prepare` returned."""
+  described, label = actor.description, queries[0].condition.label
+  reducer = captures_lib.Reducer(capture, described, actor.layout)
   try:
-    size = _BATCHES_AT_ONCE * actor.batch_size * len(actor.devices)
-    for first in range(0, len(queries), size):
-      outputs += actor.run(queries[first : first + size])
+    outputs, activations = capturing.run(actor, queries, reducer)
   finally:
     actor.release()  # So that `policy.release` frees all of the weights.
 
   actions = np.stack([output.actions for output in outputs])
   if not described.sites:
-    return Output(parsed.label, actions, activations={})
-  layouts = [_layout(actor.policy, output.inputs) for output in outputs]
-  lengths = [len(layout.roles) for layout in layouts]
-  activations = {
-    site: _stack_captures(
-      site, [output.activations.pop(site) for output in outputs], lengths
-    )
-    for site in dict.fromkeys(capture)
-  }
+    return Output(label, actions, activations={})
+  found = [actor.layout(output.inputs) for output in outputs]
+  names = [
+    layouts.token_names(actor.policy, output.inputs, layout.roles)
+    for output, layout in zip(outputs, found, strict=True)
+  ]
   return Output(
-    condition=parsed.label,
+    condition=label,
     actions=actions,
     activations=activations,
-    roles=_stack([layout.roles for layout in layouts], lengths, [0]),
-    tokens=_stack([layout.tokens for layout in layouts], lengths, [0]),
-    action_roles=np.stack([layout.action_roles for layout in layouts]),
-    key_roles=_stack([layout.key_roles for layout in layouts], lengths, [0]),
+    roles=_stack([layout.roles for layout in found], found),
+    tokens=_stack(names, found),
+    action_roles=np.stack([layout.action_roles for layout in found]),
+    key_roles=_stack([layout.key_roles for layout in found], found),
+    captures={
+      site: reduction.capture for site, reduction in reducer.by_site.items()
+    },
   )
 
 
@@ -198,74 +217,14 @@ def _actor_for(policy: Any) -> acting.Actor:
   return actor
 
 
-class _Layout(NamedTuple):
-  """One frame's part of the fields of `Output` that name tokens."""
-
-  roles: np.ndarray
-  tokens: np.ndarray
-  action_roles: np.ndarray
-  key_roles: np.ndarray
-
-
-def _layout(policy: Any, inputs: policy_lib.Inputs) -> _Layout:
-  roles = np.asarray(policy.encoder_roles(inputs))
-  roles = roles[roles != Role.ACTION]
-  key_roles = np.asarray(policy.roles(inputs))
-  # An action transformer that is apart from the encoder runs all its keys.
-  has_encoder = policy.description.stack.encoder is not None
-  action_roles = key_roles if has_encoder else key_roles[len(roles) :]
-
-  names, counts = [], collections.Counter[int]()
-  for role in roles.tolist():
-    names.append(f"<{Role(role).name.lower()} {counts[role]}>")
-    counts[role] += 1
-  # The prompt ends the prefix, but OpenVLA puts its first token before images,
-  # and SmolVLA puts the state after it.
-  around_images = [*tokens_lib.IMAGE, Role.SOFT_PROMPT]
-  first = np.flatnonzero(~np.isin(roles, around_images))[0]
-  end = len(roles) - int(roles[-1] == Role.PROPRIO)
-  rest = range(end - len(inputs.token_ids) + 1, end)
-  texts = policy.token_strings(inputs.token_ids)
-  for place, text in zip([first, *rest], texts, strict=True):
-    names[place] = "" if roles[place] == Role.PADDING else text
-  return _Layout(
-    roles=roles,
-    tokens=np.array(names),
-    action_roles=action_roles,
-    key_roles=key_roles,
-  )
-
-
-def _stack_captures(
-  site: str, captures: Sequence[np.ndarray], lengths: Sequence[int]
-) -> np.ndarray:
-  """Stacks one site's captures, padding the axes that count prefix tokens."""
-  if site == "prefix.attention":
-    axes = [-2, -1]
-  elif site == "action.attention":
-    axes = [-1]
-  else:
-    axes = [1] if site in sites.PREFIX else []
-  return _stack(captures, lengths, axes)
-
-
 def _stack(
-  arrays: Sequence[np.ndarray], lengths: Sequence[int], axes: Sequence[int]
+  arrays: Sequence[np.ndarray], of_frames: Sequence[layouts.Layout]
 ) -> np.ndarray:
-  """Stacks the frames' arrays, with zeros after each shorter prefix.
-
-  Args:
-    arrays: One for each frame.
-    lengths: How many tokens each frame's prefix has.
-    axes: Those that begin with the prefix's tokens.
-
-  Returns:
-    One array. A zero is `Role.PADDING` among roles, and empty among texts.
-  """
-  longest, padded = max(lengths), []
-  for array, length in zip(arrays, lengths, strict=True):
-    for axis in axes if length < longest else ():
-      places = [length] * (longest - length)
-      array = np.insert(array, places, np.zeros((), array.dtype), axis)
-    padded.append(array)
-  return np.stack(padded)
+  """Stacks the frames' roles or texts, padding each shorter prefix."""
+  longest = max(len(layout.roles) for layout in of_frames)
+  return np.stack(
+    [
+      captures_lib.pad_prefix(array, len(layout.roles), longest)
+      for array, layout in zip(arrays, of_frames, strict=True)
+    ]
+  )

@@ -36,6 +36,10 @@ class Tokenizer:
     """Returns a token as a text."""
     return pieces.token_string(self._pieces, token_id)
 
+  def decode(self, token_ids: list[int]) -> str:
+    """Returns the text that some tokens spell together."""
+    return self._pieces.decode(token_ids) if token_ids else ""
+
   def encode(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns a prompt's ids and roles, padded on the right."""
     ids, roles = pieces.encode_parts(

@@ -51,6 +51,10 @@ class Tokenizer:
     """Returns a token as a text."""
     return pieces.token_string(self._pieces, token_id)
 
+  def decode(self, token_ids: list[int]) -> str:
+    """Returns the text that some tokens spell together."""
+    return self._pieces.decode(token_ids) if token_ids else ""
+
   def encode(
     self, instruction: str, state: np.ndarray | None = None
   ) -> tuple[np.ndarray, np.ndarray]:

@@ -49,6 +49,10 @@ class Tokenizer:
     """Returns a token as a text."""
     return self._tokenizer.decode([token_id], skip_special_tokens=False).strip()
 
+  def decode(self, token_ids: list[int]) -> str:
+    """Returns the text that some tokens spell together."""
+    return self._tokenizer.decode(token_ids, skip_special_tokens=False)
+
   def encode(self, instruction: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns a prompt's ids and roles. The model attends to its padding."""
     ids = self._tokenizer.encode(instruction, add_special_tokens=False).ids

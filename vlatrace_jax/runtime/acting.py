@@ -18,6 +18,7 @@ import numpy as np
 
 from vlatrace_jax import devices
 from vlatrace_jax import errors
+from vlatrace_jax import layouts
 from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sites
@@ -27,6 +28,8 @@ from vlatrace_jax.runtime import batching
 
 # Takes a query's inputs, and its action queries' attention, `[layers, keys]`.
 Listener = Callable[[policy_lib.Inputs, np.ndarray], None]
+# Shrinks a batch's record on the device, given each row's inputs.
+Reduce = Callable[[policy_lib.Record, Sequence[policy_lib.Inputs]], Any]
 
 _ATTENTION = "attention"  # The key of that tap in a record.
 _EMPTY_SCENE = base.Scene()
@@ -66,6 +69,8 @@ class Query:
     capture: The sites whose activations are returned.
     listener: Receives its attention, if that is wanted.
     replica: Which of `Actor.devices` runs it, if that matters.
+    reduce: Shrinks its captures before they are fetched. Queries that capture
+      the same sites in one call must share it.
   """
 
   frame: observations.Frame
@@ -76,6 +81,7 @@ class Query:
   capture: tuple[str, ...] = ()
   listener: Listener | None = None
   replica: int | None = None
+  reduce: Reduce | None = None
 
   @functools.cached_property
   def shown(self) -> observations.Frame:
@@ -164,6 +170,7 @@ class Actor:
     policy: The model.
     description: Its description.
     capabilities: Which of the optional methods it has.
+    layout: Says which token is where in some inputs, for a built-in policy.
     program: Maps weights and a batch of `Row`s to normalized chunks and their
       records. It compiles once for each structure of hooks.
   """
@@ -192,6 +199,7 @@ class Actor:
       )
     self.policy, self.description = policy, policy.description
     self.capabilities = policy_lib.capabilities(policy)
+    self.layout = layouts.Layouts(policy)
     self._average = attention_average or AttentionAverage()
     self._runner = batching.Runner(policy, batch_size)
     self._second_actor = None
@@ -515,7 +523,12 @@ def _deliver_records(
     # The rows of a call share the structure of their hooks.
     first = queries[int(call.rows.max())]
     if first.listener or first.capture:
-      batch = jax.device_get(call.wait()[1])
+      batch = call.wait()[1]
+      if first.reduce:
+        filled = np.where(call.rows < 0, call.rows.max(), call.rows).tolist()
+        inputs = [launched.rows[index].inputs for index in filled]
+        batch = first.reduce(batch, inputs)
+      batch = jax.device_get(batch)
       for place, index in enumerate(call.rows.tolist()):
         if index in queries:
           records[index] = {name: batch[name][place] for name in batch}

@@ -5,6 +5,8 @@ import os
 import pathlib
 import platform
 
+import psutil
+
 import vlatrace_jax
 
 _PACKAGES = (
@@ -18,6 +20,7 @@ _PACKAGES = (
   "pillow",
   "sentencepiece",
 )
+_CGROUPS = pathlib.Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
@@ -25,6 +28,22 @@ def cores() -> int:
   if hasattr(os, "sched_getaffinity"):
     return len(os.sched_getaffinity(0))
   return os.cpu_count() or 1
+
+
+def free_memory() -> int:
+  """Returns the bytes that are free, within a container's or a job's limit."""
+  free = psutil.virtual_memory().available
+  own = pathlib.Path("/proc/self/cgroup")
+  lines = own.read_text().splitlines() if own.exists() else []
+  groups = [_CGROUPS / line[4:] for line in lines if line.startswith("0::/")]
+  for group in [*groups, *(groups[0].parents if groups else ())]:
+    file = group / "memory.max"
+    if file.exists() and (limit := file.read_text().strip()).isdigit():
+      # Its other memory is mostly cached files, which give way.
+      statistics = (group / "memory.stat").read_text().splitlines()
+      used = dict(line.split() for line in statistics).get("anon", 0)
+      free = min(free, int(limit) - int(used))
+  return max(free, 0)
 
 
 def has_nvidia_gpu() -> bool:

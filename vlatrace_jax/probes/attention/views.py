@@ -26,6 +26,8 @@ from vlatrace_jax.storage import videos
 View = Mapping[str, np.ndarray]
 Views = Mapping[str, View]  # By checkpoint, the earlier first.
 
+COLOUR_MAP = "inferno"
+
 _STILLS = 6
 _WORDS_PER_ROW = 8
 _VIDEO_SIDE = 256
@@ -113,18 +115,23 @@ def _file(run: run_lib.Run, key: store.Key) -> pathlib.Path:
   return artifacts.attention_file(run.record.folder, settings, key, "view")
 
 
-def _overlay(
-  view: View, frame: int, camera: int, heatmap: np.ndarray | None = None
+def overlay(
+  image: np.ndarray, heat: np.ndarray, edges: np.ndarray
 ) -> np.ndarray:
-  image = view["images"][frame, camera]
-  heatmap = view["heatmaps"][frame, camera] if heatmap is None else heatmap
-  heat = spread(
-    heatmap / (heatmap.max() or 1), view["edges"][camera], image.shape
-  )
-  tint = matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3]
+  """Tints an image by its patches' values, from 0 to 1."""
+  heat = spread(heat, edges, image.shape)
+  tint = matplotlib.colormaps[COLOUR_MAP](heat, bytes=True)[..., :3]
   opacity = np.nan_to_num(0.2 + 0.55 * heat, nan=0.8)[..., None]
   dimmed = 0.35 * (image + image.mean(axis=-1, keepdims=True))
   return ((1 - opacity) * dimmed + opacity * tint).astype(np.uint8)
+
+
+def _overlay(
+  view: View, frame: int, camera: int, heatmap: np.ndarray | None = None
+) -> np.ndarray:
+  heatmap = view["heatmaps"][frame, camera] if heatmap is None else heatmap
+  heat = heatmap / (heatmap.max() or 1)
+  return overlay(view["images"][frame, camera], heat, view["edges"][camera])
 
 
 def _image_grid(
