@@ -2,7 +2,9 @@
 
 import doctest
 import functools
+import math
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -13,7 +15,10 @@ import pytest
 
 from vlatrace_jax import cka
 from vlatrace_jax import errors
+from vlatrace_jax.cka import features
 from vlatrace_jax.cka import grams
+from vlatrace_jax.cka import resampling
+from vlatrace_jax.cka import strips
 
 both_estimators = pytest.mark.parametrize("debiased", [False, True])
 both_forms = pytest.mark.parametrize(
@@ -358,3 +363,77 @@ def test_numbers_that_do_not_fit_32_bits(widen):
   # Floors and intervals start from this matrix.
   units = [grams.of_features(features, True) for features in (wide, x)]
   np.testing.assert_allclose(*units, atol=1e-5)
+
+
+def stacks_with_awkward_layers():
+  """Layer 1 is huge, layer 2 constant, and layer 3 has one odd sample."""
+  x, y = related(2, 4, 23, 7)
+  x[:, 1] *= 1e12
+  x[:, 2], x[:, 3, 1:] = 0.1, x[:, 3, 1:2]
+  return x, y[0, :3]
+
+
+@both_estimators
+def test_pairs_from_strips_and_from_features_are_the_same(debiased):
+  x, y = stacks_with_awkward_layers()
+  expected = np.full((2, 4, 3), np.nan)
+  for run, row, column in np.ndindex(expected.shape):
+    if row < 2 or (row == 3 and not debiased):
+      expected[run, row, column] = exact(x[run, row], y[column], debiased)
+
+  @jax.jit
+  def both(x, y):
+    units = features.unit(x, debiased), features.unit(y, debiased)
+    in_strips = strips.all_pairs(x, y, debiased=debiased, size=5)
+    return in_strips, features.all_pairs(*units, debiased)
+
+  for table in both(x, y):
+    np.testing.assert_allclose(table, expected, atol=1e-5)
+
+
+def test_resampling_features_equals_resampling_gram_matrices():
+  debiased = True  # It has every term. A study's test has both estimators.
+  x, y = related(2, 60, 7)
+  # Groups of one, and some with more samples than there are features.
+  groups = np.repeat(np.arange(7), [1, 1, 5, 7, 8, 8, 30])
+  groups = np.random.RandomState(0).permutation(groups)
+
+  @functools.partial(jax.jit, static_argnums=0)
+  def resample(form, x, y):
+    first, second, key = form.of(x), form.of(y), jax.random.key(0)
+    return resampling.left_out(first, second, groups, form=form), (
+      resampling.permuted(key, first, second, groups, form=form, draws=5)
+    )
+
+  others, draws = resample(resampling.Form(True, debiased), x, y)
+  expected = [
+    [
+      exact(a[groups != g], b[groups != g], debiased)
+      for a, b in zip(x, y, strict=True)
+    ]
+    for g in range(7)
+  ]
+  np.testing.assert_allclose(others, expected, atol=1e-5)
+  _, expected = resample(resampling.Form(False, debiased), x, y)
+  np.testing.assert_allclose(draws, expected, atol=1e-5)
+
+
+def largest_array(function, shape):
+  """Returns the most values in any one array of a traced function."""
+  traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, jnp.float32))
+  shapes = re.findall(r"f32\[([\d,]+)\]", str(traced))
+  return max(math.prod(map(int, sizes.split(","))) for sizes in shapes)
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 50_000, 48), (3, 8, 5_000, 2_048)])
+def test_no_array_is_larger_than_many_samples_features(shape):
+  key, groups = jax.random.key(0), np.arange(shape[-2]) // 2
+  functions = [cka.drift, cka.pairwise]
+  if shape[-1] == 48:
+    functions += [
+      lambda x: cka.interval(x[0], x[1], groups=groups),
+      lambda x: cka.permutation_floor(key, x[0], x[1], groups=groups),
+      lambda x: cka.random_floor(key, x, x),
+    ]
+  for function in functions:
+    assert largest_array(function, shape) == math.prod(shape)

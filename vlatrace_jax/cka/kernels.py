@@ -1,17 +1,21 @@
 """CKA of two representations, and of stacks of layers."""
 
 from collections.abc import Callable
+import math
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from vlatrace_jax import errors
+from vlatrace_jax.cka import features as features_lib
 from vlatrace_jax.cka import grams
 from vlatrace_jax.cka import inputs
+from vlatrace_jax.cka import strips
 
 _MATRIX = ("samples", "features")
 _LAYERS = ("...", "layers", *_MATRIX)
+_GRAM_ENTRIES_AT_ONCE = 2**24  # 64 MB.
 
 
 def _jit(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -91,10 +95,24 @@ def pairwise(
   Returns:
     Linear CKA, `[..., x_layers, y_layers]`.
   """
-  grams.check(x, x if y is None else y, _LAYERS, debiased=debiased)
-  rows = grams.of_features(x, debiased)
-  columns = rows if y is None else grams.of_features(y, debiased)
-  return grams.bounded(grams.all_pairs(rows, columns), debiased)
+  other = x if y is None else y
+  grams.check(x, other, _LAYERS, debiased=debiased)
+  *x_batch, x_layers, samples, p = jnp.shape(x)
+  *y_batch, y_layers, _, q = jnp.shape(other)
+  matrices = math.prod(x_batch) * x_layers + math.prod(y_batch) * y_layers
+  if matrices * samples**2 <= _GRAM_ENTRIES_AT_ONCE:
+    rows = grams.of_features(x, debiased)
+    columns = rows if y is None else grams.of_features(y, debiased)
+    return grams.bounded(grams.all_pairs(rows, columns), debiased)
+  # Multiply over samples or over features, whichever costs less.
+  if x_layers * y_layers * p * q <= samples * (x_layers * p + y_layers * q):
+    rows = features_lib.unit(x, debiased)
+    columns = rows if y is None else features_lib.unit(y, debiased)
+    table = features_lib.all_pairs(rows, columns, debiased)
+  else:
+    size = max(1, _GRAM_ENTRIES_AT_ONCE // (matrices * samples))
+    table = strips.all_pairs(x, y, debiased=debiased, size=size)
+  return grams.bounded(table, debiased)
 
 
 @_jit
@@ -120,26 +138,8 @@ def _linear(x: ArrayLike, y: ArrayLike, debiased: bool) -> jax.Array:
     units = [grams.of_features(features, debiased) for features in (x, y)]
     return grams.bounded(grams.inner(*units), debiased)
   a, b = grams.standardize(x)[0], grams.standardize(y)[0]
-  norms = _norm(a, debiased) * _norm(b, debiased)
-  return grams.bounded(_hsic(a, b, debiased) / norms, debiased)
-
-
-def _norm(a: jax.Array, debiased: bool) -> jax.Array:
-  squared = _hsic(a, a, debiased)
-  above_rounding = squared > grams.ROUNDING * _hsic(a, a, debiased=False)
-  return jnp.where(above_rounding, jnp.sqrt(squared), jnp.nan)
-
-
-def _hsic(a: jax.Array, b: jax.Array, debiased: bool) -> jax.Array:
-  """Equals the inner product of centred Gram matrices, without forming them."""
-  covariance = grams.einsum("...sp,...sq->...pq", a, b)
-  total = grams.inner(covariance, covariance)
-  if debiased:
-    n = float(a.shape[-2])
-    a_norms, b_norms = (a * a).sum(axis=-1), (b * b).sum(axis=-1)
-    total -= n / (n - 2) * (a_norms * b_norms).sum(axis=-1)
-    total += a_norms.sum(axis=-1) * b_norms.sum(axis=-1) / ((n - 1) * (n - 2))
-  return total
+  norms = features_lib.norm(a, debiased) * features_lib.norm(b, debiased)
+  return grams.bounded(features_lib.inner(a, b, debiased) / norms, debiased)
 
 
 def _gaussian(features: ArrayLike) -> jax.Array:

@@ -7,6 +7,8 @@ representations.
 
 from collections.abc import Hashable, Sequence
 import functools
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,9 @@ from jax.typing import ArrayLike
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax.cka import features
 from vlatrace_jax.cka import grams
+from vlatrace_jax.cka import kernels
 
 FEWEST_FOR_A_FLOOR, FEWEST_FOR_AN_INTERVAL = 4, 5  # Groups.
 
@@ -22,6 +26,45 @@ _AXES = ("...", "samples", "features")
 _NORMAL_975 = 1.959964
 
 Groups = Sequence[Hashable] | np.ndarray | None
+
+
+class Form(NamedTuple):
+  """How representations are held while they are resampled.
+
+  Attributes:
+    is_features: Whether they stay features. Otherwise they are Gram matrices.
+    debiased: As for `linear_cka`.
+  """
+
+  is_features: bool
+  debiased: bool
+
+  def of(self, x: ArrayLike) -> jax.Array:
+    """Returns the `unit` of features, `[..., samples, features]`."""
+    convert = features.unit if self.is_features else grams.of_features
+    return convert(x, self.debiased)
+
+  def unit(self, held: jax.Array) -> jax.Array:
+    """Centres and normalizes, so that CKA is the `inner` product of two."""
+    normalize = features.unit if self.is_features else grams.unit
+    return normalize(held, self.debiased)
+
+  def inner(self, first: jax.Array, second: jax.Array) -> jax.Array:
+    """Returns the CKA of two units."""
+    if self.is_features:
+      return features.inner(first, second, self.debiased)
+    return grams.inner(first, second)
+
+  def all_pairs(self, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """Returns `inner` of each layer with each other, `[..., rows, columns]`."""
+    if self.is_features:
+      return features.all_pairs(rows, columns, self.debiased)
+    return grams.all_pairs(rows, columns)
+
+  def select(self, held: jax.Array, members: jax.Array) -> jax.Array:
+    """Returns some of the samples, in their order."""
+    rows = held[..., members.ravel(), :]
+    return rows if self.is_features else rows[..., members.ravel()]
 
 
 def permutation_floor(
@@ -49,8 +92,8 @@ def permutation_floor(
     `[draws, ...]`. A value above 95% of these is more than chance.
   """
   grams.check(x, y, _AXES, debiased=debiased)
-  first, second = grams.of_features(x, debiased), grams.of_features(y, debiased)
-  return permuted(key, first, second, groups, debiased=debiased, draws=draws)
+  form = _form_for(x, y, debiased)
+  return permuted(key, form.of(x), form.of(y), groups, form=form, draws=draws)
 
 
 def permuted(
@@ -59,15 +102,15 @@ def permuted(
   second: jax.Array,
   groups: Groups,
   *,
-  debiased: bool,
+  form: Form,
   draws: int,
   all_pairs: bool = False,
 ) -> jax.Array:
-  """Does `permutation_floor` for Gram matrices from `grams.unit`."""
+  """Does `permutation_floor` for what `form.unit` returned."""
   errors.check_count("draws", draws)
-  numbers = _numbers(groups, first.shape[-1], least=FEWEST_FOR_A_FLOOR)
+  numbers = _numbers(groups, first.shape[-2], least=FEWEST_FOR_A_FLOOR)
   keys = jax.random.split(key, draws)
-  return _permuted(keys, first, second, _balance(numbers), debiased, all_pairs)
+  return _permuted(keys, first, second, _balance(numbers), form, all_pairs)
 
 
 def random_floor(
@@ -92,17 +135,14 @@ def random_floor(
   """
   grams.check(x, y, _AXES, debiased=debiased)
 
-  shapes = jnp.shape(x), jnp.shape(y)
+  shapes = jnp.shape(x)[-2:], jnp.shape(y)[-2:]
 
   def of_noise(key: jax.Array) -> jax.Array:
-    first, second = (
-      grams.of_features(jax.random.normal(part, shape[-2:]), debiased)
-      for part, shape in zip(jax.random.split(key), shapes, strict=True)
-    )
-    return grams.inner(first, second)
+    noises = map(jax.random.normal, jax.random.split(key), shapes)
+    return kernels.linear_cka(*noises, debiased=debiased)
 
   keys = jax.random.split(key, errors.check_count("draws", draws))
-  return grams.bounded(jax.lax.map(of_noise, keys), debiased)
+  return jax.lax.map(of_noise, keys)
 
 
 def interval(
@@ -123,18 +163,21 @@ def interval(
     The lower and upper ends, `[...]` each.
   """
   grams.check(x, y, _AXES, debiased=debiased)
-  first, second = grams.of_features(x, debiased), grams.of_features(y, debiased)
-  estimates = left_out(first, second, groups, debiased=debiased)
-  return jackknife(grams.inner(first, second), estimates, debiased=debiased)
+  form = _form_for(x, y, debiased)
+  first, second = form.of(x), form.of(y)
+  estimates = left_out(first, second, groups, form=form)
+  return jackknife(form.inner(first, second), estimates, debiased=debiased)
 
 
 def left_out(
-  first: jax.Array, second: jax.Array, groups: Groups, *, debiased: bool
+  first: jax.Array, second: jax.Array, groups: Groups, *, form: Form
 ) -> jax.Array:
-  """Returns CKA of unit matrices without each group, `[groups, ...]`."""
-  numbers = _numbers(groups, first.shape[-1], least=FEWEST_FOR_AN_INTERVAL)
+  """Returns CKA of two of `form.unit` without each group, `[groups, ...]`."""
+  numbers = _numbers(groups, first.shape[-2], least=FEWEST_FOR_AN_INTERVAL)
+  if form.is_features:
+    return features.left_out(first, second, numbers, form.debiased)
   kept = numbers != np.arange(numbers.max() + 1)[:, None]
-  return _on_subsets(first, second, kept.astype(np.float32), debiased)
+  return _on_subsets(first, second, kept.astype(np.float32), form.debiased)
 
 
 def jackknife(
@@ -147,6 +190,14 @@ def jackknife(
     grams.bounded(estimate - reach, debiased),
     grams.bounded(estimate + reach, debiased),
   )
+
+
+def _form_for(x: ArrayLike, y: ArrayLike, debiased: bool) -> Form:
+  is_features = all(
+    features.suit(math.prod(shape[:-2]), *shape[-2:])
+    for shape in (jnp.shape(x), jnp.shape(y))
+  )
+  return Form(is_features, debiased)
 
 
 def _numbers(groups: Groups, samples: int, *, least: int) -> np.ndarray:
@@ -177,31 +228,32 @@ def _balance(numbers: np.ndarray) -> np.ndarray:
   return order[starts[sizes >= size, None] + np.arange(size)]
 
 
-@functools.partial(jax.jit, static_argnames=("debiased", "all_pairs"))
+@functools.partial(jax.jit, static_argnames=("form", "all_pairs"))
 def _permuted(
   keys: jax.Array,
   first: jax.Array,
   second: jax.Array,
   members: jax.Array,
-  debiased: bool,
+  form: Form,
   all_pairs: bool,
 ) -> jax.Array:
-  compare = grams.all_pairs if all_pairs else grams.inner
+  compare = form.all_pairs if all_pairs else form.inner
   whole = compare(first, second)
-  uneven = members.size < first.shape[-1]
-  first, second = _select(first, members), _select(second, members)
+  uneven = members.size < first.shape[-2]
+  first, second = form.select(first, members), form.select(second, members)
   if uneven:
-    first, second = grams.unit(first, debiased), grams.unit(second, debiased)
+    first, second = form.unit(first), form.unit(second)
   # Only equal groups can be permuted. Shift their draws by the difference from
   # all the samples' CKA, so that comparing with that gives the same verdict.
   shift = whole - compare(first, second) if uneven else 0
   places = jnp.arange(members.size).reshape(members.shape)
 
   def draw(key: jax.Array) -> jax.Array:
-    return compare(first, _select(second, jax.random.permutation(key, places)))
+    order = jax.random.permutation(key, places)
+    return compare(first, form.select(second, order))
 
   # One draw at a time, so that memory does not grow with their number.
-  return grams.bounded(jax.lax.map(draw, keys) + shift, debiased)
+  return grams.bounded(jax.lax.map(draw, keys) + shift, form.debiased)
 
 
 @functools.partial(jax.jit, static_argnames="debiased")
@@ -223,10 +275,6 @@ def _on_subsets(
 
   norms = jnp.sqrt(hsic(first, first)) * jnp.sqrt(hsic(second, second))
   return jnp.moveaxis(hsic(first, second) / norms, -1, 0)
-
-
-def _select(gram: jax.Array, members: jax.Array) -> jax.Array:
-  return gram[..., members.ravel(), :][..., members.ravel()]
 
 
 def _student_975(freedom: int) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 
 from vlatrace_jax import devices
 from vlatrace_jax import errors
+from vlatrace_jax.cka import features
 from vlatrace_jax.cka import grams
 from vlatrace_jax.cka import resampling
 from vlatrace_jax.probes.representations import banks
@@ -31,31 +32,39 @@ class View:
 
   Attributes:
     layers: Their numbers.
-    products: Each layer's Gram matrix; zero where the states are constant.
+    held: Each layer's Gram matrix, or its centred states if there are too many
+      samples for that. It is zero where the states are constant.
+    is_features: Whether it holds the states.
     width: The states'.
   """
 
   layers: Sequence[int]
-  products: jax.Array
+  held: jax.Array
+  is_features: bool
   width: int
 
   @classmethod
   def all_of(cls, bank: banks.Bank) -> dict[str, "View"]:
-    """Computes a bank's Gram matrices."""
-    return {
-      name: cls(
-        bank.layers,
-        _products(_over_devices(states))[: len(states)],
-        states.shape[-1],
-      )
-      for name, states in bank.views.items()
-    }
+    """Reduces each of a bank's views."""
+    views = {}
+    for name, states in bank.views.items():
+      is_features = features.suit(*states.shape)
+      reduce = _centred if is_features else _products
+      held = reduce(_over_devices(states))[: len(states)]
+      views[name] = cls(bank.layers, held, is_features, states.shape[-1])
+    return views
 
   @property
   def constant_layers(self) -> list[int]:
     """The layers at which all samples have the same state."""
-    varies = np.asarray(self.products.any(axis=(1, 2)))
+    varies = np.asarray(self.held.any(axis=(1, 2)))
     return np.array(self.layers)[~varies].tolist()
+
+  def held_as(self, form: resampling.Form) -> jax.Array:
+    """Returns `held`, as Gram matrices if the other view has only those."""
+    if self.is_features and not form.is_features:
+      return grams.linear(self.held)
+    return self.held
 
 
 class Comparer:
@@ -81,9 +90,10 @@ class Comparer:
     """Yields a row for each layer of one view with each of the other."""
     columns: dict[str, np.ndarray] = {}
     for debiased, name in ESTIMATORS.items():
-      x, y = (_unit(view.products, debiased) for view in (first, second))
-      value = grams.bounded(grams.all_pairs(x, y), debiased)
-      draws = self._draws(x, y, debiased=debiased, all_pairs=True)
+      form = _form(first, second, debiased)
+      x, y = (_unit(form, view.held_as(form)) for view in (first, second))
+      value = grams.bounded(_all_pairs(form, x, y), debiased)
+      draws = self._draws(x, y, form, all_pairs=True)
       floor = np.broadcast_to(
         np.quantile(draws, _FLOOR_QUANTILE, axis=0), value.shape
       )
@@ -104,21 +114,20 @@ class Comparer:
       values = np.asarray(values)[..., : len(layers)]
       return values.mean(axis=-1, keepdims=True) if mean else values
 
+    def unit_of(view: View, form: resampling.Form) -> jax.Array:
+      shared = view.held_as(form)[np.searchsorted(view.layers, layers)]
+      return _unit(form, _over_devices(shared))
+
     columns: dict[str, Any] = {}
     for debiased, name in ESTIMATORS.items():
-      x, y = (
-        _unit(
-          _over_devices(view.products[np.searchsorted(view.layers, layers)]),
-          debiased,
-        )
-        for view in (first, second)
-      )
-      value = reduced(grams.bounded(grams.inner(x, y), debiased))
+      form = _form(first, second, debiased)
+      x, y = (unit_of(view, form) for view in (first, second))
+      value = reduced(grams.bounded(form.inner(x, y), debiased))
       ends: Any = (np.nan, np.nan)
       if self._count >= resampling.FEWEST_FOR_AN_INTERVAL:
-        others = resampling.left_out(x, y, self._groups, debiased=debiased)
+        others = resampling.left_out(x, y, self._groups, form=form)
         ends = resampling.jackknife(value, reduced(others), debiased=debiased)
-      draws = reduced(self._draws(x, y, debiased=debiased, all_pairs=False))
+      draws = reduced(self._draws(x, y, form, all_pairs=False))
       columns |= {
         name: value,
         f"{name}_low": ends[0],
@@ -131,11 +140,24 @@ class Comparer:
       for name, column in columns.items()
     }
 
-  def _draws(self, first: jax.Array, second: jax.Array, **options: bool) -> Any:
+  def _draws(
+    self,
+    first: jax.Array,
+    second: jax.Array,
+    form: resampling.Form,
+    *,
+    all_pairs: bool,
+  ) -> Any:
     if self._count < resampling.FEWEST_FOR_A_FLOOR:
       return np.full((1, 1), np.nan)
     return resampling.permuted(
-      self._key, first, second, self._groups, draws=DRAWS, **options
+      self._key,
+      first,
+      second,
+      self._groups,
+      form=form,
+      draws=DRAWS,
+      all_pairs=all_pairs,
     )
 
   def _noise_floor(self, first: int, second: int, debiased: bool) -> float:
@@ -145,6 +167,10 @@ class Comparer:
     )
     draws = resampling.random_floor(self._key, x, y, debiased=debiased)
     return float(draws.mean())
+
+
+def _form(first: View, second: View, debiased: bool) -> resampling.Form:
+  return resampling.Form(first.is_features and second.is_features, debiased)
 
 
 def _row(columns: Mapping[str, np.ndarray], index: int) -> Row:
@@ -159,17 +185,25 @@ def _over_devices(layers: Any) -> jax.Array:
   return devices.split_rows(layers)
 
 
-_unit = jax.jit(grams.unit, static_argnums=1)
+_unit = jax.jit(resampling.Form.unit, static_argnums=0)
+_all_pairs = jax.jit(resampling.Form.all_pairs, static_argnums=0)
 
 
 @jax.jit
 @devices.over_rows
 def _products(states: jax.Array) -> jax.Array:
-  def of_layer(x: jax.Array) -> jax.Array:
-    # Prompts of other lengths run other programs, which round equal states
-    # apart. That must not pass for a representation.
-    size = jnp.maximum(jnp.abs(x[0]), jnp.abs(x[0]).mean())
-    varies = (jnp.ptp(x, axis=0) > grams.ROUNDING * size).any()
-    return grams.linear(grams.standardize(x)[0]) * varies
+  return jax.lax.map(lambda x: grams.linear(_centre_layer(x)), states)
 
-  return jax.lax.map(of_layer, states)
+
+@jax.jit
+@devices.over_rows
+def _centred(states: jax.Array) -> jax.Array:
+  return jax.lax.map(_centre_layer, states)
+
+
+def _centre_layer(x: jax.Array) -> jax.Array:
+  # Prompts of other lengths run other programs, which round equal states
+  # apart. That must not pass for a representation.
+  size = jnp.maximum(jnp.abs(x[0]), jnp.abs(x[0]).mean())
+  varies = (jnp.ptp(x, axis=0) > grams.ROUNDING * size).any()
+  return grams.standardize(x)[0] * varies
