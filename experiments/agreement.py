@@ -12,6 +12,7 @@ from absl import flags
 from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
+from vlatrace_jax.system import limits
 
 _VARIANTS = (
   "original",
@@ -63,7 +64,7 @@ def _main(values: flags.FlagValues) -> int:
     raise errors.UserError("Name one --suite; a folder holds one.")
   errors.check_count("seed", values.seed, least=0, most=2**32 - 1)
   if values.max_steps is not None:
-    errors.check_count("max_steps", values.max_steps)
+    limits.check("max_steps", values.max_steps)
   tasks = common_flags.tasks(values)
 
   from vlatrace_jax.envs.libero import catalog

@@ -12,12 +12,12 @@ from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.models import family
 from vlatrace_jax.models import registry
+from vlatrace_jax.system import limits
 
 if TYPE_CHECKING:
   from vlatrace_jax import env
   from vlatrace_jax import policy
 
-_MAX_TASKS = 10_000
 _CHECKPOINT = family.Option(
   "checkpoint",
   str,
@@ -131,14 +131,19 @@ def numbers(values: flags.FlagValues, flag: str) -> list[int] | None:
     return None
   chosen: list[int] = []
   for text in values[flag].value or ():
-    match = re.fullmatch(r"(\d+)(?:-(\d+))?", text, re.ASCII)
+    match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", text, re.ASCII)
     span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
     if not span:
       raise errors.UserError(
         f"Unknown {flag[:-1].replace('_', ' ')} {text!r} in --{flag}. Use "
         "numbers from 0, such as 0,2,5-7."
       )
-    chosen += span[:_MAX_TASKS]
+    if len(chosen) + len(span) > limits.MOST_NUMBERS:
+      raise errors.UserError(
+        f"--{flag} lists more than {limits.MOST_NUMBERS:,} numbers. Leave it "
+        "out to take all."
+      )
+    chosen += span
   return chosen
 
 

@@ -21,6 +21,7 @@ from vlatrace_jax.experiments import common_flags
 from vlatrace_jax.experiments import sweeping
 from vlatrace_jax.serving import adapters
 from vlatrace_jax.system import files
+from vlatrace_jax.system import limits
 
 if TYPE_CHECKING:
   from vlatrace_jax.serving import adapter as adapter_lib
@@ -162,6 +163,9 @@ def _check(values: flags.FlagValues) -> None:
   suite = values.suite or adapters.ANY_LIBERO
   adapters.check(suite, values.max_steps, values.env_seed)
   errors.check_count("port", values.port, least=0, most=65535)
+  for name in ("trials", "policy_batch_size", "max_message_mb"):
+    if name in typed:
+      limits.check(name, typed[name])
   common_flags.tasks(values)
 
 

@@ -23,6 +23,7 @@ from vlatrace_jax.probes.representations import banks
 from vlatrace_jax.probes.representations import pooling
 from vlatrace_jax.probes.representations import samples
 from vlatrace_jax.report import page
+from vlatrace_jax.system import host
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures/study_v1"
 WORDS = ["bowl", "plate", "stove", "drawer", "basket", "mug", "milk", "book"]
@@ -243,3 +244,14 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, options, message):
   with pytest.raises(errors.UserError, match=message):
     study.run(output_dir=tmp_path / "out", **options)
   assert not (tmp_path / "out").exists()
+
+
+def test_a_study_that_cannot_fit_in_memory_is_refused(
+  checkpoint, listed, tmp_path, monkeypatch
+):
+  # A sample takes three copies of 12 x 3 layers x 16 bytes.
+  monkeypatch.setattr(host, "memory", lambda: 7 * 3 * 576)
+  with pytest.raises(errors.UserError, match=r"8 samples .* well below 7\."):
+    study.run(
+      [checkpoint], [listed], batch_size=65_536, output_dir=tmp_path / "cka"
+    )

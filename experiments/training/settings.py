@@ -3,6 +3,7 @@
 import dataclasses
 
 from vlatrace_jax import errors
+from vlatrace_jax.system import limits
 
 STAGES = ("c0", "c1", "c2")
 # The defaults, by environment.
@@ -67,8 +68,8 @@ class Settings:
       )
     for steps in self.steps or ():
       errors.check_count("steps", steps, most=2**31 - 1)
-    errors.check_count("batch_size", self.batch_size)
-    errors.check_count("episodes", self.episodes, least=16)
+    limits.check("batch_size", self.batch_size)
+    limits.check("episodes", self.episodes, least=16)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     if self.planted_layer is not None and self.environment != "tabletop":
       raise errors.UserError("--planted_layer needs --environment=tabletop.")

@@ -22,6 +22,7 @@ from vlatrace_jax.models.openvla import prompt
 from vlatrace_jax.models.openvla import statistics
 from vlatrace_jax.models.openvla import stored as stored_lib
 from vlatrace_jax.system import hub
+from vlatrace_jax.system import limits
 
 ADAPTER = openvla.ADAPTER
 ENV_SEED = 0  # That of both families' LIBERO evaluations.
@@ -150,7 +151,11 @@ def _oft_config(
   config = stored_lib.oft_config(stored, vlm, horizon=1)
   has_two_arms = config.action_width == _TWO_ARM_ACTION_WIDTH
   usual = _TWO_ARMS if has_two_arms else _ONE_ARM
-  horizon = options.count("action_horizon", usual["action_horizon"])
+  horizon = options.count(
+    "action_horizon",
+    usual["action_horizon"],
+    most=limits.MOST["action_horizon"],
+  )
   recipe = dataclasses.replace(
     recipe,
     camera_count=options.get("camera_count", usual["camera_count"]),

@@ -10,6 +10,7 @@ from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax.models import options as options_lib
+from vlatrace_jax.system import limits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ def resolve(
 ) -> tuple[Recipe, str]:
   """Returns a checkpoint's recipe, and where it came from in words."""
   if action_horizon is not None:
-    errors.check_count("action_horizon", action_horizon)
+    limits.check("action_horizon", action_horizon)
   given = {
     "action_horizon": action_horizon,
     "state_in_prompt": state_in_prompt,

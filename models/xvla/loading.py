@@ -18,6 +18,7 @@ from vlatrace_jax.models.xvla import prompt
 from vlatrace_jax.models.xvla import scaling
 from vlatrace_jax.models.xvla import stored as stored_lib
 from vlatrace_jax.system import hub
+from vlatrace_jax.system import limits
 
 # The constants of X-VLA's authors. Florence-2 is given the same inputs, so that
 # their states can be compared.
@@ -74,7 +75,7 @@ def open_policy(
       )
     errors.check_count("domain_id", domain, least=0, most=domains - 1)
     views = options.get("view_count", defaults["view_count"])
-    errors.check_count("view_count", views, least=len(network.CAMERAS))
+    limits.check("view_count", views, least=len(network.CAMERAS))
     replan_steps = options.count(
       "replan_steps", defaults["replan_steps"], most=horizon
     )

@@ -95,7 +95,7 @@ class Bookkeeper:
       attention,
       viewed=artifacts.first_episodes(keys, attention.get("views", 0)),
     )
-    own_keys = list(filter(shard.holds, keys))
+    own_keys = keys if shard.total == 1 else list(filter(shard.holds, keys))
     self.total = len(own_keys)
     self.missing = [key for key in own_keys if key not in writer.entries]
     self.replays = [

@@ -6,10 +6,12 @@ import dataclasses
 import functools
 from typing import Any, cast
 
+from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import task as task_lib
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.plugins import policies as user_policies
@@ -18,6 +20,7 @@ from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.storage import manifest as manifest_lib
 from vlatrace_jax.storage import store
+from vlatrace_jax.system import limits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,13 +116,18 @@ class Plan:
     """The first condition with each effect, by its digest."""
     return first_of_each_digest(self.conditions)
 
-  def keys(self) -> Iterator[store.Key]:
+  @functools.cached_property
+  def episode_count(self) -> int:
+    """How many `keys` there are."""
+    return count_episodes(self.suites, self.conditions)
+
+  def keys(self, most_trials: int | None = None) -> Iterator[store.Key]:
     """Yields every episode once, a condition at a time within each suite."""
     for part in self.suites:
       for digest, condition in self.distinct.items():
         for task in part.tasks:
           if condition.applies_to(part.name, task):
-            for trial in range(part.trials):
+            for trial in range(part.trials)[:most_trials]:
               yield store.Key(digest, part.name, task, trial)
 
   def episode(self, key: store.Key) -> rollout.Episode:
@@ -133,6 +141,8 @@ class Plan:
     """Returns each way in which the conditions change some tasks."""
     edited = []
     for condition in self.distinct.values():
+      if base.Need.EDITABLE_TASK not in condition.needs:
+        continue
       for task in tasks:
         if condition.applies_to(part.name, task):
           for trial in range(part.trials):
@@ -152,6 +162,9 @@ class Plan:
       # Stored episodes count too, so that a resumed run has the same shapes.
       episodes = len(self.distinct) * len(tasks) * part.trials
       slots = cast(env.TunableSuite, part.suite).slots_for(episodes)
+    elif slots is not None:
+      # The whole sweep's count: a scene's spare slots let the next one begin.
+      slots = min(slots, devices.whole_blocks(self.episode_count))
     physics = self.run_settings["physics"]
     return part.suite.open(tasks, physics=physics, slots=slots, **options)
 
@@ -160,12 +173,11 @@ class Plan:
     for part in self.suites:
       part.suite.check_ready(part.tasks, self.description.cameras)
     suites = {part.name: part.suite for part in self.suites}
-    for key in self.keys():
-      if key.trial == 0:
-        episode, suite = self.episode(key), suites[key.suite]
-        if self.attention or episode.condition.needs_instance_masks:
-          env.targets(suite, key.task, episode.edited_task(suite))
-        self._check_instruction(episode, suite)
+    for key in self.keys(most_trials=1):
+      episode, suite = self.episode(key), suites[key.suite]
+      if self.attention or episode.condition.needs_instance_masks:
+        env.targets(suite, key.task, episode.edited_task(suite))
+      self._check_instruction(episode, suite)
 
   def _check_instruction(
     self, episode: rollout.Episode, suite: env.Suite
@@ -330,6 +342,21 @@ def first_of_each_digest(
   for condition in conditions:
     first.setdefault(condition.digest, condition)
   return first
+
+
+def count_episodes(
+  parts: Sequence[SuitePlan], conditions: Sequence[conditions_lib.Condition]
+) -> int:
+  """Returns a sweep's episodes without listing them, or refuses too many."""
+  return limits.check_episodes(
+    sum(
+      part.trials
+      for condition in first_of_each_digest(conditions).values()
+      for part in parts
+      for task in part.tasks
+      if condition.applies_to(part.name, task)
+    )
+  )
 
 
 def with_renderer(suite: env.Suite, name: str | None) -> env.Suite:

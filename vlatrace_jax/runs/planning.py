@@ -17,6 +17,7 @@ from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import batching
 from vlatrace_jax.storage import manifest as manifest_lib
 
 
@@ -54,12 +55,6 @@ def prepare(
       robot.check_fits(trained, suite.name)
   description = policies[names[0]].description
   attention = study.attention.resolve(description) if study.attention else {}
-  actors = acting.one_for_each(
-    policies,
-    study.policy_batch_size,
-    attention_average=acting.AttentionAverage.from_settings(attention),
-    second_policy=second_policy,
-  )
 
   suites = [_adapt(suite, description, study) for suite in suites]
   parts = [
@@ -78,6 +73,13 @@ def prepare(
     windows=study.windows,
     heads=study.heads,
     resources=resources,
+  )
+  episodes = plan_lib.count_episodes(parts, conditions)
+  actors = acting.one_for_each(
+    policies,
+    batching.at_most(study.policy_batch_size, episodes),
+    attention_average=acting.AttentionAverage.from_settings(attention),
+    second_policy=second_policy,
   )
   is_per_suite = isinstance(policy, policy_lib.PerSuiteCheckpoint)
   plan = plan_lib.Plan(

@@ -111,7 +111,7 @@ def _size(
 ) -> str:
   conditions, trials = len(plan.distinct), plan.suites[0].trials
   tasks = sum(len(part.tasks) for part in plan.suites)
-  total = len(list(plan.keys()))
+  total = plan.episode_count
   up_to = "up to " if total < conditions * tasks * trials else ""
   of_shard = (
     f"Of the {books.total} in shard {shard}, " if shard.total > 1 else ""

@@ -14,6 +14,7 @@ from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.storage import shards
 from vlatrace_jax.system import files
+from vlatrace_jax.system import limits
 
 _LISTS = ("suites", "conditions", "windows", "heads", "tasks")
 
@@ -66,12 +67,12 @@ class Study:
   def __post_init__(self) -> None:
     conditions = ["baseline"] if self.conditions is None else self.conditions
     labels_lib.check(conditions, self.windows, self.heads)
-    errors.check_count("trials", self.trials)
+    limits.check("trials", self.trials)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     errors.check_count("videos", self.videos, least=0)
     for name in ("max_steps", "batch_size", "policy_batch_size"):
       if getattr(self, name) is not None:
-        errors.check_count(name, getattr(self, name))
+        limits.check(name, getattr(self, name))
     shards.Shard.parse(self.shard)
     files.user_path("output_dir", self.output_dir)
     for name in _LISTS:  # Copied, so that the caller cannot change them later.

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from vlatrace_jax import devices
-from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax.system import limits
 
 # By whether the policy is light. One call of any other fills a CPU's matrix
 # units. An accelerator's are upper bounds, which its memory may lower.
@@ -175,7 +175,24 @@ def choose_batch_size(described: policy_lib.Description, given: Any) -> int:
     return (_BATCH_ON_CPUS if on_cpu else _BATCH_ON_ACCELERATORS)[
       described.light
     ]
-  return errors.check_count("policy_batch_size", given)
+  return limits.check("policy_batch_size", given)
+
+
+def at_most(batch_size: int | None, rows: int) -> int | None:
+  """Lowers a user's batch size to the rows that there will ever be at once.
+
+  Args:
+    batch_size: None stands for the default, which stays as it is: on an
+      accelerator, rounding would otherwise depend on the amount of work.
+    rows: How many there are.
+
+  Returns:
+    A size that gives the same results on a CPU.
+  """
+  if batch_size is None:
+    return None
+  # A batch of one runs another program; see `for_each_row`.
+  return min(batch_size, max(rows, 2))
 
 
 def batches(

@@ -23,6 +23,7 @@ from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import reporting
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import batching
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.serving import batcher as batcher_lib
@@ -34,6 +35,7 @@ from vlatrace_jax.serving import sockets
 from vlatrace_jax.serving import vla_eval as vla_eval_lib
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
+from vlatrace_jax.system import limits
 
 __all__ = ["Options", "Server", "openpi", "vla_eval"]
 
@@ -64,6 +66,10 @@ class Options:
   seed: int = 0
   policy_batch_size: int | None = None
   attention: recording.Attention | None = None
+
+  def __post_init__(self) -> None:
+    if self.policy_batch_size is not None:
+      limits.check("policy_batch_size", self.policy_batch_size)
 
 
 _DEFAULT_OPTIONS = Options()
@@ -196,7 +202,12 @@ def vla_eval(
   tasks = env.choose_tasks(cast(env.Suite, adapter), tasks)
   trials = adapter.trials if trials is None else trials
   errors.check_count("trials", trials, most=adapter.most_trials)
-  actor, attention = _actor(adapter, options)
+  distinct = {condition.digest for condition in chosen}
+  episodes = limits.check_episodes(len(distinct) * len(tasks) * trials)
+  batch_size = batching.at_most(options.policy_batch_size, episodes)
+  actor, attention = _actor(
+    adapter, dataclasses.replace(options, policy_batch_size=batch_size)
+  )
   with store.writing(folder) as writer, _server(actor, options) as server:
     manifests.enter(
       writer,

@@ -17,6 +17,7 @@ from websockets.sync import server as websocket
 
 from vlatrace_jax import errors
 from vlatrace_jax.serving import batcher as batcher_lib
+from vlatrace_jax.system import limits
 
 _log = logging.getLogger(__name__)
 # The library logs a traceback for every port scan and health probe.
@@ -52,7 +53,7 @@ class Listener:
   ):
     errors.check_count("port", port, least=0, most=65535)
     self._max_message_bytes = (
-      errors.check_count("max_message_mb", max_message_mb) * 2**20
+      limits.check("max_message_mb", max_message_mb) * 2**20
     )
     self._key, self._lock = api_key, threading.Lock()
     self._server: websocket.Server | None = None

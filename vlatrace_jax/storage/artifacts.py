@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 import dataclasses
 import hashlib
+import heapq
 import json
 import pathlib
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ class ArtifactWriter(abc.ABC):
 
 def first_episodes(keys: Iterable[store.Key], count: int) -> list[store.Key]:
   """Takes conditions side by side, and every task before a second trial."""
-  return sorted(keys, key=lambda key: (key.trial, key.task))[:count]
+  return heapq.nsmallest(count, keys, key=lambda key: (key.trial, key.task))
 
 
 class Videos(ArtifactWriter):

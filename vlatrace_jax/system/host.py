@@ -46,6 +46,11 @@ def free_memory() -> int:
   return max(free, 0)
 
 
+def memory() -> int:
+  """Returns the bytes that this process has, and could still take."""
+  return psutil.Process().memory_info().rss + free_memory()
+
+
 def has_nvidia_gpu() -> bool:
   """Returns whether the machine has one, whether or not JAX can use it."""
   return any(pathlib.Path("/dev").glob("nvidia[0-9]*"))

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 import dataclasses
 import itertools
+import logging
 import pathlib
 from typing import Any
 
@@ -18,10 +19,13 @@ from vlatrace_jax.probes.representations import sections
 from vlatrace_jax.report import page
 from vlatrace_jax.system import files
 from vlatrace_jax.system import host
+from vlatrace_jax.system import limits
 from vlatrace_jax.system import lists
 
 _Views = Mapping[str, comparing.View]
 _Rows = dict[str, list[comparing.Row]]  # By table.
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -73,6 +77,12 @@ def run(
   Returns:
     The results.
   """
+  for name, samples in sets.items():
+    if len(samples) > (most := limits.MOST["sample_count"]):
+      raise errors.UserError(
+        f"{name} has {len(samples):,} samples, and the limit is {most:,}. Take "
+        f"some of them with {errors.option('sample_count')}."
+      )
   with files.locked("output_dir", path):
     folder = folder_lib.Folder(path)
     for checkpoint in checkpoints:
@@ -84,6 +94,7 @@ def run(
       shared = matching.match(name, samples, bank_files)
       usable = [one for one in checkpoints if one.label in bank_files]
       comparison = _SetComparison(name, shared, bank_files, seed, rows, notes)
+      _log.info("%s: comparing %d samples.", name, len(shared.ids))
       comparison.add_samples()
       comparison.compare(usable, anchor)
     results = Results(

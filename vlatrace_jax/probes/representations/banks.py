@@ -62,18 +62,24 @@ class Bank:
   def updated(self, new: "Bank") -> "Bank":
     """Returns both banks' samples, and the new one's where they have both."""
     old = self.select(sorted(set(self.ids) - set(new.ids)))
-    return Bank(
-      ids=[*old.ids, *new.ids],
-      layers=new.layers,
-      views={
-        name: np.concatenate([old.views[name], states], axis=1)
-        for name, states in new.views.items()
-      },
-      details={
-        name: [*old.details[name], *values]
-        for name, values in new.details.items()
-      },
-    )
+    return joined([old, new])
+
+
+def joined(parts: Sequence[Bank]) -> Bank:
+  """Returns the samples of some banks in turn, with the last one's views."""
+  last = parts[-1]
+  return Bank(
+    ids=[name for part in parts for name in part.ids],
+    layers=last.layers,
+    views={
+      name: np.concatenate([part.views[name] for part in parts], axis=1)
+      for name in last.views
+    },
+    details={
+      name: [value for part in parts for value in part.details[name]]
+      for name in last.details
+    },
+  )
 
 
 def is_bank(path: pathlib.Path) -> bool:

@@ -8,12 +8,15 @@ import pathlib
 import time
 from typing import Any
 
+from vlatrace_jax import errors
 from vlatrace_jax import policy
 from vlatrace_jax.probes.representations import banks
 from vlatrace_jax.probes.representations import pooling
 from vlatrace_jax.probes.representations import samples as samples_lib
+from vlatrace_jax.runtime import batching
 from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.system import files
+from vlatrace_jax.system import host
 
 FORMAT_VERSION = 1
 PROBE = "cka"
@@ -21,6 +24,8 @@ BANKS = "banks"
 
 _SECONDS_BETWEEN_SAVES = 60
 _BATCHES_AT_ONCE = 8
+# A bank is in memory as it was read, as it is stacked, and as it is compared.
+_COPIES_OF_A_BANK = 3
 
 _log = logging.getLogger(__name__)
 
@@ -94,7 +99,8 @@ class Folder:
       _log.info("%s: its banks are complete.", checkpoint.label)
       return
     model = checkpoint.open()
-    pooler = pooling.Pooler(model, batch_size)
+    most = max(map(len, sets.values()))
+    pooler = pooling.Pooler(model, batching.at_most(batch_size, most))
     try:
       self._add_to_manifest(checkpoint, model)
       for name, samples in sets.items():
@@ -160,13 +166,31 @@ class Folder:
       "%s: pooling %d samples of %s.", checkpoint.label, len(missing), name
     )
     saved, size = time.monotonic(), _BATCHES_AT_ONCE * pooler.batch_size
+    unsaved = []
     for first in range(0, len(missing), size):
-      new = pooler(missing[first : first + size])
-      bank = bank.updated(new) if bank else new
+      unsaved.append(pooler(missing[first : first + size]))
+      if first == 0:
+        _check_memory(name, len(samples), unsaved[0])
       last = first + size >= len(missing)
       if last or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+        # Joining copies the whole bank, so it waits until now.
+        new, unsaved = banks.joined(unsaved), []
+        bank = bank.updated(new) if bank else new
         banks.write(self.bank_file(checkpoint, name), bank, about)
         saved = time.monotonic()
+
+
+def _check_memory(name: str, count: int, some: banks.Bank) -> None:
+  """Refuses a set that could be pooled for hours, and then not be compared."""
+  each = sum(states.nbytes for states in some.views.values()) // len(some.ids)
+  each *= _COPIES_OF_A_BANK
+  if count * each > (memory := host.memory()):
+    raise errors.UserError(
+      f"Comparing the {count:,} samples of {name} takes at least "
+      f"{count * each / 1e9:.1f} GB, and there is room for "
+      f"{memory / 1e9:.1f} GB. Set {errors.option('sample_count')} well "
+      f"below {memory // each:,}."
+    )
 
 
 def _step(checkpoint: Checkpoint, known: Mapping[str, Any]) -> int | None:

@@ -28,6 +28,7 @@ from vlatrace_jax.report import page
 from vlatrace_jax.runs import job
 from vlatrace_jax.runs import opening
 from vlatrace_jax.system import files
+from vlatrace_jax.system import limits
 
 # As a source of samples, it stands for the small models' four suites.
 _TABLETOP = "tabletop"
@@ -60,7 +61,8 @@ class Options:
       if isinstance(value, str) or value == []:
         raise errors.UserError(f"{name}={value!r} is not a list of values.")
     if self.batch_size is not None:
-      errors.check_count("batch_size", self.batch_size)
+      limits.check("batch_size", self.batch_size)
+    _ = self.choice  # A trace refuses a bad one before it starts.
     if self.frames not in (None, *suite_samples.KINDS):
       raise errors.unknown(
         errors.option("frames"), self.frames, suite_samples.KINDS

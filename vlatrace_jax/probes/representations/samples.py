@@ -12,6 +12,7 @@ from scipy import sparse
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.system import limits
 
 USUAL_COUNT = 200
 # The paper's neutral prompts.
@@ -58,7 +59,7 @@ class Choice:
 
   def __post_init__(self) -> None:
     if self.count is not None:
-      errors.check_count("sample_count", self.count, least=4)
+      limits.check("sample_count", self.count, least=4)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     if self.template is not None and "{}" not in self.template:
       raise errors.UserError(

@@ -29,6 +29,7 @@ from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import batching
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.runtime import subsample
 from vlatrace_jax.storage import artifacts
@@ -124,7 +125,12 @@ class Screen(base.Probe):
     planning.verify(plan, plan.policies, screened, screen=methods)
     with files.locked("output_dir", path):
       seen = self._observations(path, plan, study.batch_size)
-      changes = _measure(path, actor, seen, screened, methods)
+      # The actor's batch fits the episodes, and this one the conditions.
+      batch_size = batching.at_most(study.policy_batch_size, len(screened))
+      screener = measuring.Screener(
+        actor.policy, batch_size or actor.batch_size
+      )
+      changes = _measure(path, actor, screener, seen, screened, methods)
       ranking = _rank(screened, methods, changes, seen)
       lists.write(path / RANKING, ranking)
       page.publish(path, f"Screen: {path.name}", self.folder_report(path))
@@ -328,6 +334,7 @@ def _observe(
 def _measure(
   path: pathlib.Path,
   actor: acting.Actor,
+  screener: measuring.Screener,
   seen: _Arrays,
   screened: Sequence[conditions_lib.Condition],
   methods: Sequence[str],
@@ -335,7 +342,6 @@ def _measure(
   """Returns each observation's change, under the name `METHOD_DIGEST`."""
   count, file = len(seen["moment"]), path / CHANGES
   changes, saved_at = _read_if_present(file), time.monotonic()
-  screener = measuring.Screener(actor.policy, actor.batch_size)
   _log.info("Screening %d conditions on %d observations.", len(screened), count)
   baseline = conditions_lib.parse("baseline", actor.description.stack)
   for row in range(count):

@@ -6,6 +6,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from vlatrace_jax import errors
+from vlatrace_jax.system import limits
 
 if TYPE_CHECKING:
   from vlatrace_jax.serving import adapter
@@ -89,7 +90,7 @@ def check(suite: str, max_steps: int | None, env_seed: int | None) -> None:
   if suite not in (*SUITES, ANY_LIBERO):
     raise errors.unknown("suite", suite, SUITES)
   if max_steps is not None:
-    errors.check_count("max_steps", max_steps)
+    limits.check("max_steps", max_steps)
   if env_seed is not None:
     errors.check_count("env_seed", env_seed, least=0, most=9999)
     if suite in ("calvin", "simpler_bridge"):
