@@ -118,7 +118,6 @@ def _print_estimate(steps: Sequence[tracing.Step]) -> None:
 
   from vlatrace_jax.runs import estimating
 
-  steps = [step for step in steps if step.sweeps]
   rows = [["probe", "episodes", "to run", "steps at most"]]
   counter, new_episodes, max_steps = estimating.WorkCounter(), 0, 0
   for step in steps:
@@ -126,6 +125,10 @@ def _print_estimate(steps: Sequence[tracing.Step]) -> None:
       counter.add(sweep.study, plan)
       for sweep, plan in zip(step.sweeps, step.plans, strict=True)
     ]
+    if others := step.other_rollouts():
+      by_sweep.append(estimating.Work(len(others), len(others), sum(others)))
+    if not by_sweep:
+      continue
     work = estimating.Work(*map(sum, zip(*by_sweep, strict=True)))
     rows.append([step.name, *map(str, work)])
     new_episodes += work.new_episodes
@@ -133,7 +136,7 @@ def _print_estimate(steps: Sequence[tracing.Step]) -> None:
   command.print_table([*rows, ["all", "", str(new_episodes), str(max_steps)]])
 
   print("Timing a few steps...", flush=True)
-  first = steps[0]
+  first = next(step for step in steps if step.sweeps)
   speed = estimating.measure_speed(
     first.plans[-1], first.opened.study.batch_size
   )
@@ -145,7 +148,7 @@ def _print_estimate(steps: Sequence[tracing.Step]) -> None:
   print(
     f"Time: about {duration} if every episode runs to its limit, at "
     f"{1000 * speed.seconds_per_step:.2f} ms a step. Successes end sooner; "
-    "compiling and CKA come on top."
+    "compiling and CKA's comparisons come on top."
   )
 
 

@@ -15,6 +15,7 @@ from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import starts
 from vlatrace_jax.probes import reporting
 from vlatrace_jax.report import curves
+from vlatrace_jax.report import provenance
 from vlatrace_jax.runs import tables
 from vlatrace_jax.storage import store
 
@@ -119,3 +120,23 @@ def test_a_released_checkpoint_far_below_its_published_rate_is_noted(
       record.entries[key] = dataclasses.replace(entry, outcome=outcome)
     noted = "far below the 98.8%" in str(tables.results(record).notes)
     assert noted == (outcome == "failure")
+
+
+@pytest.mark.parametrize(
+  ("address", "name"),
+  [
+    ("pi05-tiny/c1", "pi05-tiny/c1"),
+    ("gs://bucket/checkpoints/pi05_libero/", "checkpoints/pi05_libero"),
+    (
+      "moojink/openvla-7b-oft-finetuned-libero-spatial",
+      "openvla-7b-oft...libero-spatial",
+    ),
+    ("a_laboratory_of_robots/pi05_libero_base", "pi05_libero_base"),
+    (
+      "/runs/pi05_libero_low_mem_finetune_second_try/29999",
+      "pi05_libero...second_try/29999",
+    ),
+  ],
+)
+def test_a_long_checkpoint_is_shortened_between_words(address, name):
+  assert provenance.short_name(address) == name

@@ -16,6 +16,7 @@ from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.probes import reporting
 from vlatrace_jax.report import latex
+from vlatrace_jax.runs import estimating
 from vlatrace_jax.runtime.rollout import slots
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
@@ -158,3 +159,22 @@ def test_a_version_2_folder_opens_whole():
     "phase == 'full' & layer == 'mean' & region == 'object' & metric == 'mass'"
   )["mean"]
   assert mass.iloc[0] == pytest.approx(0.12299, abs=1e-4)
+
+
+def test_a_dry_run_counts_the_rollouts_of_cka(tmp_path, monkeypatch):
+  speed = estimating.Speed(seconds_per_step=1, host_bytes=0, device_bytes=None)
+  monkeypatch.setattr(estimating, "measure_speed", lambda *_: speed)
+  line = (
+    "trace --dry_run --probes=cka,mask --masks=target_black --trials=1 "
+    "--tasks=0 --max_steps=10 --samples=tabletop_goal --sample_count=30 "
+    f"--output_dir={tmp_path}/run"
+  )
+
+  def rows(flags):
+    return [row.split() for row in command(f"{line} {flags}").splitlines()]
+
+  # Six frames of each of five tasks take two episodes of each.
+  assert ["cka", "10", "10", "100"] in (counted := rows("--frames=rollouts"))
+  assert ["all", "12", "120"] in counted
+  assert ["all", "2", "20"] in rows("--frames=first")
+  assert not (tmp_path / "run").exists()

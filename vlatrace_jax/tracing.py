@@ -38,6 +38,19 @@ class Step:
   sweeps: Sequence[opening.OpenedStudy]
   plans: Sequence[plan_lib.Plan]
 
+  @property
+  def is_for_this_shard(self) -> bool:
+    """An open-loop probe takes minutes, so it is left to the first shard."""
+    return not (
+      self.probe.has_own_folder and self.opened.study.own_shard.number
+    )
+
+  def other_rollouts(self) -> list[int]:
+    """Returns what `Probe.other_rollouts` does, for this shard."""
+    if not self.is_for_this_shard:
+      return []
+    return self.probe.other_rollouts(self.opened)
+
 
 def run_probe(
   study: study_lib.Study, probe: base.Probe
@@ -93,8 +106,7 @@ def plan_trace(
 def run_trace(steps: Sequence[Step]) -> tables.Results:
   """Runs what `plan_trace` returned, and writes one report at the end."""
   for step in steps:
-    # An open-loop probe takes minutes, so it is left to the first shard.
-    if step.probe.has_own_folder and step.opened.study.own_shard.number:
+    if not step.is_for_this_shard:
       continue
     _log.info("\n== %s ==", step.name)
     report = reporting.publish if step is steps[-1] else None

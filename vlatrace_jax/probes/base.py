@@ -92,6 +92,10 @@ class Probe:
     """
     return [] if self.has_own_folder else [opened]
 
+  def other_rollouts(self, opened: opening.OpenedStudy) -> list[int]:
+    """Returns the step limit of each episode that it runs outside `sweeps`."""
+    return []
+
   def run(
     self,
     opened: opening.OpenedStudy,

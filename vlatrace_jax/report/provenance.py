@@ -1,6 +1,7 @@
 """How a run was made, what is approximate in it, and how runs differ."""
 
 from collections.abc import Mapping
+import re
 from typing import Any
 
 from vlatrace_jax.report import page
@@ -11,6 +12,7 @@ from vlatrace_jax.system import host
 # A served run's engine. It keeps episodes that we simulate out of its folder.
 CLIENTS_PHYSICS = "client"
 
+_LONGEST_NAME = 32
 _STATISTICS = (
   "Rates have Wilson intervals. Conditions share their starts and noise, so a "
   "drop has Tango's paired interval and McNemar's exact test. Every interval "
@@ -36,7 +38,23 @@ _OF_TABLETOP = (
 def checkpoint(run: run_lib.Run) -> str:
   """Returns the end of the path of a run's checkpoint."""
   origin = _last_command(run).get("origins", {}).get("checkpoint", "checkpoint")
-  return "/".join(origin.rstrip("/").split("/")[-2:])[-32:]
+  return short_name(origin)
+
+
+def short_name(address: str) -> str:
+  """Shortens a checkpoint's address for a legend, between words if it can."""
+  *parents, last = address.rstrip("/").split("/")
+  name = "/".join([*parents[-1:], last])
+  # A step's number says little without its run, and a long name needs no owner.
+  if len(name) > _LONGEST_NAME and len(last) >= _LONGEST_NAME // 2:
+    name = last
+  if len(name) <= _LONGEST_NAME:
+    return name
+  half = (_LONGEST_NAME - len("...")) // 2
+  head = re.sub(r"(?<=.)[-_/ ][^-_/ ]*$", "", name[: half + 1])
+  tail = name[len(head) + len("...") - _LONGEST_NAME - 1 :]
+  tail = re.sub(r"^[^-_/ ]*[-_/ ](?=.)", "", tail)
+  return f"{head}...{tail}"
 
 
 def is_served(run: run_lib.Run) -> bool:

@@ -6,6 +6,7 @@ import os
 import pathlib
 from typing import Any
 
+from vlatrace_jax import env
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
@@ -32,6 +33,7 @@ from vlatrace_jax.system import limits
 
 # As a source of samples, it stands for the small models' four suites.
 _TABLETOP = "tabletop"
+_SUITES = (_TABLETOP, *tabletop_catalog.SUITES, *libero_catalog.MAX_STEPS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +103,25 @@ class Representations(base.Probe):
     """See `base.Probe`."""
     self._options(traced)  # Raises if it does not fit.
     return traced
+
+  def other_rollouts(self, opened: opening.OpenedStudy) -> list[int]:
+    """See `base.Probe`."""
+    options = self._options(opened)
+    sampler = suite_samples.Sampler(
+      folder=opened.study.folder,
+      choice=options.choice,
+      kind=options.frames,
+      open_policy=lambda: opened.policy,
+      max_steps=opened.study.max_steps,
+    )
+    return [
+      steps
+      for source in options.samples or ()
+      if source in _SUITES
+      for steps in sampler.rollouts_to_run(
+        str(source), *_suites(source, options)
+      )
+    ]
 
   def run(
     self,
@@ -263,30 +284,17 @@ def _read_samples(
   source: files.PathLike, sampler: suite_samples.Sampler, options: Options
 ) -> tuple[str, list[samples_lib.Sample]]:
   """Returns a source's name and its samples."""
-  suite_names = [_TABLETOP, *tabletop_catalog.SUITES, *libero_catalog.MAX_STEPS]
   path = files.user_path("samples", source)
-  if source in suite_names:
+  if source in _SUITES:
     if path.exists():
       raise errors.UserError(
         f"{errors.option('samples')}={source} is both a suite and a path here. "
         f"Write ./{source} for the path, or run from another folder."
       )
-    names = tabletop_catalog.FINE_TUNING if source == _TABLETOP else [source]
-    suites = [
-      envs.load(
-        name,
-        libero_root=options.libero_root,
-        robosuite_root=options.robosuite_root,
-      )
-      for name in names
-    ]
-    # The paper has no tabletop, whose starts differ widely anyway.
-    is_libero = source in libero_catalog.MAX_STEPS
-    usual = suite_samples.ROLLOUTS if is_libero else suite_samples.FIRST
-    return str(source), sampler.take(str(source), suites, usual)
+    return str(source), sampler.take(str(source), *_suites(source, options))
   if not path.exists():
     unknown = errors.unknown(
-      errors.option("samples"), os.fspath(source), suite_names
+      errors.option("samples"), os.fspath(source), _SUITES
     )
     raise errors.UserError(f"{unknown} Or name a file or folder that exists.")
   image_dir = None
@@ -296,6 +304,24 @@ def _read_samples(
     path, sampler.choice, image_dir, libero_catalog.instruction
   )
   return files.slug(path.stem), samples
+
+
+def _suites(
+  source: files.PathLike, options: Options
+) -> tuple[list[env.Suite], str]:
+  """Opens one of `_SUITES`, and says which of its frames are usual."""
+  names = tabletop_catalog.FINE_TUNING if source == _TABLETOP else [source]
+  suites = [
+    envs.load(
+      name,
+      libero_root=options.libero_root,
+      robosuite_root=options.robosuite_root,
+    )
+    for name in names
+  ]
+  # The paper has no tabletop, whose starts differ widely anyway.
+  is_libero = source in libero_catalog.MAX_STEPS
+  return suites, suite_samples.ROLLOUTS if is_libero else suite_samples.FIRST
 
 
 def _plain(value: Any) -> Any:

@@ -66,18 +66,12 @@ class Sampler:
     self, name: str, suites: Sequence[env.Suite], usual: str
   ) -> list[samples.Sample]:
     """Returns the set `name`, of the `usual` kind unless another is decided."""
-    kind, reason = self.kind or usual, ""
-    has_frames = (self.folder / _FRAMES / name).is_dir()
-    has_banks = (self.folder / folder_lib.BANKS / name).is_dir()
-    if self.kind is None and has_frames:
-      kind = ROLLOUTS
-    elif self.kind is None and has_banks and usual == ROLLOUTS:
-      kind, reason = FIRST, "This folder began with them. "
+    kind, reason = self._kind_of(name, usual)
     if kind == ROLLOUTS:
       try:
         return self._from_rollouts(name, suites)
       except _CannotActError as error:
-        if self.kind or has_frames:
+        if self.kind or self._has_frames(name):
           raise
         reason = f"{error} "
     self.notes.append(
@@ -87,9 +81,36 @@ class Sampler:
     )
     return samples.rendered(suites, self.choice)
 
-  def _from_rollouts(
+  def rollouts_to_run(
+    self, name: str, suites: Sequence[env.Suite], usual: str
+  ) -> list[int]:
+    """Returns the step limit of each episode that `take` would begin with."""
+    if self._kind_of(name, usual)[0] != ROLLOUTS:
+      return []
+    recordings, per_task = self._recordings(name, suites)
+    return [
+      self.max_steps or frames.suite.max_steps
+      for frames in recordings
+      for _ in frames.trials_to_run(per_task)
+    ]
+
+  def _has_frames(self, name: str) -> bool:
+    return (self.folder / _FRAMES / name).is_dir()
+
+  def _kind_of(self, name: str, usual: str) -> tuple[str, str]:
+    """Returns a set's kind, and why if the folder has decided on `FIRST`."""
+    if self.kind is not None:
+      return self.kind, ""
+    if self._has_frames(name):
+      return ROLLOUTS, ""
+    if usual == ROLLOUTS and (self.folder / folder_lib.BANKS / name).is_dir():
+      return FIRST, "This folder began with them. "
+    return usual, ""
+
+  def _recordings(
     self, name: str, suites: Sequence[env.Suite]
-  ) -> list[samples.Sample]:
+  ) -> tuple[list["_TaskFrames"], int]:
+    """Returns the chosen tasks' stored frames, and how many each must give."""
     tasks = {
       f"{suite.name}/{task}": (suite, task)
       for suite in suites
@@ -97,7 +118,12 @@ class Sampler:
     }
     groups, per_task = self.choice.across(list(tasks))
     home = self.folder / _FRAMES / name / f"seed{self.choice.seed}"
-    recordings = [_TaskFrames(home, *tasks[group]) for group in groups]
+    return [_TaskFrames(home, *tasks[group]) for group in groups], per_task
+
+  def _from_rollouts(
+    self, name: str, suites: Sequence[env.Suite]
+  ) -> list[samples.Sample]:
+    recordings, per_task = self._recordings(name, suites)
     for suite in suites:
       own = [frames for frames in recordings if frames.suite is suite]
       if any(frames.trials_to_run(per_task) for frames in own):
