@@ -41,6 +41,12 @@ _FLAGS = {
     "JSONL list of images and texts. By default tabletop, for the small "
     "models.",
   ),
+  "data": command.Flag(
+    str, "A LeRobot dataset's folder or hub id, whose frames are the samples."
+  ),
+  "data_cameras": command.Flag(
+    list, "The one camera of it that models see. By default its first."
+  ),
   "sample_count": command.Flag(
     int, "How many from each source. By default all of a list, else 200."
   ),
@@ -82,6 +88,8 @@ def run(
   libero_root: files.PathLike | None = None,
   robosuite_root: files.PathLike | None = None,
   frames: str | None = None,
+  data: files.PathLike | None = None,
+  data_cameras: Sequence[str] | None = None,
 ) -> analysis.Results:
   """Does what `vlatrace cka` does. The arguments are its flags."""
   arguments = dict(locals())

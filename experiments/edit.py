@@ -9,11 +9,13 @@ import sys
 from absl import flags
 
 from vlatrace_jax.experiments import command
+from vlatrace_jax.experiments import data_flags
 from vlatrace_jax.experiments import sweeping
 
 
 def _define(values: flags.FlagValues) -> None:
   sweeping.define(values, output_dir="runs/edit")
+  data_flags.define(values)
 
 
 def _main(values: flags.FlagValues) -> int:

@@ -8,12 +8,14 @@ import sys
 from absl import flags
 
 from vlatrace_jax.experiments import command
+from vlatrace_jax.experiments import data_flags
 from vlatrace_jax.experiments import sweeping
 
 
 def _define(values: flags.FlagValues) -> None:
   sweeping.define(values, conditions="baseline", output_dir="runs/localize")
   command.define(values, sweeping.LOCALIZE_FLAGS)
+  data_flags.define(values)
 
 
 def _main(values: flags.FlagValues) -> int:

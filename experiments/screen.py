@@ -10,6 +10,7 @@ import sys
 from absl import flags
 
 from vlatrace_jax.experiments import command
+from vlatrace_jax.experiments import data_flags
 from vlatrace_jax.experiments import sweeping
 
 _FLAGS = {
@@ -38,12 +39,15 @@ def _define(values: flags.FlagValues) -> None:
     output_dir="runs/screen",
   )
   command.define(values, _FLAGS)
+  data_flags.define(values)
 
 
 def _main(values: flags.FlagValues) -> int:
-  study = sweeping.read_study(values)
+  has_data = data_flags.has_data(values, "screen")
   probe = sweeping.read_probe("screen", values, each_head=values.heads is None)
-  return sweeping.run_probe(study, probe)
+  if has_data:
+    return sweeping.run_on_data(values, {"screen": probe}, ["screen"])
+  return sweeping.run_probe(sweeping.read_study(values), probe)
 
 
 COMMAND = command.Command("screen", __doc__, _define, _main)

@@ -14,6 +14,7 @@ from absl import flags
 from vlatrace_jax.experiments import cluster
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
+from vlatrace_jax.experiments import data_flags
 from vlatrace_jax.probes import registry
 
 if TYPE_CHECKING:
@@ -281,7 +282,25 @@ def read_attention(values: flags.FlagValues) -> recording.Attention:
 
 def run(name: str, values: flags.FlagValues) -> int:
   """Runs a probe as a command's flags describe it."""
+  if data_flags.has_data(values, name):
+    return run_on_data(values, {name: read_probe(name, values)}, [name])
   return run_probe(read_study(values), read_probe(name, values))
+
+
+def run_on_data(
+  values: flags.FlagValues,
+  probes: Mapping[str, base.Probe],
+  required: Sequence[str],
+) -> int:
+  """Runs probes on the dataset that --data names, and prints what they find."""
+  from vlatrace_jax import tracing
+  from vlatrace_jax.system import compilation
+
+  study, source = read_study(values), data_flags.read_source(values)
+  compilation.keep_programs()
+  content = tracing.run_on_data(study, source, probes, required)
+  _print_ending(study.folder, [*content.findings, *content.notes])
+  return 0
 
 
 def run_probe(study: study_lib.Study, probe: base.Probe) -> int:

@@ -16,6 +16,7 @@ from absl import flags
 from vlatrace_jax import errors
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments import command
+from vlatrace_jax.experiments import data_flags
 from vlatrace_jax.experiments import sweeping
 from vlatrace_jax.probes import registry
 
@@ -34,6 +35,8 @@ _SMALL_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "masks": "target_black,gripper_black,background_black",
   },
 }
+# A movement is not all or nothing, so single layers show an effect.
+_DATA_DEFAULTS = {"windows": "all,1"}
 
 _FLAGS = {
   "probes": command.Flag(
@@ -50,7 +53,11 @@ _FLAGS = {
   "samples": command.Flag(
     list, "As for `vlatrace cka`. By default the suites."
   ),
-  "sample_count": command.Flag(int, "As for `vlatrace cka`."),
+  "sample_count": command.Flag(
+    int,
+    "As for `vlatrace cka`. With --data, also the other probes' frames: by "
+    "default 64.",
+  ),
   "frames": command.Flag(str, "As for `vlatrace cka`."),
   "counterfactual_suite": command.Flag(
     list,
@@ -77,6 +84,7 @@ def _define(values: flags.FlagValues) -> None:
   command.define(values, sweeping.LOCALIZE_FLAGS)
   command.define(values, sweeping.COUNTERFACTUAL_FLAGS)
   command.define(values, _FLAGS)
+  data_flags.define(values)
   for name in registry.PROBES:
     # The flags of the others are above, so that --help need not import them.
     if name not in cli.COMMANDS and registry.load(name).is_traced:
@@ -88,8 +96,10 @@ def _main(values: flags.FlagValues) -> int:
   from vlatrace_jax.runs import opening
   from vlatrace_jax.system import compilation
 
-  benchmark = opening.small_model_benchmark(values.checkpoint)
-  for name, default in _SMALL_MODEL_DEFAULTS.get(benchmark or "", {}).items():
+  has_data = data_flags.has_data(values, "trace")
+  benchmark = opening.small_model_benchmark(values.checkpoint) or ""
+  defaults = _SMALL_MODEL_DEFAULTS.get(benchmark, {})
+  for name, default in (_DATA_DEFAULTS if has_data else defaults).items():
     values.set_default(name, default)
   traced = [
     name for name, probe in registry.load_all().items() if probe.is_traced
@@ -102,9 +112,11 @@ def _main(values: flags.FlagValues) -> int:
     for name in traced
     if name in (values.probes or traced)
   }
+  required = values.probes if values["probes"].present else ()
+  if has_data:
+    return sweeping.run_on_data(values, probes, required)
   study = sweeping.read_study(values)
   compilation.keep_programs()
-  required = values.probes if values["probes"].present else ()
   steps = tracing.plan_trace(study, probes, required)
   if values.dry_run:
     _print_estimate(steps)

@@ -1,6 +1,8 @@
 """Writes frames as a LeRobot dataset, in either format."""
 
+import contextlib
 import io
+import itertools
 import json
 import subprocess
 
@@ -12,6 +14,7 @@ import pyarrow
 from pyarrow import parquet
 
 from vlatrace_jax import observations
+from vlatrace_jax import open_loop
 
 FPS = 30
 _TEMPLATES = {
@@ -48,6 +51,36 @@ def numbered_episodes(lengths, cameras=(("front", 16, 24), ("top", 24, 16))):
         )
       )
       index += 1
+  return episodes
+
+
+def rolled_out(policy, suite, trials):
+  """Returns a policy's episodes, with a frame for every step."""
+  starts = list(itertools.product(range(len(suite.tasks)), range(trials)))
+  cameras, episodes = policy.description.cameras, [[] for _ in starts]
+  world = suite.open(
+    range(len(suite.tasks)), physics="mujoco", slots=len(starts)
+  )
+  with contextlib.closing(world):
+    for slot, start in enumerate(starts):
+      world.reset(slot, *start)
+    running = np.ones(len(starts), bool)
+    for step in range(suite.max_steps):
+      seen = world.observe(range(len(starts)), cameras)
+      frames = [
+        observations.Frame.from_stacked(
+          suite.tasks[task].instruction, cameras, np.array(images), state.copy()
+        )
+        for (task, _), images, state in zip(
+          starts, seen.images, seen.state, strict=True
+        )
+      ]
+      actions = open_loop.run(policy, frames, seed=step).actions[:, :1]
+      for slot in np.flatnonzero(running):
+        episodes[slot].append(frames[slot].replace(action=actions[slot, 0]))
+      running &= ~np.asarray(world.step(actions, running.astype(int)).success)
+      if not running.any():
+        break
   return episodes
 
 

@@ -83,7 +83,8 @@ def parsed(name, arguments):
 
 def run_small(name, arguments, *more):
   values, small = parsed(name, arguments), []
-  if name in ONLY_PARSED:
+  # Datasets have tests of their own.
+  if name in ONLY_PARSED or ("data" in values and values.data):
     return
   if name == "cka":
     small = ["--sample_count=4"]

@@ -71,7 +71,8 @@ def frames(
     raise errors.UserError("image_dir is for a sample list. Leave it out.")
   if isinstance(source, str | os.PathLike):
     if _is_dataset(source):
-      recorded = dataset.Dataset(source, cameras)
+      recorded = dataset.Dataset(source)
+      recorded = recorded.with_cameras(cameras or recorded.robot.cameras)
       if count is None:
         return recorded
       return recorded.read(recorded.choose(count, seed))

@@ -104,14 +104,28 @@ def ratio_interval(
   Returns:
     Student's interval for the ratio of the sums; NaN for under two clusters.
   """
+  mean, error, freedom = _ratio(totals, counts)
+  half = stats.t.isf(ALPHA / 2, freedom) * error
+  return mean - half, mean + half
+
+
+def ratio_p(totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+  """Returns the two-sided p that goes with `ratio_interval`, against zero."""
+  mean, error, freedom = _ratio(totals, counts)
+  with np.errstate(invalid="ignore", divide="ignore"):
+    score = np.where((mean == 0) & (error == 0), 0, np.abs(mean) / error)
+  return 2 * stats.t.sf(score, freedom)
+
+
+def _ratio(totals: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
+  """Returns a pooled mean, its standard error and the degrees of freedom."""
   totals, counts = np.asarray(totals, float), np.asarray(counts, float)
   clusters = (counts > 0).sum(axis=0)
   with np.errstate(invalid="ignore", divide="ignore"):
     mean = totals.sum(axis=0) / counts.sum(axis=0)
     squares = ((totals - mean * counts) ** 2).sum(axis=0)
     error = np.sqrt(squares * clusters / (clusters - 1)) / counts.sum(axis=0)
-    half = stats.t.isf(ALPHA / 2, clusters - 1) * error
-  return mean - half, mean + half
+  return mean, error, clusters - 1
 
 
 def _upper_limit(lost: int, gained: int, pairs: int) -> float:

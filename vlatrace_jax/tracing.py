@@ -8,12 +8,16 @@ from vlatrace_jax import errors
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import base
 from vlatrace_jax.probes import reporting
+from vlatrace_jax.probes.recordings import sample
+from vlatrace_jax.probes.recordings import study as data_study
+from vlatrace_jax.report import page
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runs import tables
 from vlatrace_jax.storage import store
+from vlatrace_jax.system import files
 
 _TABLETOP_SUITES = ("tabletop_goal",)
 
@@ -113,6 +117,34 @@ def run_trace(steps: Sequence[Step]) -> tables.Results:
     results = step.probe.run(step.opened, step.sweeps, report)
   assert results is not None  # The last step runs episodes.
   return results
+
+
+def run_on_data(
+  study: study_lib.Study,
+  source: sample.Source,
+  probes: Mapping[str, base.Probe],
+  required: Collection[str] = (),
+) -> page.Content:
+  """Runs probes open-loop on a dataset, as for `plan_trace`, and reports."""
+  files.check_folder("output_dir", study.folder)
+  opened = data_study.DataStudy(study, source)
+  work = {}
+  # Those with folders of their own come last, as they may open other weights.
+  for name in sorted(probes, key=lambda name: probes[name].has_own_folder):
+    try:
+      work[name] = probes[name].plan_on_data(opened)
+    except base.NotApplicableError as reason:
+      if name in required:
+        raise errors.UserError(
+          f"{name} cannot be run on a dataset: {reason}."
+        ) from None
+      _log.warning("%s is left out: %s.", name, reason)
+  with files.locked("output_dir", study.folder):
+    opened.begin()
+    for name, run in work.items():
+      _log.info("\n== %s ==", name)
+      run()
+    return reporting.publish_data(study.folder)
 
 
 def _plan_step(

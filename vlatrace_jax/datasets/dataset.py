@@ -1,6 +1,8 @@
 """A LeRobot dataset as a sequence of frames, which are read when asked for."""
 
 from collections.abc import Iterable, Iterator, Sequence
+import copy
+import dataclasses
 import functools
 import itertools
 from typing import overload
@@ -29,28 +31,18 @@ class Dataset(Sequence[observations.Frame]):
     instructions: Its distinct tasks.
   """
 
-  def __init__(
-    self,
-    source: files.PathLike,
-    cameras: Sequence[str] | None = None,
-    *,
-    option: str = "source",
-  ):
+  def __init__(self, source: files.PathLike, *, option: str = "source"):
     """Reads the metadata alone.
 
     Args:
       source: A folder, or a hub id.
-      cameras: Those to read. By default all.
       option: What the user calls `source`, for messages.
     """
     self._location = location_lib.find(source, option)
     self._metadata = metadata = metadata_lib.read(self._location)
-    for camera in cameras or ():
-      if camera not in metadata.cameras:
-        raise errors.unknown("camera of the dataset", camera, metadata.cameras)
     self.address = self._location.address
     self.robot = robot_lib.Robot(
-      cameras=tuple(cameras or metadata.cameras),
+      cameras=tuple(metadata.cameras),
       state=metadata.state.names if metadata.state else (),
       actions=metadata.action.names if metadata.action else (),
     )
@@ -84,6 +76,16 @@ class Dataset(Sequence[observations.Frame]):
   def __iter__(self) -> Iterator[observations.Frame]:
     for first in range(0, len(self), _FRAMES_AT_ONCE):
       yield from self[first : first + _FRAMES_AT_ONCE]
+
+  def with_cameras(self, cameras: Sequence[str]) -> "Dataset":
+    """Returns the same dataset, of which only some cameras are read."""
+    for camera in cameras:
+      if camera not in self._metadata.cameras:
+        known = self._metadata.cameras
+        raise errors.unknown("camera of the dataset", camera, known)
+    other = copy.copy(self)
+    other.robot = dataclasses.replace(self.robot, cameras=tuple(cameras))
+    return other
 
   def choose(self, count: int, seed: int) -> list[int]:
     """Draws distinct indices. Those of a smaller count come first."""

@@ -5,7 +5,7 @@ default, and is filled from the flag of the same name. Listing the probe in
 `registry.PROBES` gives it a command, a place in `trace`, and one in reports.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import pathlib
 from typing import ClassVar
@@ -14,6 +14,7 @@ import pandas
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runs import job
@@ -115,6 +116,10 @@ class Probe:
     for sweep in sweeps[:-1]:
       job.run(sweep, report=None)
     return job.run(sweeps[-1], report=report)
+
+  def plan_on_data(self, opened: data_study.DataStudy) -> Callable[[], None]:
+    """Checks its open-loop form on a dataset, and returns the work to do."""
+    raise NotApplicableError("it needs a simulator")
 
   # What to report. These read stored results, and never need a model.
 

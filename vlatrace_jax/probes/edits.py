@@ -16,6 +16,8 @@ from vlatrace_jax import errors
 from vlatrace_jax.interventions import edit_lists
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.probes import base
+from vlatrace_jax.probes.recordings import questions
+from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import bars
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import page
@@ -72,6 +74,10 @@ class Edits(base.Probe):
         f"no edit is for these tasks; see {errors.option('edits')}"
       )
     return super().for_trace(traced).replace(conditions=["baseline", *labels])
+
+  def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
+    """See `base.Probe`."""
+    return questions.instructions(opened)
 
   @classmethod
   def tables(cls, run: run_lib.Run) -> base.Tables:

@@ -5,9 +5,12 @@ import dataclasses
 import functools
 from typing import Any
 
+from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import base
 from vlatrace_jax.probes import chains
+from vlatrace_jax.probes.recordings import questions
+from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import curves
 from vlatrace_jax.report import page
@@ -56,6 +59,20 @@ class Knockouts(base.Probe):
         videos=study.videos,
       )
     )
+
+  def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
+    """See `base.Probe`."""
+    study = opened.study
+    specs = study.conditions or _PAPER_CONDITIONS
+    questions.refuse_simulated(specs)
+    conditions = conditions_lib.expand(
+      specs,
+      opened.description.stack,
+      windows=study.windows,
+      heads=study.heads,
+      resources=opened.resources,
+    )
+    return questions.knockouts(opened, conditions)
 
   @classmethod
   def tables(cls, run: run_lib.Run) -> base.Tables:

@@ -10,6 +10,8 @@ import numpy as np
 
 from vlatrace_jax.interventions import masking
 from vlatrace_jax.probes import base
+from vlatrace_jax.probes.recordings import questions
+from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
@@ -44,6 +46,10 @@ class Masks(base.Probe):
     """See `base.Probe`."""
     base.require_described_objects(traced)
     return super().for_trace(traced)
+
+  def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
+    """See `base.Probe`."""
+    return questions.inputs(opened)
 
   @classmethod
   def sections(

@@ -9,6 +9,8 @@ from vlatrace_jax import errors
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import published
 from vlatrace_jax.probes import registry
+from vlatrace_jax.probes.recordings import folder as data_folder
+from vlatrace_jax.probes.recordings import sections as data_sections
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import page
 from vlatrace_jax.report import provenance
@@ -72,6 +74,14 @@ def publish(record: store.Record) -> Results:
   return dataclasses.replace(
     found, findings=tuple(content.findings), shown=content.tables
   )
+
+
+def publish_data(path: pathlib.Path) -> page.Content:
+  """Replaces the report and the tables of a study on a dataset."""
+  data_sections.write_tables(path)
+  content = _data_report(path)
+  page.publish(path, f"Open-loop trace: {path.name}", content)
+  return content
 
 
 def rebuild(
@@ -149,6 +159,8 @@ def _subfolders() -> list[str]:
 
 
 def _folder_report(path: pathlib.Path, kind: str) -> page.Content:
+  if kind == data_folder.KIND:
+    return _data_report(path)
   # The name comes from a file, so it is only looked up, and never imported.
   if kind not in _subfolders():
     raise errors.UserError(
@@ -156,6 +168,21 @@ def _folder_report(path: pathlib.Path, kind: str) -> page.Content:
       "vlatrace-jax."
     )
   return registry.load(kind).folder_report(path)
+
+
+def _data_report(path: pathlib.Path) -> page.Content:
+  """Returns the report on a study of a dataset, with its probes' subfolders."""
+  own = data_sections.content(path)
+  others = [
+    registry.load(name).folder_report(path / name)
+    for name in _subfolders()
+    if folder_lib.is_ours(path / name)
+  ]
+  theirs = [section for other in others for section in other.sections]
+  return page.Content(
+    sections=[*own.sections[:-1], *theirs, *own.sections[-1:]],
+    notes=[note for content in (own, *others) for note in content.notes],
+  )
 
 
 def _run_report(run: run_lib.Run, found: Results) -> page.Content:

@@ -11,6 +11,8 @@ from vlatrace_jax.probes import base
 from vlatrace_jax.probes.attention import sections as attention_sections
 from vlatrace_jax.probes.attention import tables as attention_tables
 from vlatrace_jax.probes.attention import views
+from vlatrace_jax.probes.recordings import questions
+from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import page
 from vlatrace_jax.report import provenance
 from vlatrace_jax.report import run as run_lib
@@ -85,6 +87,14 @@ class Localization(base.Probe):
       if not isinstance(earlier.policy, policy_lib.PerSuiteCheckpoint):
         earlier.policy.release()
     return job.run(sweeps[-1], report=report)
+
+  def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
+    """See `base.Probe`."""
+    if opened.description.patches is None:
+      raise base.NotApplicableError(
+        "the policy is no `policy.RecordsAttention`"
+      )
+    return questions.attention(opened, self.attention)
 
   @classmethod
   def tables(cls, run: run_lib.Run) -> base.Tables:

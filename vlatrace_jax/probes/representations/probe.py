@@ -10,6 +10,7 @@ from vlatrace_jax import env
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax import models
+from vlatrace_jax.datasets import dataset as dataset_lib
 from vlatrace_jax.envs.libero import catalog as libero_catalog
 from vlatrace_jax.envs.tabletop import catalog as tabletop_catalog
 from vlatrace_jax.models import opening as models_opening
@@ -18,6 +19,8 @@ from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.plugins import factories
 from vlatrace_jax.probes import base
 from vlatrace_jax.probes.attention import probe as attention_probe
+from vlatrace_jax.probes.recordings import questions
+from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.probes.representations import analysis
 from vlatrace_jax.probes.representations import checkpoint_list
 from vlatrace_jax.probes.representations import folder as folder_lib
@@ -34,6 +37,7 @@ from vlatrace_jax.system import limits
 # As a source of samples, it stands for the small models' four suites.
 _TABLETOP = "tabletop"
 _SUITES = (_TABLETOP, *tabletop_catalog.SUITES, *libero_catalog.MAX_STEPS)
+_DATA = "data"  # The name of a dataset's samples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +60,21 @@ class Options:
   libero_root: files.PathLike | None = None
   robosuite_root: files.PathLike | None = None
   frames: str | None = None
+  data: files.PathLike | None = None
+  data_cameras: Sequence[str] | None = None
 
   def __post_init__(self) -> None:
     for name in ("checkpoint", "samples", "labels"):
       value = _plain(getattr(self, name))
       if isinstance(value, str) or value == []:
         raise errors.UserError(f"{name}={value!r} is not a list of values.")
+    if self.data_cameras is not None and (
+      self.data is None or len(self.data_cameras) != 1
+    ):
+      raise errors.UserError(
+        f"CKA shows a model one image, so {errors.option('data_cameras')} must "
+        f"name one camera of {errors.option('data')}."
+      )
     if self.batch_size is not None:
       limits.check("batch_size", self.batch_size)
     _ = self.choice  # A trace refuses a bad one before it starts.
@@ -136,6 +149,27 @@ class Representations(base.Probe):
       max_steps=opened.study.max_steps,
     )
 
+  def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
+    """See `base.Probe`."""
+    study = opened.study
+    options = Options(
+      checkpoint=self._checkpoints(study.checkpoint, opened.policy),
+      samples=self.samples or None,
+      data=opened.sample.dataset.address,
+      data_cameras=list(opened.sample.cameras.values())[:1],
+      output_dir=study.folder / "cka",
+      sample_count=self.sample_count,
+      seed=study.seed,
+      dtype=study.checkpoint_options.get("dtype"),
+      tokenizer=study.checkpoint_options.get("tokenizer"),
+    )
+
+    def work() -> None:
+      opened.release()  # CKA opens each checkpoint itself.
+      compare(options)
+
+    return work
+
   @classmethod
   def folder_report(cls, path: pathlib.Path) -> page.Content:
     """See `base.Probe`."""
@@ -152,7 +186,7 @@ class Representations(base.Probe):
       is_tabletop = opening.is_tabletop_model(study.checkpoint)
       samples = [_TABLETOP] if is_tabletop else study.suites
     return Options(
-      checkpoint=self._checkpoints(opened),
+      checkpoint=self._checkpoints(study.checkpoint, opened.policy),
       samples=samples,
       output_dir=study.output_dir,
       sample_count=self.sample_count,
@@ -164,15 +198,15 @@ class Representations(base.Probe):
       robosuite_root=study.suite_options.get("robosuite_root"),
     )
 
-  def _checkpoints(self, opened: opening.OpenedStudy) -> Sequence[str]:
-    name = opened.study.checkpoint or models.DEFAULT
+  def _checkpoints(self, checkpoint: str | None, policy: Any) -> Sequence[str]:
+    name = checkpoint or models.DEFAULT
     if self.stages or name in tiny_folder.BUILT_IN:
       return self.stages or [name]
     if released.SUITE in os.fspath(released.address(name)):
       raise base.NotApplicableError(
         f"it needs {errors.option('stages')}, as each suite has a model"
       )
-    if not hasattr(opened.policy, "prepare_probe"):
+    if not hasattr(policy, "prepare_probe"):
       raise base.NotApplicableError("the policy is no `policy.Encoder`")
     earlier = attention_probe.earlier_checkpoint(name, self.earlier_checkpoint)
     return [earlier, name] if earlier else [name]
@@ -214,6 +248,8 @@ def compare(
     max_steps=max_steps,
   )
   sets: dict[str, Sequence[samples_lib.Sample]] = {}
+  if options.data is not None:
+    sets[_DATA] = _from_dataset(options.data, options, sampler.notes)
   for source in _sources(options, checkpoints):
     name, samples = _read_samples(source, sampler, options)
     if name in sets:
@@ -269,7 +305,7 @@ def _sources(
     if len(options.samples) > 1 and any(is_bank):
       raise errors.UserError("A bank holds one set of samples; name only that.")
     return options.samples
-  if all(is_bank):
+  if all(is_bank) or options.data is not None:
     return []
   if all(map(checkpoint_list.is_small, checkpoints)):
     return [_TABLETOP]
@@ -278,6 +314,21 @@ def _sources(
     "of LIBERO's .hdf5 demonstrations, COCO's captions file, or a CSV or JSONL "
     "list of images and texts."
   )
+
+
+def _from_dataset(
+  data: files.PathLike, options: Options, notes: list[str]
+) -> list[samples_lib.Sample]:
+  """Returns a dataset's samples, and adds what a reader must know of them."""
+  dataset = dataset_lib.Dataset(data, option="data")
+  (camera,) = options.data_cameras or dataset.robot.cameras[:1]
+  notes.append(f"CKA's samples are frames of the camera {camera}.")
+  if len(dataset.instructions) == 1:
+    notes.append(
+      "The dataset has one instruction, so text states differ only by what "
+      "they read from the image. That can inflate vision–text CKA."
+    )
+  return samples_lib.recorded(dataset.with_cameras([camera]), options.choice)
 
 
 def _read_samples(

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.datasets import dataset as dataset_lib
 from vlatrace_jax.system import limits
 
 USUAL_COUNT = 200
@@ -114,6 +115,24 @@ def thinned(samples: Sequence[Sample], choice: Choice) -> list[Sample]:
     taken[by_id[name].group] += 1
   chosen = sorted(turns, key=turns.__getitem__)[: choice.count]
   return [by_id[name] for name in chosen]
+
+
+def recorded(dataset: dataset_lib.Dataset, choice: Choice) -> list[Sample]:
+  """Draws frames from anywhere in a dataset that has one camera."""
+  count = min(choice.count or USUAL_COUNT, len(dataset))
+  samples = []
+  for frame in dataset.read(dataset.choose(count, choice.seed)):
+    (image,) = frame.images.values()
+    samples.append(
+      Sample(
+        id=f"episode{frame.episode}/step{frame.step}",
+        prompt=choice.prompt(OF_INSTRUCTION, frame.instruction or ""),
+        group=f"episode{frame.episode}",
+        image_digest=digest(image.tobytes()),
+        image=functools.partial(np.asarray, image),
+      )
+    )
+  return samples
 
 
 def rendered(suites: Sequence[env.Suite], choice: Choice) -> list[Sample]:

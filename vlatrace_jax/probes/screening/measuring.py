@@ -26,7 +26,7 @@ class Screener:
   Attributes:
     prefix: Maps weights and inputs to the baseline's context.
     generate: Maps weights with that context, and a batch of knockouts and
-      noise, to actions.
+      noise, to whole chunks of actions.
     whole: Does the same from inputs.
   """
 
@@ -40,7 +40,7 @@ class Screener:
       ]
     )
     self.generate, self.whole = map(
-      self._runner.compile, (self._generate, self.act)
+      self._runner.compile, (self._generate, self._from_inputs)
     )
     self._slopes = jax.jit(self._find_slopes, static_argnames="shared")
     self._noise = jax.jit(acting.noise, static_argnames="shape")
@@ -70,10 +70,7 @@ class Screener:
     if others and method == "exact":
       queries = [baseline.replace(condition=condition) for condition in others]
       chunks = actor.normalized_actions([baseline, *queries])
-      description = self._description
-      executed = chunks[
-        :, : description.replan_steps, : description.action_values
-      ]
+      executed = self._executed(chunks)
       yield from zip(others, _distances_from_first(executed), strict=True)
     else:
       yield from ((condition, np.nan) for condition in others)
@@ -92,7 +89,19 @@ class Screener:
     knockouts: Sequence[Knockout],
   ) -> np.ndarray:
     """Returns each knockout's change."""
-    weights, found = self._runner.weights, np.zeros(len(knockouts))
+    pairs = self.chunks(inputs, noise_seed, knockouts)
+    return np.array(
+      [_distances_from_first(self._executed(pair))[0] for pair in pairs]
+    )
+
+  def chunks(
+    self,
+    inputs: policy_lib.Inputs,
+    noise_seed: np.ndarray,
+    knockouts: Sequence[Knockout],
+  ) -> list[np.ndarray]:
+    """Returns for each knockout the baseline's normalized chunk and its own."""
+    weights, found = self._runner.weights, {}
     noise = np.asarray(self._noise(noise_seed, self._description.noise_shape))
     sharing = np.array(
       [self.shares_prefix(knockout) for knockout in knockouts], bool
@@ -111,9 +120,9 @@ class Screener:
       by_row = batching.fetch(
         self._runner.start(program, (weights, given), numbered)
       )
-      actions = np.stack([by_row[row] for row in numbered])
-      found[chosen] = _distances_from_first(actions)
-    return found
+      for row, index in enumerate(chosen.tolist(), start=1):
+        found[index] = np.stack([by_row[0], by_row[row]])
+    return [found[index] for index in range(len(knockouts))]
 
   def slopes(
     self,
@@ -147,12 +156,19 @@ class Screener:
     )
 
   def _generate(self, given: Any, knockout: Knockout, noise: Any) -> jax.Array:
-    chunk, _ = self._policy.decode(given[0], given[1], noise, knockout)
+    return self._policy.decode(given[0], given[1], noise, knockout)[0]
+
+  def _executed(self, chunks: Any) -> Any:
     description = self._description
-    return chunk[: description.replan_steps, : description.action_values]
+    return chunks[..., : description.replan_steps, : description.action_values]
 
   def act(self, given: Any, knockout: Knockout, noise: Any) -> jax.Array:
-    """Maps weights with inputs to actions, sharing nothing."""
+    """Maps weights with inputs to the executed actions, sharing nothing."""
+    return self._executed(self._from_inputs(given, knockout, noise))
+
+  def _from_inputs(
+    self, given: Any, knockout: Knockout, noise: Any
+  ) -> jax.Array:
     context, _ = self._policy.encode(given[0], given[1], knockout)
     return self._generate((given[0], context), knockout, noise)
 
@@ -160,12 +176,12 @@ class Screener:
     self, weights: Any, inputs: Any, noise_seed: Any, *, shared: bool
   ) -> Knockout:
     noise = acting.noise(noise_seed, self._description.noise_shape)
-    act, given = self.act, inputs
+    act, given = self._from_inputs, inputs
     if shared:
       act, given = self._generate, self.prefix(weights, inputs)
 
     def projected(soft: Knockout) -> jax.Array:
-      actions = act((weights, given), soft, noise)
+      actions = self._executed(act((weights, given), soft, noise))
       signs = jnp.sign(acting.noise([*noise_seed, 1], actions.shape))
       return (actions * signs).sum() / actions.size**0.5
 

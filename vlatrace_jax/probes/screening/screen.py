@@ -20,6 +20,8 @@ from vlatrace_jax.interventions import base as interventions_base
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import base
+from vlatrace_jax.probes.recordings import questions
+from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.probes.screening import measuring
 from vlatrace_jax.probes.screening import sections
 from vlatrace_jax.report import page
@@ -168,6 +170,15 @@ class Screen(base.Probe):
       seen = _observe(plan, self.frames, slots)
       files.write_arrays(path / OBSERVATIONS, seen, compressed=True)
     return seen
+
+  def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
+    """See `base.Probe`."""
+    study = opened.study.replace(
+      conditions=opened.study.conditions or _CONDITIONS
+    )
+    _check_conditions(study.conditions or ())
+    screened = _expand(study, opened.policy, each_head=self.each_head)
+    return questions.knockouts(opened, screened)
 
   @classmethod
   def folder_report(cls, path: pathlib.Path) -> page.Content:

@@ -1,0 +1,1 @@
+"""Open-loop probes on a recorded dataset, where there is no simulator."""
