@@ -1,4 +1,4 @@
-"""The dimensions of LIBERO's five rooms, which its files do not hold."""
+"""The dimensions of LIBERO's six rooms, which its files do not hold."""
 
 import dataclasses
 
@@ -36,6 +36,7 @@ class Arena:
     fixture_height: The height of a fixture's lowest marker.
     table_friction: The sliding friction of a table that is a plain box, whose
       size is then set here too.
+    goal_height: Where goals look for a region, if not at `region_height`.
   """
 
   file: str
@@ -50,6 +51,7 @@ class Arena:
   region_height: float
   fixture_height: float
   table_friction: float | None = None
+  goal_height: float | None = None
 
 
 TABLE_HALF_SIZE = (0.5, 0.6, 0.025)
@@ -104,6 +106,20 @@ BY_PROBLEM = {
     origin=(0.0, 0.0),
     region_height=0.41,
     fixture_height=0.396,
+  ),
+  "libero_coffee_table_manipulation": Arena(
+    file="libero_coffee_table_base_style.xml",
+    surface="coffee_table",
+    floor_texture="seamless_wood_planks_floor.png",
+    wall_texture="light-gray-plaster.png",
+    camera_pos=(1.5, 0.0, 0.9),
+    camera_quat=(0.56, 0.43, 0.43, 0.56),
+    robot_pos=(-0.51, 0.0, 0.41),
+    pedestal=False,
+    origin=(0.0, 0.0),
+    region_height=0.41,
+    fixture_height=0.396,
+    goal_height=0.02,  # The original leaves these regions under the table.
   ),
   "libero_floor_manipulation": Arena(
     file="libero_floor_base_style.xml",

@@ -1,6 +1,6 @@
 """Reads LIBERO's task files, which are written in BDDL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 import dataclasses
 import math
 import pathlib
@@ -15,6 +15,7 @@ Rectangle = tuple[float, float, float, float]
 
 _SECTIONS = (
   ":domain",
+  ":requirements",
   ":language",
   ":regions",
   ":fixtures",
@@ -71,6 +72,12 @@ class Problem:
   def owner(self, name: str) -> str:
     """Returns what a region belongs to. Anything else is its own."""
     return self.regions[name].owner if name in self.regions else name
+
+  @property
+  def unplaced(self) -> list[str]:
+    """The objects that `:init` gives no place."""
+    placed = _placed(self.initial)
+    return [name for name in self.objects if name not in placed]
 
   def error(self, about: str | Predicate, problem: str) -> errors.UserError:
     """Returns an error that says where a name or a predicate stands."""
@@ -142,14 +149,7 @@ def _nest(text: str) -> tuple[_Node, dict[Any, int]]:
 
 def _problem(path: pathlib.Path, tree: _Node, lines: dict[Any, int]) -> Problem:
   sections = _entries(tree, ("problem", *_SECTIONS))
-  for name in (
-    "problem",
-    ":regions",
-    ":fixtures",
-    ":objects",
-    ":init",
-    ":goal",
-  ):
+  for name in ("problem", ":regions", ":fixtures", ":init", ":goal"):
     if len(sections.get(name, ())) < 2:
       line = sections.get(name, tree).line
       raise _LineError(line, f"the {name} entry is missing or empty")
@@ -166,13 +166,19 @@ def _problem(path: pathlib.Path, tree: _Node, lines: dict[Any, int]) -> Problem:
   def words(name: str) -> tuple[str, ...]:
     return _words(sections[name], tree)[1:] if name in sections else ()
 
+  initial = predicates(sections[":init"])
+  placed = _placed(initial)
+
+  def categories(name: str) -> dict[str, str]:
+    return _categories(words(name), placed, sections.get(name, tree).line)
+
   listed = sections[":regions"]
   return Problem(
     arena=words("problem")[0],
-    fixtures=_categories(words(":fixtures"), sections[":fixtures"].line),
-    objects=_categories(words(":objects"), sections[":objects"].line),
+    fixtures=categories(":fixtures"),
+    objects=categories(":objects"),
     regions=dict(_region(region, listed) for region in listed[1:]),
-    initial=predicates(sections[":init"]),
+    initial=initial,
     goal=predicates(goal),
     of_interest=words(":obj_of_interest"),
     language=" ".join(words(":language")),
@@ -181,15 +187,22 @@ def _problem(path: pathlib.Path, tree: _Node, lines: dict[Any, int]) -> Problem:
   )
 
 
+def _placed(initial: Sequence[Predicate]) -> set[str]:
+  return {fact[1] for fact in initial if fact[0] in ("on", "in")}
+
+
 def _entries(node: _Node, known: Sequence[str]) -> dict[str, _Node]:
   """Returns a node's children by their first words."""
+  entries: dict[str, _Node] = {}
   for child in node[1:]:
     if not isinstance(child, _Node) or not child or child[0] not in known:
       raise _LineError(
         getattr(child, "line", node.line),
         f"one of ({' ...), ('.join(known)} ...) is expected",
       )
-  return {child[0]: child for child in node[1:]}
+    if entries.setdefault(child[0], child) != child:
+      raise _LineError(child.line, f"{child[0]} is given a second time")
+  return entries
 
 
 def _words(node: Any, parent: _Node, least: int = 1) -> tuple[str, ...]:
@@ -232,14 +245,21 @@ def _numbers(field: _Node | None, count: int) -> list[Any]:
   return rows
 
 
-def _categories(words: Sequence[str], line: int) -> dict[str, str]:
+def _categories(
+  words: Sequence[str], placed: Collection[str], line: int
+) -> dict[str, str]:
   """Reads `plate_1 plate_2 - plate ...`."""
   by_category: dict[str, list[str]] = {}
   names: list[str] = []
   remaining = iter(words)
   for word in remaining:
     if word == "-":
-      by_category[next(remaining, "")] = names
+      # The original keeps a category's last line only, and its initial states
+      # are laid out so. It fails if another line's object is placed; we do not.
+      category = next(remaining, "")
+      kept = [name for name in by_category.get(category, ()) if name in placed]
+      by_category[category] = [name for name in kept if name not in names]
+      by_category[category] += names
       names = []
     else:
       names.append(word)

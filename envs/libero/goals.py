@@ -41,6 +41,7 @@ _JOINT_TESTS: dict[str, dict[str, Callable[[np.ndarray], np.ndarray]]] = {
   },
 }
 _SURFACE_REGION_HALF_HEIGHT = 0.007
+_UP_FROM = 1.0  # Metres above the floor, in every room.
 
 
 def touches(problems: Iterable[bddl.Problem]) -> list[tuple[str, str]]:
@@ -76,8 +77,8 @@ class Goal:
         raise problem.error(
           predicate,
           f"the goal ({' '.join(predicate)}) cannot be tested in this scene. "
-          "Goals are On and In between its objects and regions, and Open, "
-          "Close, Turnon and Turnoff of its fixtures",
+          "Goals are On and In between its objects and regions; Open, Close, "
+          "Turnon and Turnoff of its fixtures; and Up, True and False",
         ) from None
 
   def holds(self, result: engine.StepResult) -> np.ndarray:
@@ -92,12 +93,26 @@ class Goal:
         return self._on_object(thing, support)
       case ("in", thing, place):
         return self._inside(thing, place)
+      case ("up", name):
+        return self._up(name)
+      # The original's PrintJointState is for debugging, and always holds.
+      case ("true" | "false" as verb, _, *_) | ("printjointstate" as verb, _):
+        return lambda result: np.full(len(result.qpos), verb != "false")
       case (verb, name):
         return self._joint_state(verb, name)
     raise KeyError(predicate)
 
   def _body(self, instance: str) -> int:
     return self._model.body(scene.root_body(instance)).id
+
+  def _up(self, name: str) -> Test:
+    if name in self._problem.regions:
+      locate, _ = self._region(name)
+      return lambda result: np.broadcast_to(
+        locate(result)[0][..., 2] >= _UP_FROM, len(result.qpos)
+      )
+    body = self._body(name)
+    return lambda result: result.body_pos[:, body, 2] >= _UP_FROM
 
   def _on_object(self, thing: str, support: str) -> Test:
     upper, lower = self._body(thing), self._body(support)
@@ -158,7 +173,8 @@ class Goal:
       raise KeyError(place)
     arena = mjcf.Layout.of(self._problem).arena
     low, high = np.reshape(region.rectangles[0], (2, 2))
-    centre = np.append((low + high) / 2 + arena.origin, arena.region_height)
+    height = arena.goal_height or arena.region_height
+    centre = np.append((low + high) / 2 + arena.origin, height)
     size = np.append((high - low) / 2, _SURFACE_REGION_HALF_HEIGHT)
     return lambda _: (centre, np.eye(3)), size
 

@@ -64,11 +64,11 @@ def supports(problem: bddl.Problem) -> dict[str, bddl.Predicate]:
     ):
       raise problem.error(fact, f"no start can be drawn for ({' '.join(fact)})")
   below = {}
-  for name in things:
-    if name not in placed:
-      raise problem.error(name, f"{name} has no place under :init")
+  for name in filter(placed.__contains__, things):
     place = placed[name][2]
     owner, region = problem.owner(place), problem.regions.get(place)
+    if owner in things and owner not in placed:
+      raise problem.error(owner, f"{owner} has no place under :init")
     on_table = owner not in things or name not in problem.objects
     if on_table and not (region and region.rectangles):
       raise problem.error(placed[name], f"{place} is no region with :ranges")
@@ -110,6 +110,7 @@ def draw(
     fact for name, fact in supports(problem).items() if name not in absent
   ]
   for _ in range(_FRESH_STARTS):  # One object may leave the next no room.
+    # Those that have no place stay where they are put here.
     for number, name in enumerate(problem.objects):
       editor.pose(name)[3:] = _upright(problem.objects[name], rng)
       editing.put_away(editor, name, number)

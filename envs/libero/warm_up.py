@@ -101,9 +101,13 @@ class WarmUp:
     places = {fact[1]: fact[2] for fact in problem.initial if fact[0] == "on"}
     poses = np.zeros((len(self._layout.fixtures), 7))
     for pose, (name, _) in zip(poses, self._layout.fixtures, strict=True):
-      region = problem.regions.get(places.get(name, ""))
+      if name not in places:  # As in the original, it stays where it was built.
+        body = self._physics_scene.model.body(scene.root_body(name))
+        pose[:] = *body.pos, *body.quat
+        continue
+      region = problem.regions.get(places[name])
       if region is None or not region.rectangles:
-        raise problem.error(name, f"{name} has no place under :init")
+        raise problem.error(name, f"{name} is on no region with :ranges")
       rectangle = region.rectangles[rng.randint(len(region.rectangles))]
       pose[:2] = rng.uniform(rectangle[:2], rectangle[2:]) + arena.origin
       pose[2] = arena.fixture_height - self._assembly.lowest_marker[name]
