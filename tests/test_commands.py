@@ -169,6 +169,9 @@ def test_other_bad_lines(capsys, tmp_path, monkeypatch, line, message):
     "--output_dir=my run's#1\n--trials=3".encode("utf-16"),
     b'  --output_dir="my run\'s#1" \\\n  --trials 3\n',
     b"// A study\n--output_dir = my run's#1 --trials='3'",
+    "--output_dir=“my run's#1” –-trials=‘3’ // few".encode(),
+    "—output_dir=‘my run's#1’ ^\n–trials=„3“".encode(),
+    b"--output_dir=my run's#1 --trials=3 `",
   ],
 )
 def test_flagfiles_as_people_write_them(tmp_path, content):
@@ -180,13 +183,27 @@ def test_flagfiles_as_people_write_them(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-  ("text", "message"), [("\ntrials=3", "Line 2"), ("--flagfile=SELF", "itself")]
+  ("text", "message"),
+  [
+    ("\ntrials=3", "Line 2"),
+    ("--flagfile=SELF", "itself"),
+    ('--output_dir="my run', "do not enclose"),
+    ('--output_dir="my run"/a', "do not enclose"),
+  ],
 )
 def test_bad_flagfiles(tmp_path, text, message):
   file = tmp_path / "flags"
   file.write_text(text.replace("SELF", str(file)))
   with pytest.raises(errors.UserError, match=message):
     flagfile.expand([f"--flagfile={file}"])
+
+
+def test_dashes_and_quotes_inside_a_value_stay(tmp_path):
+  flags = ["--template=a – “b” -3 {}", '--suite="a,b",c', "--labels=1–2"]
+  (tmp_path / "flags").write_text(" ".join(flags), encoding="utf-8")
+  assert flagfile.expand([f"--flagfile={tmp_path}/flags"]) == flags
+  with pytest.raises(errors.UserError, match="has curly quotes"):
+    flagfile.expand(["--output_dir=“runs”"])
 
 
 def test_the_doctor_names_each_fix(tmp_path, monkeypatch, capsys):
