@@ -16,6 +16,7 @@ from vlatrace_jax import models
 from vlatrace_jax import sweep
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import scene
+from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import edit_lists
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.probes import reporting
@@ -49,8 +50,64 @@ def test_lists_as_people_save_them(tmp_path, saved):
 
 
 def test_a_misspelled_column_is_pointed_out(tmp_path, caplog):
-  resolved(tmp_path, CLEAN.replace(",goal,", ",gaol,"))
+  rows = CLEAN + "a,0,,lift,,,on ball mat"
+  resolved(tmp_path, rows.replace(",goal,", ",gaol,"))
   assert "'gaol'" in caplog.text and "Did you mean 'goal'" in caplog.text
+
+
+def test_no_part_of_a_move_is_dropped(tmp_path):
+  rows = "id,task,type,object,{},dy\naside,0,move,ball,0.03,-0.02"
+  edited = resolved(tmp_path, rows.format("DX (m)"))["aside"]
+  (change,) = edited["tabletop_goal", 0].brief.changes
+  assert change.offset == (0.03, -0.02)
+  for heading in ("dx (cm)", "dx_mm", "Δx", "dz"):
+    with pytest.raises(errors.UserError, match="left out of the move"):
+      resolved(tmp_path, rows.format(heading))
+
+
+def test_rows_of_an_edit_for_other_suites_are_named(tmp_path, caplog, policy):
+  def bind(other_suite):
+    rows = [f"a,{name},0,lift" for name in ("Tabletop_Goal", other_suite)]
+    file = tmp_path / "edits.csv"
+    file.write_text("\n".join(["id,suite,task,instruction", *rows]))
+    tasks = [(envs.load("tabletop_goal"), [0])]
+    resources = base.Resources(tasks=tasks, edits=file)
+    editing.TaskEdit("a").bind(policy.description.stack, resources)
+
+  bind("libero_10")
+  assert "line 3" in caplog.text and "no suite 'libero_10'" in caplog.text
+  with pytest.raises(errors.UserError, match=r"line 3 .* Write tabletop_goal"):
+    bind("tabletop-goal")
+
+
+@libero_files.needed
+@pytest.mark.parametrize(
+  ("part", "new_part", "told"),
+  [
+    ("put the butter in the basket", "put the milk in the basket", None),
+    ("The butter", "the milk", None),
+    ("put the butter in the basket", "fetch the milk", "fetch the milk"),
+  ],
+)
+def test_the_authors_base_instruction_may_be_a_part(
+  tmp_path, part, new_part, told
+):
+  row = {
+    "edit_id": "a",
+    "task_id": 1,
+    "base_instruction": part,
+    "edited_instruction": new_part,
+    "target_object": "butter",
+    "replacement_object": "milk",
+  }
+  found = resolved(tmp_path, json.dumps(row), "libero_10", "a.jsonl")
+  spec, remark = found["a"]["libero_10", 1]
+  whole = "put both the cream cheese box and the milk in the basket"
+  assert spec.instruction == (told or whole)
+  # Only a policy that is told of both things is scored on both.
+  assert ("milk_1" in spec.targets) == (not told) == (not remark)
+  with pytest.raises(errors.UserError, match="has no task '0' that says"):
+    resolved(tmp_path, json.dumps(row | {"task_id": 0}), "libero_10", "a.jsonl")
 
 
 def test_the_authors_format(tmp_path):
@@ -114,6 +171,11 @@ def test_the_authors_format(tmp_path):
 def test_a_bad_row_is_refused_with_its_line(tmp_path, row, message):
   with pytest.raises(errors.UserError, match=f"At line 4 of .*{message}"):
     resolved(tmp_path, CLEAN + row)
+
+
+def test_a_row_that_would_override_another_is_refused(tmp_path):
+  with pytest.raises(errors.UserError, match="this edit another instruction"):
+    resolved(tmp_path, CLEAN + "a,0,,lift it\na,0,,drop it")
 
 
 @pytest.mark.parametrize("obeys", [True, False])

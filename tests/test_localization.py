@@ -20,7 +20,10 @@ from vlatrace_jax import observations
 from vlatrace_jax import patches
 from vlatrace_jax import sweep
 from vlatrace_jax import tokens
+from vlatrace_jax.probes.attention import sections as attention_sections
+from vlatrace_jax.probes.attention import tables as attention_tables
 from vlatrace_jax.probes.attention import views as attention_views
+from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.storage import store
@@ -201,6 +204,16 @@ def test_a_recorded_sweep_is_the_plain_one_and_replays_for_other_layers(
     table = sweep.read(tmp_path / "b").tables["localization"]
     means.append(table[table["task"] == "all"].groupby("layer")["mean"].sum())
   assert means[0]["5"] == means[1]["5"] == means[1]["mean"] != means[0]["mean"]
+
+  def finding():
+    run = run_lib.Run(store.read(tmp_path / "b"))
+    stages = {"last": attention_tables.tables(run)}
+    return attention_sections.sections(run, stages)[0].findings[0]
+
+  assert "rests on only" not in finding()
+  for file in tmp_path.glob("b/attention/*/*trial1*.npz"):
+    file.unlink()
+  assert "rests on only 1 of the 2 episodes" in finding()
 
 
 def test_a_replay_that_ends_differently_leaves_nothing(tmp_path, caplog):

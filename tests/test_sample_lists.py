@@ -11,6 +11,9 @@ from tests import libero_files
 from vlatrace_jax import envs
 from vlatrace_jax import errors
 from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.probes.representations import banks
+from vlatrace_jax.probes.representations import matching
+from vlatrace_jax.probes.representations import pictures
 from vlatrace_jax.probes.representations import sample_files
 from vlatrace_jax.probes.representations import samples
 
@@ -88,6 +91,62 @@ def test_samples_that_share_a_picture_or_a_prompt_are_one_group(folder):
   found = read(folder / "list.csv", f"image,instruction\n{rows}")
   assert [it.group for it in found] == ["0.png a"] * 3 + ["2.png c"]
   assert found[-1].prompt == "A photo of a robot c"
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_what_is_transparent_is_white(tmp_path, mode):
+  pixels = np.zeros((1, 3, 4), np.uint8)
+  pixels[..., 3] = 255, 0, 51
+  Image.fromarray(pixels).convert(mode).save(tmp_path / "black.png")
+  assert pictures.read(tmp_path / "black.png")[0, :, 1].tolist() == [
+    0,
+    255,
+    204,
+  ]
+  pixels[..., :3] = 255
+  Image.fromarray(pixels).convert(mode).save(tmp_path / "white.png")
+  with pytest.raises(errors.UserError, match="white shape"):
+    pictures.read(tmp_path / "white.png")
+
+
+@pytest.mark.parametrize("name", ["grey.png", "grey.tiff"])
+def test_16_bit_grey_keeps_its_shades(tmp_path, name):
+  Image.fromarray(np.array([[0, 25700, 65535]], np.uint16)).save(
+    tmp_path / name
+  )
+  shades = [[shade] * 3 for shade in (0, 100, 255)]
+  assert pictures.read(tmp_path / name).tolist() == [shades]
+
+
+def test_paths_may_start_where_the_authors_exporter_ran(folder, monkeypatch):
+  clean = read(folder / "clean.csv", CLEAN)
+  lines = [
+    json.dumps({"image_path": f"{folder.name}/{number}.png", "text": text})
+    for number, text in enumerate(TEXTS)
+  ]
+  exported = read(folder / "manifest.jsonl", "\n".join(lines))
+  assert [one.digest for one in exported] == [one.digest for one in clean]
+  # Other images of the same names are not taken for a list's own.
+  monkeypatch.chdir(folder)
+  (folder / "elsewhere").mkdir()
+  with pytest.raises(errors.UserError, match="is missing"):
+    read(folder / "elsewhere/list.csv", CLEAN)
+
+
+def test_the_authors_simplest_banks_go_by_position(tmp_path):
+  states = np.arange(18.0).reshape(6, 3)
+  files = {}
+  for name, count in {"a": 6, "b": 6, "short": 5}.items():
+    arrays = {"text_pooled": states[:count].tolist()}
+    files[name] = tmp_path / f"{name}.json"
+    files[name].write_text(json.dumps({"metadata": {}, "arrays": arrays}))
+  with pytest.raises(errors.UserError, match="as many rows"):
+    matching.match("banks", [], files)
+  del files["short"]
+  shared = matching.match("banks", [], files)
+  assert "in the same order" in shared.notes[0]
+  bank = banks.read(files["a"]).select(shared.ids)
+  np.testing.assert_array_equal(bank.views["text"], [states])
 
 
 def test_coco_gives_each_image_once_and_a_larger_count_only_adds(folder):

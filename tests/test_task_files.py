@@ -1,6 +1,8 @@
 """Users' own task files, and starts that are drawn from their regions."""
 
 import contextlib
+import dataclasses
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +12,7 @@ from tests import libero_files
 from tests import torch_files
 from vlatrace_jax import envs
 from vlatrace_jax import errors
+from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import file_suites
 from vlatrace_jax.envs.libero import init_states
 
@@ -75,6 +78,7 @@ def test_a_users_task_runs_from_drawn_starts(tmp_path):
     ("(On milk_1 plate_1)", "(On milk_2 plate_1)", 11, "'milk_2'"),
     ("(On milk_1 plate_1)", "(Under milk_1 plate_1)", 11, "cannot be tested"),
     ("(On milk_1 plate_1)", "(Or (On milk_1 plate_1))", 11, "plain words"),
+    ("  (:goal", "(:init (On milk_1 plate_1)) (:goal", 11, "a second time"),
   ],
 )
 def test_a_malformed_task_file_is_refused_with_its_line(
@@ -108,6 +112,63 @@ def test_drawn_starts_are_like_liberos_own(tmp_path, name, task):
   turned = np.abs((poses[:, 3:] * usual[..., 3:]).sum(axis=-1))
   assert turned.max(axis=0).min() > 0.99
   assert (np.abs(ours - theirs)[:, end:].min(axis=0) < 0.05).all()
+
+
+def succeeds(suite, lift=0.0):
+  """Returns whether the goal holds once the first object has been raised."""
+  start = suite.start(0, 0)
+  qpos = start.qpos.copy()
+  qpos[11] += lift
+  with contextlib.closing(suite.open([0], physics="mujoco", slots=1)) as world:
+    world.place(0, 0, dataclasses.replace(start, qpos=qpos))
+    return world.step(np.zeros((1, 1, 7)), np.array([1])).success[0]
+
+
+@libero_files.needed
+def test_the_coffee_table(tmp_path):
+  text = TASK.replace("Tabletop", "Coffee_Table")
+  text = re.sub(r"main_table|\btable", "coffee_table", text)
+  text = text.replace("(On milk_1 plate_1)", "(On milk_1 coffee_table_left)")
+  suite = own(tmp_path, text)
+  assert 0.42 < suite.start(0, 0).qpos[18] < 0.44  # The top is at 0.424 m.
+  assert not succeeds(suite) and "under the table" in suite.caveats(0)[-1]
+
+
+@libero_files.needed
+@pytest.mark.parametrize(
+  ("goal", "at_rest", "lifted"),
+  [
+    ("(Up milk_1) (True milk_1 plate_1) (PrintJointState milk_1)", False, True),
+    ("(Up main_table_left)", False, False),
+    ("(False milk_1)", False, False),
+  ],
+)
+def test_liberos_other_predicates(tmp_path, goal, at_rest, lifted):
+  suite = own(tmp_path, TASK.replace("(On milk_1 plate_1)", goal))
+  assert (succeeds(suite), succeeds(suite, lift=0.15)) == (at_rest, lifted)
+
+
+@libero_files.needed
+def test_things_without_a_place_are_out_of_the_way(tmp_path):
+  text = TASK.replace("- plate)", "- plate butter_1 - butter)")
+  suite = own(tmp_path, text.replace("- table)", "- table rack - wine_rack)"))
+  start = suite.start(0, 0)
+  assert start.qpos[23] > 5 and start.fixture_pos[0, 2] < 0.1
+  assert np.abs(start.qvel[9:]).max() < 0.01
+  assert suite.caveats(0)[0].endswith("without butter_1")
+
+
+@pytest.mark.parametrize(
+  ("declared", "objects"),
+  [
+    ("plate_1 - plate plate_2 - plate", ["plate_1", "plate_2"]),
+    # The original runs this one, and its initial states lack plate_2.
+    ("plate_2 - plate plate_1 - plate", ["plate_1"]),
+  ],
+)
+def test_a_category_on_two_lines(tmp_path, declared, objects):
+  (tmp_path / "a.bddl").write_text(TASK.replace("plate_1 - plate", declared))
+  assert list(bddl.read(tmp_path / "a.bddl").objects) == ["milk_1", *objects]
 
 
 def test_initial_states_may_be_a_tensor(tmp_path):

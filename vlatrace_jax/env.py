@@ -255,6 +255,18 @@ class SeededSuite(Suite, Protocol):
 
 
 @runtime_checkable
+class FileSuite(Suite, Protocol):
+  """A suite that is named after a user's file or folder."""
+
+  @property
+  def spellings(self) -> Sequence[str]:
+    """The names that a list may call it by."""
+
+  def with_shortened_name(self) -> "FileSuite":
+    """Returns the same suite under the name that release 0.1 gave it."""
+
+
+@runtime_checkable
 class AbsoluteSuite(Suite, Protocol):
   """A suite whose controller can take absolute poses."""
 

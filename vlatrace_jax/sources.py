@@ -158,7 +158,7 @@ def _from_list(
   image_dir: files.PathLike | None,
 ) -> list[observations.Frame]:
   file = files.user_path("source", source)
-  folder = file.parent
+  folder = None
   if image_dir is not None:
     folder = files.user_path("image_dir", image_dir)
   # This template leaves each text as it is, without CKA's neutral prompt.

@@ -1,11 +1,11 @@
 """Suites made of other task files than LIBERO's: LIBERO-CF's, and a user's."""
 
 from collections.abc import Mapping, Sequence
+import copy
 import csv
 import dataclasses
 import functools
 import hashlib
-import json
 import os
 import pathlib
 import re
@@ -18,12 +18,14 @@ from vlatrace_jax import errors
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.envs.libero import mjcf
 from vlatrace_jax.envs.libero import sources as sources_lib
 from vlatrace_jax.envs.libero import start_sampling
 from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.envs.physics import engine
 from vlatrace_jax.system import files
 from vlatrace_jax.system import lists
+from vlatrace_jax.system import names
 
 _MOST_DRAWN = 2**32 - 1
 _CHECKOUT = "Point --libero_cf_root at a checkout of LIBERO-CF."
@@ -50,20 +52,39 @@ class _FileSuite(suite_lib.Suite):
   def caveats(self, task: int) -> list[str]:
     """Returns why a task's results cannot be compared with published ones."""
     found = super().caveats(task)
+    problem = self._problem(task)
     if self._is_drawn(task):
+      absent = dict.fromkeys([*self._absent, *problem.unplaced])
       found[0] = (
         "it has no file of initial states, so starts were drawn from the task "
-        "file's regions" + "".join(f", without {name}" for name in self._absent)
+        "file's regions" + "".join(f", without {name}" for name in absent)
       )
+    if mjcf.Layout.of(problem).arena.goal_height is not None:
+      owners = self.scenery(task).owners
+      found += [
+        f"as in the original, the goal looks for {name} under the table, so "
+        "nothing on the table reaches it"
+        for name in task_lib.names_in(self.brief(task).asked)
+        if name in owners and owners[name] is None
+      ]
     return found
 
   def check_ready(self, tasks: Sequence[int], cameras: Sequence[str]) -> None:
     """Raises now if a file or a renderer would be found missing later."""
     for task in tasks:
       if self._is_drawn(task):
-        start_sampling.supports(self._problem(task))
+        self._check_placed(task)
       self.check(task, self.brief(task))
     super().check_ready(tasks, cameras)
+
+  def _check_placed(self, task: int) -> None:
+    problem = self._problem(task)
+    start_sampling.supports(problem)
+    for name in map(problem.owner, task_lib.names_in(self.brief(task).asked)):
+      if name in problem.unplaced:
+        raise problem.error(
+          name, f"{name} has no place under :init, and the goal needs it"
+        )
 
   def _digest_contents(self, task: int) -> str:
     own = [self.task_file(task), self.init_file(task)]
@@ -172,7 +193,7 @@ class Counterfactual(_FileSuite):
 
 
 class UserSuite(_FileSuite):
-  """A user's task file, or a folder of them."""
+  """A user's task file, or a folder of them. It is an `env.FileSuite`."""
 
   def __init__(self, path: pathlib.Path, env_seed: int, **others: Any):
     self._files = sorted(path.glob("*.bddl")) if path.is_dir() else [path]
@@ -185,10 +206,17 @@ class UserSuite(_FileSuite):
       for file in self._files
     ]
     # The prefix keeps LIBERO's own starts and published rates away from it.
-    name = f"own_{files.slug(path.stem)}"
+    name = f"own_{path.name if path.is_dir() else path.stem}"
+    self.spellings = (name, f"own_{names.slug(path.stem)}")
     super().__init__(
       name, env_seed, tasks, max(catalog.MAX_STEPS.values()), **others
     )
+
+  def with_shortened_name(self) -> "UserSuite":
+    """Returns the same suite under the name that release 0.1 gave it."""
+    changed = copy.copy(self)
+    changed.name = self.spellings[1]
+    return changed
 
   def task_file(self, task: int) -> pathlib.Path:
     """Returns the path of a task's BDDL file."""
@@ -225,8 +253,8 @@ def _labels() -> dict[str, list[dict[str, str]]]:
 
 
 def _conditions(file: pathlib.Path, key: str) -> list[task_lib.Predicate]:
+  stored = lists.json_of(file)
   try:
-    stored = json.loads(lists.text_of(file))
     (texts,) = [
       listed
       for name, listed in stored.items()
@@ -234,12 +262,6 @@ def _conditions(file: pathlib.Path, key: str) -> list[task_lib.Predicate]:
     ]
     if isinstance(texts, list) and texts:
       return list(dict.fromkeys(map(task_lib.predicate, texts)))
-  except json.JSONDecodeError as error:
-    raise errors.UserError(
-      f"Line {error.lineno} of {file} is not valid JSON: {error.msg}."
-    ) from None
-  except errors.UserError:
-    raise
   except (AttributeError, ValueError):
     pass
   raise errors.UserError(

@@ -165,12 +165,14 @@ class Intervention(abc.ABC):
     syntax: How its terms are written in a label, for error messages.
     once_per_condition: Whether a condition may have only one of this kind.
     has_layers: Whether it takes a place such as `@14w3`. See `at`.
+    keeps_blanks: Whether a user's name follows `=`, in which blanks count.
   """
 
   kind: ClassVar[str]
   syntax: ClassVar[tuple[str, ...]] = ()
   once_per_condition: ClassVar[bool] = False
   has_layers: ClassVar[bool] = False
+  keeps_blanks: ClassVar[bool] = False
 
   def __init_subclass__(cls) -> None:
     super().__init_subclass__()

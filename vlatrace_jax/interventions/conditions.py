@@ -311,7 +311,7 @@ def _label(
   names = []
   for index, member in enumerate(members):
     if isinstance(member, str):
-      name = "".join(member.split())
+      name = labels.tidy(member)
       later = [
         other for other in members[index + 1 :] if isinstance(other, str)
       ]

@@ -1,6 +1,7 @@
 """Reads a user's edits from CSV or JSONL, the authors' format included."""
 
 import dataclasses
+import functools
 import math
 import pathlib
 import re
@@ -22,8 +23,8 @@ _COLUMNS: lists.Columns = {
   "object": ("target_object",),
   "replacement": ("replacement_object", "other"),
   "goal": ("new_goal",),
-  "dx": (),
-  "dy": (),
+  "dx": ("dx (m)", "dx(m)", "dx [m]", "dx_m"),
+  "dy": ("dy (m)", "dy(m)", "dy [m]", "dy_m"),
   "colour": ("color",),
   "target_attributes": (),
   "metadata": (),
@@ -42,6 +43,8 @@ _NEEDS = {
   "recolour": ("object", "colour"),
 }
 _ONLY_FOR = {"dx": "move", "dy": "move", "colour": "recolour"}
+# Headings such as `dx (cm)`, `delta y` and `dz`.
+_LIKE_AN_OFFSET = re.compile(r"(d|δ|delta|offset)?[ _-]?[xyz](?![a-z])", re.I)
 _FARTHEST = 1.0  # Metres.
 
 
@@ -50,7 +53,7 @@ class Edit:
   """One row. Rows with the same id make one condition.
 
   Attributes:
-    id: Its name in labels.
+    id: Its name, as it was typed.
     suite: Where it applies, if the row says.
     task: A task's number, name or instruction.
     base_instruction: What that task must say, if the row says.
@@ -78,14 +81,21 @@ class Edit:
 
 def read(file: pathlib.Path) -> list[Edit]:
   """Reads a list, without looking at any scene."""
+  return list(_read_once(file, lists.text_of(file)))
+
+
+# Every condition asks for the list, and its warnings should appear once.
+@functools.lru_cache(maxsize=1)
+def _read_once(file: pathlib.Path, content: str) -> tuple[Edit, ...]:
+  del content  # It is here to make a changed file miss the cache.
   needed = [["id"], ["task", "base_instruction"]]
-  edits: list[Edit] = []
+  places: dict[Edit, str] = {}
   for row in lists.read(file, _COLUMNS, needed):
     edit = _edit(row)
-    if edit in edits:
-      raise row.error(f"it repeats {edits[edits.index(edit)].place}.")
-    edits.append(edit)
-  return edits
+    if edit in places:
+      raise row.error(f"it repeats {places[edit]}.")
+    places[edit] = row.place
+  return tuple(places)
 
 
 def read_or_built_in(file: files.PathLike | None) -> list[Edit]:
@@ -116,14 +126,19 @@ def _edit(row: lists.Row) -> Edit:
   else:
     if pair[1] and kind != "swap":
       raise row.error(f"an edit of the type {kind} takes no replacement.")
+    if kind == "move":
+      for heading in filter(_LIKE_AN_OFFSET.match, row.others):
+        raise row.error(
+          f"the column {heading!r} would be left out of the move. Give dx and "
+          "dy under those headings, in metres."
+        )
     offset = (_metres(row, "dx"), _metres(row, "dy"))
     if kind == "move" and not any(offset):
       raise row.error("a move needs dx or dy, in metres.")
     change = task_lib.Change(kind, *pair, offset, colour.lower())
   goal = re.split(r"[;,&]|\band\b|\)\s*\(", row.text("goal").lower())
   return Edit(
-    # Labels are split at commas, plus signs and at signs.
-    id=re.sub(r"[^\w.-]+", "_", name),
+    id=name,
     suite=_suite(row),
     task=task,
     base_instruction=row.text("base_instruction"),

@@ -13,7 +13,10 @@ from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import edit_ids
 from vlatrace_jax.interventions import edit_lists
+from vlatrace_jax.interventions import edit_wording
+from vlatrace_jax.system import lists
 
 # The names of an edited task's two goals.
 OLD, NEW = "old", "new"
@@ -34,6 +37,8 @@ _DIGESTED_FIELDS = {
   task_lib.Change: ("kind", "thing", "other", "offset", "colour"),
 }
 _NOT_DIGESTED = ("id", "place")
+
+_log = logging.getLogger(__name__)
 
 
 class Edited(NamedTuple):
@@ -65,6 +70,7 @@ class TaskEdit(base.Intervention):
   kind = "edit"
   syntax = ("edit=ID",)
   once_per_condition = True
+  keeps_blanks = True
 
   id: str
   tasks: Mapping[tuple[str, int], Edited] = dataclasses.field(
@@ -78,9 +84,9 @@ class TaskEdit(base.Intervention):
     word, _, name = term.partition("=")
     if word != "edit":
       return None
-    if not re.fullmatch(r"[\w.-]+", name):
+    if not name.strip():
       raise errors.UserError(f"In {term!r}, edit= needs an edit's id after it.")
-    return cls(name)
+    return cls(edit_ids.from_label(name))
 
   @property
   def needs(self) -> frozenset[base.Need]:
@@ -98,12 +104,10 @@ class TaskEdit(base.Intervention):
   def bind(self, stack: knockout_lib.Stack, resources: base.Resources) -> Self:
     """Reads its rows, and refuses them unless they fit a task that is run."""
     listed = edit_lists.read_or_built_in(resources.edits)
-    rows = [row for row in listed if row.id == self.id]
-    if not rows:
-      ids = dict.fromkeys(row.id for row in listed)
-      raise errors.unknown("edit", self.id, ids)
+    name = edit_ids.find(self.id, dict.fromkeys(row.id for row in listed))
+    rows = [row for row in listed if row.id == name]
     suites = [suite for suite, _ in resources.tasks]
-    tasks = resolve(rows, suites).get(self.id, {})
+    tasks = resolve(rows, suites).get(name, {})
     if not any(
       (suite.name, task) in tasks
       for suite, numbers in resources.tasks
@@ -114,16 +118,18 @@ class TaskEdit(base.Intervention):
         "this sweep does not run. Change --suite or --tasks, or leave the edit "
         "out."
       )
+    if resources.edits is not None:
+      leave_out_other_suites(rows, suites)
     for (suite_name, task), edited in tasks.items():
       if edited.remark:
-        logging.getLogger(__name__).warning(
+        _log.warning(
           "edit=%s has no new goal on %s task %d: %s.",
           self.id,
           suite_name,
           task,
           edited.remark,
         )
-    rows_digest = digest(rows, self.id)
+    rows_digest = digest(rows, name)
     return dataclasses.replace(self, tasks=tasks, rows_digest=rows_digest)
 
   def identity(self) -> str:
@@ -179,6 +185,17 @@ def resolve(edits: Sequence[Edit], suites: Sequence[env.Suite]) -> Catalog:
   return dict(catalog)
 
 
+def leave_out_other_suites(
+  edits: Sequence[Edit], suites: Sequence[env.Suite]
+) -> None:
+  """Names the rows that `resolve` leaves out, or refuses a misspelled suite."""
+  places = collections.defaultdict(list)
+  for edit in edits:
+    if not _suites_named(edit, suites):
+      places[edit.suite].append(edit.place)
+  lists.leave_out(places, [suite.name for suite in suites])
+
+
 def digest(edits: Sequence[Edit], name: str) -> str:
   """Returns a digest of what the rows with an id say."""
   rows = [_digested(edit) for edit in edits if edit.id == name]
@@ -206,11 +223,21 @@ def _digested(value: Any) -> Any:
   return (*(_digested(getattr(value, name)) for name in known), *newer)
 
 
+def _suites_named(edit: Edit, suites: Sequence[env.Suite]) -> list[env.Suite]:
+  exact = [suite for suite in suites if edit.suite in ("", suite.name.lower())]
+  return exact or [
+    suite
+    for suite in suites
+    if isinstance(suite, env.FileSuite)
+    and edit.suite in map(str.lower, suite.spellings)
+  ]
+
+
 def _find_task(
   edit: Edit, suites: Sequence[env.Suite]
 ) -> tuple[env.Suite, int] | None:
   """Returns the one task that a row names, or None if it is another suite's."""
-  candidates = [suite for suite in suites if edit.suite in ("", suite.name)]
+  candidates = _suites_named(edit, suites)
   if not candidates:
     return None
   found = [
@@ -233,13 +260,19 @@ def _find_task(
 
 def _matching(edit: Edit, suite: env.Suite) -> list[int]:
   wanted = re.sub(r"^(t|task[ _]?)(?=\d+$)", "", edit.task)  # The paper's t3.
-  must_say = edit.base_instruction.lower().rstrip(".")
-  return [
+  wanted = wanted.rstrip(".")
+  named = [
     number
     for number, task in enumerate(suite.tasks)
-    if wanted.rstrip(".") in (str(number), task.name.lower(), task.instruction)
-    and must_say in ("", task.instruction.lower())
+    if wanted in (str(number), task.name.lower(), task.instruction.lower())
   ]
+  if not edit.base_instruction:
+    return named
+  said = [task.instruction for task in suite.tasks]
+  # A part will do, unless it is all that another task says.
+  is_whole = any(edit_wording.is_whole(edit, text) for text in said)
+  fits = edit_wording.is_whole if is_whole else edit_wording.is_part
+  return [number for number in named if fits(edit, said[number])]
 
 
 def _apply(rows: Sequence[Edit], suite: env.ProbedSuite, task: int) -> Edited:
@@ -248,9 +281,12 @@ def _apply(rows: Sequence[Edit], suite: env.ProbedSuite, task: int) -> Edited:
   given_goal: tuple[task_lib.Predicate, ...] = ()
   renamed: dict[str, str] = {}
   changes: list[task_lib.Change] = []
+  _refuse_overriding(rows)
   for row in rows:
     try:
-      text = _reworded(row, text)
+      text = edit_wording.reworded(row, text, original=usual.instruction)
+      if not row.goal and edit_wording.drops_words(row, usual.instruction):
+        remark = "its base_instruction is only a part of the task's"
       if row.replace:
         old = _present(row.replace[0], objects)
         if old not in _owned(task_lib.names_in(usual.asked), objects):
@@ -292,16 +328,16 @@ def _apply(rows: Sequence[Edit], suite: env.ProbedSuite, task: int) -> Edited:
   return Edited(brief, remark)
 
 
-def _reworded(row: Edit, text: str) -> str:
-  if row.instruction or not row.replace:
-    return row.instruction or text
-  old, new = row.replace
-  pattern = re.compile(rf"\b{re.escape(old)}\b", re.IGNORECASE)
-  if not pattern.search(text):
-    raise errors.UserError(
-      f"{text!r} does not say {old!r}. Give the new instruction in full."
-    )
-  return pattern.sub(lambda _: new, text)
+def _refuse_overriding(rows: Sequence[Edit]) -> None:
+  """Refuses rows of one edit and task, of which only the last would count."""
+  for field in ("instruction", "goal"):
+    giving = [row for row in rows if getattr(row, field)]
+    for row in giving[1:]:
+      if getattr(row, field) != getattr(giving[0], field):
+        raise row.error(
+          f"{giving[0].place} gives this edit another {field}. Keep one, or "
+          "give each row an id of its own."
+        )
 
 
 def _owned(names: Sequence[str], objects: task_lib.SceneObjects) -> list[str]:

@@ -144,6 +144,17 @@ def read_heads(heads: Sequence[str | int]) -> list[int | None]:
   return _read_numbers("head", heads, "a head's number, counted from 0")
 
 
+def tidy(label: str) -> str:
+  """Returns a label without blanks, but for those inside a user's name."""
+  terms = []
+  for written in label.split("+"):
+    text, at, place = (part.strip() for part in written.partition("@"))
+    if not _read_term(text).keeps_blanks:
+      text = "".join(text.split())
+    terms.append(text + at + place)
+  return "+".join(terms)
+
+
 def open_interventions(spec: Spec) -> list[base.Intervention]:
   """Returns those of a label that a sweep moves over layers and heads."""
   if not isinstance(spec, str):

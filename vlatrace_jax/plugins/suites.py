@@ -12,7 +12,7 @@ from vlatrace_jax import errors
 from vlatrace_jax.plugins import factories
 from vlatrace_jax.plugins import problems
 from vlatrace_jax.plugins import proxy
-from vlatrace_jax.system import files
+from vlatrace_jax.system import names
 
 Problem = problems.Problem
 
@@ -63,7 +63,7 @@ class UserSuite(proxy.Proxy):
       problems.refuse(_faults(inner))
       super().__init__(inner, [env.ProbedSuite])
     if not proxy.has(inner, "name"):
-      self.name = files.slug(factory or type(inner).__name__)
+      self.name = names.slug(factory or type(inner).__name__)
     if not proxy.has(inner, "env_seed"):
       self.env_seed = arguments.get("env_seed", 7)
     for name in ("with_seed", "with_absolute_actions"):

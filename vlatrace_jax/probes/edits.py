@@ -13,6 +13,7 @@ import pandas
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.interventions import edit_ids
 from vlatrace_jax.interventions import edit_lists
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.probes import base
@@ -126,20 +127,24 @@ def _listed_edits(
 ) -> tuple[list[str], list[int]]:
   """Returns a label for each edit of the chosen tasks, and those tasks."""
   edits = edit_lists.read_or_built_in(study.edits)
-  names = [suite.name for suite in suites]
-  for edit in edits if study.edits else ():
-    if edit.suite not in ("", *names):
-      _log.warning(
-        "The edit at %s is left out: it is for %s.", edit.place, edit.suite
-      )
+  if study.edits:
+    editing.leave_out_other_suites(edits, suites)
+  ids = {edit.id for edit in edits}
+  stored = store.read_manifest(study.folder).conditions
   labels, all_tasks = [], set()
   for name, edited in editing.resolve(edits, suites).items():
     tasks = {task for _, task in edited}
     if study.tasks is not None:
       tasks &= set(study.tasks)
     if tasks:
-      labels.append(f"edit={name}")
+      labels.append(edit_ids.label(name, ids, stored))
       all_tasks |= tasks
+    elif study.edits:
+      _log.warning(
+        "The edit %s is left out: %s lacks its tasks.",
+        name,
+        errors.option("tasks"),
+      )
   return labels, sorted(all_tasks)
 
 

@@ -19,6 +19,7 @@ from vlatrace_jax.report import latex
 from vlatrace_jax.report import style
 from vlatrace_jax.system import files
 from vlatrace_jax.system import lists
+from vlatrace_jax.system import names
 
 NAME = "report.html"
 FIGURES, TABLES = "figures", "tables"
@@ -40,7 +41,7 @@ class Figure:
     name: Of its files.
     caption: What it shows.
     draw: Draws it.
-    svg: A further file to write it to, from the report's folder.
+    svg: A further file to write it to, in the report's folder.
   """
 
   name: str
@@ -212,7 +213,8 @@ def facts(name: str, caption: str, values: Mapping[str, Any]) -> Table:
 def _save_table(
   folder: pathlib.Path, table: Table, written: list[pathlib.Path]
 ) -> None:
-  csv, tex = folder / f"{table.name}.csv", folder / f"{table.name}.tex"
+  name = names.file_name(table.name)
+  csv, tex = folder / f"{name}.csv", folder / f"{name}.tex"
   lists.write(csv, pandas.DataFrame(table.rows), header=False)
   files.write_text(tex, latex.table(table.rows, table.caption))
   written += [csv, tex]
@@ -221,13 +223,15 @@ def _save_table(
 def _save_figure(
   folder: pathlib.Path, figure: Figure, written: list[pathlib.Path]
 ) -> _Drawn:
-  png = folder / FIGURES / f"{figure.name}.png"
+  png = folder / FIGURES / f"{names.file_name(figure.name)}.png"
   # Without dates in their metadata, equal figures are equal files.
   outputs: dict[pathlib.Path, dict[str, None]] = {
     png: {},
     png.with_suffix(".pdf"): {"CreationDate": None},
   }
-  outputs |= {folder / figure.svg: {"Date": None}} if figure.svg else {}
+  if figure.svg:
+    svg = names.file_name(figure.svg.removesuffix(".svg"))
+    outputs[folder / f"{svg}.svg"] = {"Date": None}
   with matplotlib.rc_context(style.SETTINGS):
     drawn = figure.draw()
     for file, metadata in outputs.items():

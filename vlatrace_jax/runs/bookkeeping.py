@@ -83,7 +83,7 @@ class Bookkeeper:
       digest: condition.label for digest, condition in conditions.items()
     }
     self.videos = artifacts.Videos(
-      writer.folder,
+      writer,
       {
         key: self._labels[key.condition_digest]
         for key in artifacts.first_episodes(keys, videos)

@@ -1,6 +1,8 @@
 """A user's own faithful and biased labels, which rescore stored episodes."""
 
+import collections
 from collections.abc import Mapping
+import logging
 import pathlib
 from typing import Any
 
@@ -19,13 +21,20 @@ def read(file: pathlib.Path, suites: Mapping[str, Mapping[str, Any]]) -> Labels:
   """Reads the rows that concern a run, given its manifest's `suites`."""
   columns = {**_COLUMNS, **dict.fromkeys(_GIVEN, ())}
   found: Labels = {}
+  by_lower_case = {name.lower(): name for name in suites}
+  other_suites, other_tasks = collections.defaultdict(list), []
   for row in lists.read(file, columns, [[name] for name in columns]):
     suite, name = row.text("suite").lower(), row.number_or_name("task")
     if not (suite and name and row.text(task_lib.FAITHFUL)):
       raise row.error("it needs a suite, a task and a faithful predicate.")
-    stored = suites.get(suite, {})
+    if suite not in by_lower_case:
+      other_suites[suite].append(row.place)
+      continue
+    suite = by_lower_case[suite]
+    stored = suites[suite]
     names = [task_name.lower() for task_name in stored.get("task_names", [])]
-    if not names:
+    if not names:  # A folder of format version 1 keeps no goals.
+      other_tasks.append(row.place)
       continue
     name = name.removesuffix(".bddl")
     number = str(names.index(name)) if name in names else name
@@ -35,6 +44,13 @@ def read(file: pathlib.Path, suites: Mapping[str, Mapping[str, Any]]) -> Labels:
       raise row.error(f"task {number} of {suite} is labelled twice.")
     if task := stored["tasks"].get(number):
       found.setdefault(suite, {})[number] = _labelled(row, task["goals"])
+    else:
+      other_tasks.append(row.place)
+  lists.leave_out(other_suites, suites)
+  if other_tasks:
+    logging.getLogger(__name__).warning(
+      "%s left out: this run has no such task.", lists.some_rows(other_tasks)
+    )
   if not found:
     raise errors.UserError(
       f"No row of {file} is about a task of this run, whose suites are "

@@ -16,6 +16,7 @@ from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.plugins import policies as user_policies
 from vlatrace_jax.runs import study as study_lib
+from vlatrace_jax.runs import suite_names
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.storage import manifest as manifest_lib
@@ -74,6 +75,23 @@ class SuitePlan:
   def name(self) -> str:
     """The suite's."""
     return self.suite.name
+
+  def may_start_as(self, fingerprint: str, task: int, trial: int) -> bool:
+    """Returns whether a stored episode's start can be one of this suite's."""
+    # Another folder of task files may have the same name, so the tasks that
+    # are not run now count too.
+    if task not in self.tasks and not self.is_named_after_files:
+      return True
+    if task >= len(self.suite.tasks):
+      return False
+    if trial >= self.suite.trials(task):
+      return True
+    return fingerprint == self.suite.fingerprint(task, trial)
+
+  @functools.cached_property
+  def is_named_after_files(self) -> bool:
+    """Whether its suite is a user's task file, or a folder of them."""
+    return isinstance(self.suite, env.FileSuite)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,15 +269,13 @@ class Plan:
     """Refuses whatever would alter an episode that a folder holds."""
     self._manifest_update.check_fits(record)
     parts = {part.name: part for part in self.suites}
+    suite_names.check_distinct([*record.manifest.suites, *parts])
     starts = {
       (entry.suite, entry.task, entry.trial): entry.start
       for entry in record.entries.values()
     }
     for (name, task, trial), start in starts.items():
-      part = parts.get(name)
-      if not part or task not in part.tasks or trial >= part.suite.trials(task):
-        continue
-      if start != part.suite.fingerprint(task, trial):
+      if name in parts and not parts[name].may_start_as(start, task, trial):
         raise errors.UserError(
           f"Trial {trial} of {name} task {task} would not start as it did in "
           f"{record.folder}: its scene or its recorded starts "
@@ -278,6 +294,8 @@ class Plan:
             by_suite.setdefault(part.name, []).append(task)
     if skipped:
       about_run["skipped_tasks"] = skipped
+    if any(part.is_named_after_files for part in self.suites):
+      about_run[suite_names.AS_TYPED] = True
     self._manifest_update.apply(record, self.checkpoint_digest, **about_run)
     for digest, condition in self.distinct.items():
       for name, tasks in editing.as_stored(condition.interventions).items():

@@ -16,6 +16,7 @@ from vlatrace_jax.plugins import suites as user_suites
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import study as study_lib
+from vlatrace_jax.runs import suite_names
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
 from vlatrace_jax.storage import manifest as manifest_lib
@@ -39,9 +40,14 @@ def prepare(
     study = study.replace(physics=stored.get("physics", "auto"))
   study = study.replace(renderer=study.renderer or stored.get("renderer"))
   suites = [user_suites.complete(suite) for suite in opened.suites]
+  if stored:
+    suites = suite_names.resuming(suites, study.folder)
   names = [suite.name for suite in suites]
   if not names or len(set(names)) != len(names):
-    raise errors.UserError(f"Name each suite once, and at least one: {names}.")
+    raise errors.UserError(
+      f"Name each suite once, and at least one: {names}. Task files go by the "
+      "name of their file or folder, so those must differ."
+    )
 
   policy = user_policies.complete(policy_lib.resuming(opened.policy, stored))
   second_policy = None

@@ -21,6 +21,7 @@ from vlatrace_jax.runtime import subsample
 from vlatrace_jax.storage import store
 from vlatrace_jax.storage import videos
 from vlatrace_jax.system import files
+from vlatrace_jax.system import names
 
 _MAX_STILLS = 6
 
@@ -77,13 +78,9 @@ def first_episodes(keys: Iterable[store.Key], count: int) -> list[store.Key]:
 class Videos(ArtifactWriter):
   """Writes videos of some episodes, given the label of each."""
 
-  def __init__(self, folder: pathlib.Path, labels: Mapping[store.Key, str]):
-    super().__init__(folder)
-    self._names = {}
-    for key, label in labels.items():
-      name = videos.stem(label, key.suite, key.task, key.trial)
-      if not videos.exists(folder, name):
-        self._names[key] = name
+  def __init__(self, record: store.Record, labels: Mapping[store.Key, str]):
+    super().__init__(record.folder)
+    self._names = videos.lacking(record, labels)
 
   def lacks(self, stored: store.Entry) -> bool:
     """See `ArtifactWriter`."""
@@ -248,4 +245,5 @@ def _stills_file(folder: pathlib.Path, key: store.Key) -> pathlib.Path:
 
 
 def _stem(key: store.Key) -> str:
-  return f"{key.suite}_task{key.task}_trial{key.trial}_{key.condition_digest}"
+  suite = names.file_name(key.suite)
+  return f"{suite}_task{key.task}_trial{key.trial}_{key.condition_digest}"

@@ -1,5 +1,7 @@
 """Encodes videos of episodes, with a frame for every step."""
 
+import collections
+from collections.abc import Mapping
 import pathlib
 import re
 import subprocess
@@ -7,6 +9,8 @@ import subprocess
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax.storage import store
+from vlatrace_jax.system import names
 
 FOLDER = "videos"
 
@@ -15,8 +19,8 @@ _MIN_HEIGHT = 256
 
 def stem(label: str, suite: str, task: int, trial: int) -> str:
   """Returns a video's name, without its outcome, valid on any file system."""
-  label = re.sub(r"[^\w@+]", "-", label)
-  return f"{suite}_task{task}_trial{trial}_{label}"
+  episode = f"{suite}_task{task}_trial{trial}"
+  return names.file_name(f"{episode}_{label}", ignoring_case=True)
 
 
 class Video:
@@ -98,6 +102,33 @@ def encoder() -> str:
     ) from None
 
 
-def exists(folder: pathlib.Path, name: str) -> bool:
-  """Returns whether a run folder has this video, with any outcome."""
-  return any((folder / FOLDER).glob(f"{name}.*.mp4"))
+def lacking(
+  record: store.Record, labels: Mapping[store.Key, str]
+) -> dict[store.Key, str]:
+  """Returns the `stem` of each wanted video that a run folder lacks.
+
+  Args:
+    record: The folder.
+    labels: That of each episode that is to have a video.
+  """
+  stored = {
+    file.stem.rpartition(".")[0]
+    for outcome in store.OUTCOMES
+    for file in (record.folder / FOLDER).glob(f"*.{outcome}.mp4")
+  }
+  all_labels = {*record.manifest.conditions, *labels.values()}
+  sharing = collections.Counter(map(_shortened, all_labels))
+  found = {}
+  for key, label in labels.items():
+    name = stem(label, key.suite, key.task, key.trial)
+    earlier = f"{key.suite}_task{key.task}_trial{key.trial}_{_shortened(label)}"
+    # A video under a name that two labels shared may be of either.
+    has_earlier = earlier in stored and sharing[_shortened(label)] == 1
+    if name not in stored and not has_earlier:
+      found[key] = name
+  return found
+
+
+def _shortened(label: str) -> str:
+  """Returns a label as release 0.1 wrote it in a video's name."""
+  return re.sub(r"[^\w@+]", "-", label)

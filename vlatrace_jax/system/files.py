@@ -5,7 +5,6 @@ import contextlib
 import io
 import os
 import pathlib
-import re
 from typing import Any
 import zipfile
 import zlib
@@ -41,11 +40,6 @@ def user_path(name: str, path: PathLike) -> pathlib.Path:
   if "://" in os.fspath(path):
     raise errors.UserError(f"{name}={path} must be a path on this machine.")
   return pathlib.Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def slug(text: str) -> str:
-  """Returns a user's text as a short name that any file system takes."""
-  return re.sub(r"[^\w-]+", "-", text, flags=re.ASCII).strip("-")[-60:] or "_"
 
 
 @contextlib.contextmanager

@@ -1,22 +1,28 @@
 """Lists that users type or open: CSV, JSON lines or a JSON array."""
 
 import codecs
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+import contextlib
 import csv
 import dataclasses
 import difflib
 import io
 import json
 import logging
+import math
 import pathlib
 import re
+import reprlib
 from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax.system import files
 
 _DELIMITERS = ",;\t|"
+_NOT_BLANK = re.compile(r"\S")
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+_log = logging.getLogger(__name__)
 
 # A column's own name, and the others that it may go by.
 Columns = Mapping[str, Sequence[str]]
@@ -29,18 +35,22 @@ class Row:
   Attributes:
     place: Such as `line 3 of samples.csv`, for messages.
     cells: Its values that are not empty, by the columns' own names.
+    others: The headings of any other columns in which it has a value.
   """
 
   place: str
   cells: Mapping[str, Any]
+  others: Sequence[str] = ()
 
   def text(self, name: str) -> str:
     """Returns a cell with its white space tidied, or nothing."""
     value = self.cells.get(name, "")
     if isinstance(value, (list, dict, bool)):
-      raise self.error(f"{name} is {json.dumps(value)}; it must be a text.")
+      raise self.error(f"{name} is {reprlib.repr(value)}; it must be a text.")
+    if isinstance(value, float) and math.isnan(value):
+      raise self.error(f"{name} is NaN. Give a value, or null for none.")
     text = " ".join(str(value).split())
-    if re.search(r"[\x00-\x1f]", text):
+    if re.search(r"[\x00-\x1f\ud800-\udfff]", text):
       raise self.error(f"{name} holds a control character: {text!r}.")
     return text
 
@@ -70,22 +80,34 @@ def text_of(file: pathlib.Path) -> str:
     ) from None
 
 
+def json_of(file: pathlib.Path) -> Any:
+  """Returns the one value in a JSON file."""
+  text = text_of(file)
+  with _refusing_bad_json(file):
+    return json.loads(text)
+
+
 def read(
-  file: pathlib.Path, columns: Columns, needed: Sequence[Sequence[str]]
+  file: pathlib.Path,
+  columns: Columns,
+  needed: Sequence[Sequence[str]],
+  *,
+  has_more: bool = False,
 ) -> list[Row]:
   """Reads a list. Case, spaces and hyphens in its headings do not matter.
 
   Args:
     file: The list.
-    columns: Those to read. Others are ignored.
+    columns: Those to read. A warning names any others.
     needed: Sets of columns, of each of which a CSV's header must have one.
+    has_more: Whether other columns are to be expected, and need no warning.
 
   Returns:
     Its rows, of which there is at least one.
   """
   text = text_of(file)
   names = {
-    heading: name
+    _plain(heading): name
     for name, aliases in columns.items()
     for heading in (name, *aliases)
   }
@@ -94,27 +116,42 @@ def read(
     entries = _json_entries(file, text)
   else:
     entries = _csv_entries(file, text, names, needed)
-  rows, ignored = [], set()
-  for place, pairs in entries:
-    cells: dict[str, Any] = {}
-    row = Row(f"{place} of {file}", cells)
-    for heading, value in pairs:
-      name = names.get(_plain(heading))
-      blank = value is None or (isinstance(value, str) and not value.strip())
-      if name is None:
-        ignored.add(_plain(heading))
-      elif not blank and repr(cells.setdefault(name, value)) != repr(value):
-        raise row.error(f"two columns give the {name}. Keep one of them.")
-    rows.append(row)
+  rows = [_row(f"{place} of {file}", pairs, names) for place, pairs in entries]
   if not rows:
     raise errors.UserError(f"{file} has no rows.")
-  unused = set(columns).difference(*(row.cells for row in rows))
-  for heading in sorted(ignored):
-    for close in difflib.get_close_matches(heading, unused, 1, cutoff=0.75):
-      logging.getLogger(__name__).warning(
-        "The column %r of %s is ignored. Did you mean %r?", heading, file, close
-      )
+  if not has_more:
+    _warn_of_other_columns(file, rows, columns)
   return rows
+
+
+def leave_out(
+  places_by_suite: Mapping[str, Sequence[str]], suites: Collection[str]
+) -> None:
+  """Names the rows that are for other suites, or refuses a misspelled suite.
+
+  Args:
+    places_by_suite: Where those rows are, by the suite that they name.
+    suites: The ones that are run.
+  """
+  spelled = {_plain(suite): suite for suite in suites}
+  for name, places in places_by_suite.items():
+    if meant := spelled.get(_plain(name)):
+      raise errors.UserError(
+        f"At {places[0]}: there is no suite {name!r}. Write {meant}."
+      )
+    _log.warning(
+      "%s left out: this run has no suite %r, only %s.",
+      some_rows(places),
+      name,
+      ", ".join(suites),
+    )
+
+
+def some_rows(places: Sequence[str]) -> str:
+  """Returns the start of a sentence about rows, up to its `is` or `are`."""
+  if len(places) == 1:
+    return f"The row at {places[0]} is"
+  return f"The row at {places[0]} and {len(places) - 1} more are"
 
 
 def write(file: pathlib.Path, table: Any, *, header: bool = True) -> None:
@@ -132,17 +169,74 @@ def _plain(heading: str) -> str:
 _Entries = Iterator[tuple[str, Sequence[tuple[str, Any]]]]
 
 
+def _row(
+  place: str, pairs: Sequence[tuple[str, Any]], names: Mapping[str, str]
+) -> Row:
+  cells: dict[str, Any] = {}
+  others: list[str] = []
+  row = Row(place, cells, others)
+  for heading, value in pairs:
+    if value is None or (isinstance(value, str) and not value.strip()):
+      continue
+    name = names.get(_plain(heading))
+    if name is None:
+      others.append(heading.strip())
+    elif name in cells and cells[name] != value:
+      raise row.error(f"two columns give the {name}. Keep one of them.")
+    else:
+      cells[name] = value
+  return row
+
+
+def _warn_of_other_columns(
+  file: pathlib.Path, rows: Sequence[Row], columns: Columns
+) -> None:
+  unused = set(columns).difference(*(row.cells for row in rows))
+  for heading in dict.fromkeys(other for row in rows for other in row.others):
+    name = _plain(re.sub(r"[(\[].*", "", heading))
+    close = difflib.get_close_matches(name, unused, 1, cutoff=0.75)
+    _log.warning(
+      "The column %s of %s is not used.%s",
+      repr(heading) if heading else "without a heading",
+      file,
+      f" Did you mean {close[0]!r}?" if close else "",
+    )
+
+
+@contextlib.contextmanager
+def _refusing_bad_json(file: pathlib.Path) -> Iterator[None]:
+  try:
+    yield
+  except json.JSONDecodeError as error:
+    raise errors.UserError(
+      f"Line {error.lineno} of {file} is not valid JSON: {error.msg}."
+    ) from None
+  except RecursionError:
+    raise errors.UserError(
+      f"{file} nests its brackets too deeply to be read. Remove that value."
+    ) from None
+  except ValueError as error:
+    raise errors.UserError(f"{file} cannot be read: {error}.") from None
+
+
+def _without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+  """Returns a JSON object. Python alone would keep a key's last value."""
+  found = dict(pairs)
+  for key, value in pairs:
+    if found[key] is not value and found[key] != value:
+      raise ValueError(f"an entry gives {key!r} twice. Keep one of them")
+  return found
+
+
 def _json_entries(file: pathlib.Path, text: str) -> _Entries:
-  decoder, values, end = json.JSONDecoder(), [], 0
-  while start := re.compile(r"\S").search(text, end):
-    line = text.count("\n", 0, start.start()) + 1
-    try:
-      value, end = decoder.raw_decode(text, start.start())
-    except json.JSONDecodeError as error:
-      raise errors.UserError(
-        f"Line {error.lineno} of {file} is not valid JSON: {error.msg}."
-      ) from None
-    values.append((f"line {line}", value))
+  decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+  values, line, counted, end = [], 1, 0, 0
+  with _refusing_bad_json(file):
+    while found := _NOT_BLANK.search(text, end):
+      line += text.count("\n", counted, found.start())
+      counted = found.start()
+      value, end = decoder.raw_decode(text, found.start())
+      values.append((f"line {line}", value))
   if len(values) == 1:
     whole = values[0][1]
     if isinstance(whole, dict) and len(whole) == 1:  # As in {"edits": [...]}.
@@ -166,6 +260,12 @@ def _csv_entries(
 ) -> _Entries:
   lines = io.StringIO(text, newline="").readlines()
   first, delimiter, header = _find_header(file, lines, names, needed)
+  for number, line in enumerate(lines[:first], start=1):
+    # One cell is a title. Several may be a row that sorting has moved up.
+    if sum(bool(cell.strip()) for cell in line.split(delimiter)) > 1:
+      _log.warning(
+        "Line %d of %s is not used: it is above the header.", number, file
+      )
   reader = csv.reader(
     lines[first + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True
   )

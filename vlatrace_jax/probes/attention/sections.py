@@ -61,19 +61,26 @@ def sections(run: run_lib.Run, stages: Stages) -> list[page.Section]:
         folded=not is_first,
       )
     )
-    episodes = len(run_lib.without_errors(run.cells.get((label, suite), ())))
-    if (recorded := rows["episodes"].max()) < episodes:
-      blocks.append(f"Only {recorded} of its {episodes} episodes are recorded.")
+    episodes = _episode_count(run, label, suite)
+    recorded = rows.groupby("checkpoint", sort=False)["episodes"].max()
+    for stage, count in recorded[recorded < episodes].items():
+      blocks.append(
+        f"Only {count} of its {episodes} episodes are recorded for {stage}."
+      )
     if is_first:
       of_cell = mass[(mass["condition"] == label) & (mass["suite"] == suite)]
       blocks += _figures(f"{suite}, {label}", rows, of_cell)
   pooled = table[(table["task"] == ALL) & (table["layer"] == MEAN)]
-  findings = _finding(pooled[pooled["checkpoint"] == [*stages][-1]])
+  findings = _finding(run, pooled[pooled["checkpoint"] == [*stages][-1]])
   return [
     page.Section(
       "Attention localization", blocks, findings=findings, stage=page.BEHAVIOUR
     )
   ]
+
+
+def _episode_count(run: run_lib.Run, label: Any, suite: Any) -> int:
+  return len(run_lib.without_errors(run.cells.get((label, suite), ())))
 
 
 def _of_all_stages(stages: Stages, name: str) -> pandas.DataFrame:
@@ -138,7 +145,7 @@ def _cells(row: Any) -> list[str]:
   return [f"{row.mean:.3f} ({row.std:.3f})", f"{row.chance:.3f}"]
 
 
-def _finding(pooled: pandas.DataFrame) -> list[str]:
+def _finding(run: run_lib.Run, pooled: pandas.DataFrame) -> list[str]:
   chosen = pooled.query(
     "phase == 'full' & region == 'object' & metric == 'mass'"
   )
@@ -151,6 +158,12 @@ def _finding(pooled: pandas.DataFrame) -> list[str]:
       verdict += (
         f" (difference {100 * row.excess:.1f} points, 95% interval "
         f"{100 * row.excess_low:.1f} to {100 * row.excess_high:.1f})"
+      )
+    episodes = _episode_count(run, row.condition, row.suite)
+    if row.episodes < episodes:
+      verdict += (
+        f". This rests on only {row.episodes} of the {episodes} episodes; run "
+        "`vlatrace localize` on the folder to record the others"
       )
     found.append(
       f"Attention: on {row.suite} under {row.condition}, the task's objects "

@@ -41,6 +41,11 @@ class Bank:
   views: Mapping[str, np.ndarray]
   details: Mapping[str, Sequence[str]]
 
+  @property
+  def is_by_position(self) -> bool:
+    """Whether its file has no ids, so that its samples go by their rows."""
+    return list(self.ids) == _positions(len(self.ids))
+
   def of_each(self, detail: str) -> dict[str, str]:
     """Returns a detail by sample id, or nothing if the bank lacks it."""
     return dict(zip(self.ids, self.details.get(detail, ()), strict=False))
@@ -134,7 +139,7 @@ def _contents(file: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
   if file.suffix.lower() == ".npz":
     arrays = files.read_arrays(file)
     return json.loads(str(arrays.pop(_METADATA, "{}"))), arrays
-  stored = json.loads(lists.text_of(file))
+  stored = lists.json_of(file)
   older = {
     f"{view}/layer_{layer.removeprefix('layer_')}": states
     for view, layers in stored.get("representations", {}).items()
@@ -143,14 +148,21 @@ def _contents(file: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
   return stored | stored.get("metadata", {}), stored.get("arrays", older)
 
 
+def _positions(count: int) -> list[str]:
+  return [f"row {row:06d}" for row in range(count)]
+
+
 def _checked(metadata: Mapping[str, Any], arrays: Mapping[str, Any]) -> Bank:
+  if not any(map(_ARRAY.fullmatch, arrays)):  # One matrix for each view.
+    arrays = {f"{name}/layer_0": states for name, states in arrays.items()}
   ids = [str(name) for name in metadata.get("sample_ids", ())]
-  if not ids or len(set(ids)) != len(ids):
-    raise ValueError("its sample_ids are missing or repeat")
+  if len(set(ids)) != len(ids):
+    raise ValueError("its sample_ids repeat")
   views: dict[str, dict[int, np.ndarray]] = {}
   for name, stored in arrays.items():
     if match := _ARRAY.fullmatch(name):
       states = np.asarray(stored, np.float32)
+      ids = ids or _positions(len(states))
       if states.ndim != 2 or len(states) != len(ids):
         raise ValueError(f"{name} is {states.shape}, for {len(ids)} samples")
       if not np.isfinite(states).all():
@@ -159,8 +171,8 @@ def _checked(metadata: Mapping[str, Any], arrays: Mapping[str, Any]) -> Bank:
   layers = {tuple(sorted(by_layer)) for by_layer in views.values()}
   if len(layers) != 1:
     raise ValueError(
-      "it must hold arrays such as vision_pooled/layer_0, with the same layers "
-      "in each view"
+      "it must hold arrays such as vision_pooled or vision_pooled/layer_0, "
+      "with the same layers in each view"
     )
   (numbers,) = layers
   ours = "format_version" in metadata

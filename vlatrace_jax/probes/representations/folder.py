@@ -15,13 +15,15 @@ from vlatrace_jax.probes.representations import pooling
 from vlatrace_jax.probes.representations import samples as samples_lib
 from vlatrace_jax.runtime import batching
 from vlatrace_jax.storage import folder as folder_lib
-from vlatrace_jax.system import files
 from vlatrace_jax.system import host
+from vlatrace_jax.system import names
 
 FORMAT_VERSION = 1
 PROBE = "cka"
 BANKS = "banks"
 
+# A key of the manifest. A study without it shortened the names of its sets.
+_AS_TYPED = "set_names_as_typed"
 _SECONDS_BETWEEN_SAVES = 60
 _BATCHES_AT_ONCE = 8
 # A bank is in memory as it was read, as it is stacked, and as it is compared.
@@ -69,7 +71,7 @@ class Folder:
     )
     self.path, self.manifest = path, self._folder.manifest
     if self._folder.is_new:
-      self.manifest |= {"checkpoints": {}, "outputs": []}
+      self.manifest |= {"checkpoints": {}, "outputs": [], _AS_TYPED: True}
 
   def save(self) -> None:
     """Replaces the manifest atomically."""
@@ -80,7 +82,23 @@ class Folder:
     if checkpoint.is_bank:
       return pathlib.Path(checkpoint.address)
     stem = self.manifest["checkpoints"][checkpoint.address]["bank"]
-    return self.path / BANKS / sample_set / f"{stem}.npz"
+    return self._banks_of(sample_set) / f"{stem}.npz"
+
+  def name_of_set(self, source: pathlib.Path) -> str:
+    """Returns what the samples of a file or folder are called in this study."""
+    typed = source.name if source.is_dir() else source.stem
+    shortened = names.slug(source.stem)
+    if (
+      self.manifest.get(_AS_TYPED)
+      or self._banks_of(typed).is_dir()
+      or not self._banks_of(shortened).is_dir()
+    ):
+      return typed
+    _log.warning("%s stays %s, as this folder began.", typed, shortened)
+    return shortened
+
+  def _banks_of(self, sample_set: str) -> pathlib.Path:
+    return self.path / BANKS / names.file_name(sample_set)
 
   def fill(
     self, checkpoint: Checkpoint, sets: Sets, batch_size: int | None
@@ -128,7 +146,7 @@ class Folder:
     known = entries.get(checkpoint.address, {})
     entries[checkpoint.address] = {
       **identity,
-      "bank": twins[0] if twins else f"{files.slug(checkpoint.label)}-{digest}",
+      "bank": twins[0] if twins else f"{names.slug(checkpoint.label)}-{digest}",
       "signature": checkpoint.signature,
       "run": checkpoint.run or known.get("run"),
       "step": _step(checkpoint, known),

@@ -47,10 +47,11 @@ def match(
   digests = {sample.id: sample.digest for sample in samples}
   groups = {sample.id: sample.group for sample in samples}
   prompts = {sample.id: sample.prompt for sample in samples}
-  held = {}
+  held, by_position = {}, []
   for label, file in files.items():
     bank = banks.read(file)
     held[label] = set(bank.ids)
+    by_position += [label] if bank.is_by_position else []
     for sample_id, digest in bank.of_each("sample_digests").items():
       if digests.setdefault(sample_id, digest) != digest:
         # Another image or prompt has its id now.
@@ -58,6 +59,12 @@ def match(
     groups = bank.of_each("groups") | groups
     prompts = bank.of_each("prompts") | prompts
   wanted = {sample.id for sample in samples} or set.union(*held.values())
+  if by_position and any(held_ids != wanted for held_ids in held.values()):
+    raise errors.UserError(
+      f"The bank {by_position[0]} has no sample_ids, so it can be compared "
+      "only with banks that have none either, and as many rows. Add "
+      "sample_ids to its metadata."
+    )
   ids = sorted(wanted.intersection(*held.values()))
   lacking = ", ".join(
     f"{label} lacks {len(wanted - held_ids)}"
@@ -73,6 +80,11 @@ def match(
       )
     raise errors.UserError(f"Too few samples: {problem}.")
   notes = []
+  if len(by_position) > 1:
+    notes.append(
+      f"{name}: the banks have no sample_ids, so their rows are taken to be "
+      "the same samples in the same order."
+    )
   if lacking:
     notes.append(
       f"{name}: only {len(ids)} of {len(wanted)} samples are in every bank, "

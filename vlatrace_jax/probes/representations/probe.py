@@ -354,7 +354,7 @@ def _read_samples(
   samples = sample_files.read(
     path, sampler.choice, image_dir, libero_catalog.instruction
   )
-  return files.slug(path.stem), samples
+  return folder_lib.Folder(sampler.folder).name_of_set(path), samples
 
 
 def _suites(

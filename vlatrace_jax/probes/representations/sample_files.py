@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 import contextlib
 import functools
-import json
+import logging
 import operator
+import os
 import pathlib
 import random
 from typing import Any
 
 import h5py
 import numpy as np
-from PIL import Image
-from PIL import ImageOps
 
 from vlatrace_jax import errors
+from vlatrace_jax.probes.representations import pictures
 from vlatrace_jax.probes.representations import samples
 from vlatrace_jax.system import lists
 
@@ -62,42 +62,29 @@ def read(
   if path.is_dir() or path.suffix.lower() in _HDF5:
     return _demonstrations(path, choice, instruction_of)
   if path.suffix.lower() == ".json":
-    with contextlib.suppress(json.JSONDecodeError):  # `lists` says where.
-      stored = json.loads(lists.text_of(path))
-      if isinstance(stored, dict) and "annotations" in stored:
-        return _coco(path, stored, choice, image_dir)
-  rows = read_list(path, choice, image_dir or path.parent)
+    stored = None
+    # It may hold JSON lines. If it is damaged, `read_list` says so.
+    with contextlib.suppress(errors.UserError):
+      stored = lists.json_of(path)
+    if isinstance(stored, dict) and "annotations" in stored:
+      return _coco(path, stored, choice, image_dir)
+  rows = read_list(path, choice, image_dir)
   has_groups = any(row.group for row in rows)
   return samples.thinned(rows if has_groups else samples.grouped(rows), choice)
-
-
-def read_image(file: pathlib.Path) -> np.ndarray:
-  """Returns an image file as upright RGB bytes."""
-  try:
-    with Image.open(file) as image:
-      if image.mode.startswith(("I", "F")):
-        raise ValueError("it has more than 8 bits a channel")
-      return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
-  except (OSError, ValueError, Image.DecompressionBombError) as error:
-    problem = f"cannot be read ({error})" if file.exists() else "is missing"
-    raise errors.UserError(
-      f"The image {file} {problem}. Restore it, or name the images' folder as "
-      f"{errors.option('image_dir')}."
-    ) from None
 
 
 def _of_file(
   name: str, prompt: str, group: str, file: pathlib.Path
 ) -> samples.Sample:
-  pixels = read_image(file)
+  pixels = pictures.read(file)
   digest = samples.digest(str(pixels.shape).encode() + pixels.tobytes())
   return samples.Sample(
-    name, prompt, group, digest, functools.partial(read_image, file)
+    name, prompt, group, digest, functools.partial(pictures.read, file)
   )
 
 
 def read_list(
-  file: pathlib.Path, choice: samples.Choice, folder: pathlib.Path
+  file: pathlib.Path, choice: samples.Choice, folder: pathlib.Path | None
 ) -> list[samples.Sample]:
   """Returns every row of a list in order, with the prompts of `choice`."""
   rows = lists.read(file, _COLUMNS, [["image"], list(_TEMPLATES)])
@@ -109,7 +96,15 @@ def read_list(
       f"and has {' and '.join(kinds) or 'none'}."
     )
   (kind,) = kinds
-  group = [name for name in _GROUPS if name in present][:1]  # One, or none.
+  groupings = [name for name in _GROUPS if name in present]
+  group = groupings[:1]  # One, or none.
+  for name in groupings[1:]:
+    logging.getLogger(__name__).warning(
+      "The column %r of %s is not used: %r gives the groups.",
+      name,
+      file,
+      group[0],
+    )
   found = []
   places: dict[str, str] = {}
   for row in rows:
@@ -117,6 +112,7 @@ def read_list(
       if not row.text(name):
         raise row.error(f"the {name} is missing. Fill it in.")
     image = str(row.cells["image"]).strip().replace("\\", "/")
+    folder = folder or _start_of(image, file)
     try:
       sample = _of_file(
         row.text("id") or f"{image} {row.text(kind)}",
@@ -132,6 +128,26 @@ def read_list(
       )
     found.append(sample)
   return found
+
+
+def _start_of(image: str, file: pathlib.Path) -> pathlib.Path:
+  """Returns the folder that a list's paths start from, given the first path.
+
+  That is the list's own. But the authors' exporter starts them where it was
+  run, so that they lead into the list's folder.
+
+  Args:
+    image: The first row's path.
+    file: The list.
+  """
+  home = file.parent
+  if (home / image).exists():
+    return home
+  for start in (pathlib.Path.cwd(), *home.parents):
+    found = pathlib.Path(os.path.abspath(start / image))
+    if found.is_relative_to(home) and found.exists():
+      return start
+  return home
 
 
 def _coco(

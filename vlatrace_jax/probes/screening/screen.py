@@ -30,6 +30,7 @@ from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
 from vlatrace_jax.runs import study as study_lib
+from vlatrace_jax.runs import suite_names
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
 from vlatrace_jax.runtime import rollout
@@ -154,6 +155,10 @@ class Screen(base.Probe):
     }
     folder, seen = _open(path), _read_if_present(path / OBSERVATIONS)
     stored = folder.manifest.get("settings", {})
+    if not seen:
+      folder.manifest[suite_names.AS_TYPED] = True
+    elif suite_names.AS_TYPED not in folder.manifest:
+      settings["suite"] = suite_names.kept(part.suite, stored.get("suite"))
     if seen and (changed := errors.changed_flags(stored, settings)):
       raise errors.UserError(
         f"{path} holds observations that were made otherwise: {changed}. "
@@ -257,7 +262,9 @@ def top(path: files.PathLike, count: int) -> list[str]:
     raise errors.UserError(
       f"{folder} has no {RANKING}. Run `vlatrace screen` first."
     )
-  rows = lists.read(folder / RANKING, {"condition": ()}, [["condition"]])
+  rows = lists.read(
+    folder / RANKING, {"condition": ()}, [["condition"]], has_more=True
+  )
   return [row.text("condition") for row in rows[:count]]
 
 
