@@ -17,6 +17,7 @@ class Score(NamedTuple):
     reached: Whether each goal has held.
     wanted: Which columns of `reached` are goals, and not padding.
     first_ends: As `task.TaskSpec.first_goal_ends`.
+    grasped: Whether the gripper has touched a thing while told to close.
   """
 
   steps: Any
@@ -24,6 +25,7 @@ class Score(NamedTuple):
   reached: Any
   wanted: Any
   first_ends: Any
+  grasped: Any
 
 
 def start(specs: Sequence[task_lib.TaskSpec], things: int, goals: int) -> Score:
@@ -34,11 +36,12 @@ def start(specs: Sequence[task_lib.TaskSpec], things: int, goals: int) -> Score:
     reached=np.zeros((len(specs), goals), bool),
     wanted=np.arange(goals) < np.array([[len(spec.goals)] for spec in specs]),
     first_ends=np.array([spec.first_goal_ends for spec in specs]),
+    grasped=np.zeros(len(specs), bool),
   )
 
 
 def update(
-  score: Score, moved: Any, touching: Any, holding: Any
+  score: Score, moved: Any, touching: Any, holding: Any, closing: Any
 ) -> tuple[Score, Any]:
   """Counts one step.
 
@@ -47,6 +50,7 @@ def update(
     moved: Which slots took it without diverging.
     touching: What the gripper touches after it, `[slots, things]`.
     holding: Which goals hold after it, `[slots, goals]`.
+    closing: Which slots' grippers it told to close.
 
   Returns:
     The new score, and the slots whose goals end their episode at this step.
@@ -58,8 +62,11 @@ def update(
   reached = score.reached | holding
   complete = xp.all(reached == score.wanted, axis=1) | score.first_ends
   touched = xp.where(first, steps[:, None], score.touched)
+  grasped = score.grasped | (moved & closing & xp.any(touching, axis=1))
   return (
-    score._replace(steps=steps, touched=touched, reached=reached),
+    score._replace(
+      steps=steps, touched=touched, reached=reached, grasped=grasped
+    ),
     complete & xp.any(holding, axis=1),
   )
 

@@ -190,6 +190,7 @@ class Policy:
     taps: policy.Taps = sites.NO_TAPS,
     edits: tuple[sites.Edit, ...] = (),
     capture: tuple[str, ...] = (),
+    blocked_by_step: Any = None,
   ) -> tuple[jax.Array, policy.Record]:
     """Predicts a chunk of actions.
 
@@ -202,6 +203,7 @@ class Policy:
       taps: Summaries to record, which `encode` must have recorded too.
       edits: The same as `encode` was given.
       capture: Likewise.
+      blocked_by_step: See `sites.Hooks`.
 
     Returns:
       Normalized actions, and the taps. `attention` is `[layers, queries,
@@ -213,6 +215,7 @@ class Policy:
       edits=tuple(edits),
       capture=tuple(capture),
       taps=taps,
+      blocked_by_step=blocked_by_step,
     )
     sites.check(hooks.sites, self.description.sites)
     return weights.decode(context, noise, hooks)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax.models import layers
 from vlatrace_jax.models import transformer
 
@@ -29,6 +30,15 @@ class Config:
   attention_rank: int = 0
   mlp_rank: int = 0
   rope_base: float = 10_000
+
+  def site_widths(self, stack: str) -> dict[str, int]:
+    """Returns `Description.widths` for a stack of these layers."""
+    return sites.widths(
+      stack,
+      width=self.width,
+      head_width=self.head_width,
+      mlp_width=self.mlp_width,
+    )
 
 
 class Cache(NamedTuple):

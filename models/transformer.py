@@ -92,7 +92,10 @@ def run(
   """
   queries, keys = tokens.edges.shape
   depth = len(hooks.knockout.blocked)
-  blocked_tokens = hooks.blocked_tokens
+  blocked_roles, blocked_tokens = hooks.knockout.blocked, hooks.blocked_tokens
+  if hooks.blocked_by_step is not None:
+    assert step is not None, "This pass is no denoising step."
+    blocked_roles = blocked_roles | jnp.asarray(hooks.blocked_by_step)[step.at]
   if blocked_tokens is not None:
     blocked_tokens = blocked_tokens[:, keys - queries : keys, :keys]
 
@@ -113,7 +116,7 @@ def run(
   layers = (
     blocks,
     dict(by_layer or {}),
-    hooks.knockout.blocked,
+    blocked_roles,
     blocked_tokens,
     jnp.arange(depth),
   )
@@ -195,19 +198,34 @@ class LayerHooks(Unhooked):
     for edit, queries in self._edits(name):
       index = _index_tokens(name, queries)
       old = x[index]
-      keep, value, where = (
-        self._select(edit, field, old.shape)
-        for field in ("keep", "value", "where")
-      )
+      token_axis = len(index) - 1
+      keep = self._select(edit, "keep", old.shape)
+      value, has_value = self._value(edit, old.shape, token_axis)
+      where = jnp.logical_and(self._select(edit, "where", old.shape), has_value)
       if edit.roles is not None:
         by_token = self._tokens_with_roles(edit)[queries]
-        token_axis = len(index) - 1
-        others = [axis for axis in range(old.ndim) if axis != token_axis]
-        where = jnp.logical_and(where, jnp.expand_dims(by_token, others))
+        where &= _along(by_token, token_axis, old.ndim)
       changed = keep * _apply_function(edit, old) + value
       new = jnp.where(where, changed.astype(old.dtype), old)
       x = new if queries == EVERY_TOKEN else x.at[index].set(new)
     return x
+
+  def _value(
+    self, edit: sites.Edit, shape: tuple[int, ...], token_axis: int
+  ) -> tuple[jax.Array, Any]:
+    """Returns an edit's value for this layer's tokens, and where it has one."""
+    assert not edit.from_donor, "The donor's pass has not been run."
+    given = {token_axis: edit.value_tokens, len(shape) - 1: edit.value_keys}
+    places = {axis: given[axis] for axis in given if given[axis] is not None}
+    stored = tuple(
+      edit.value.shape[axis - len(shape)] if axis in places else size
+      for axis, size in enumerate(shape)
+    )
+    value, has_value = self._select(edit, "value", stored), jnp.array(True)
+    for axis, indices in places.items():
+      value = jnp.take(value, indices, axis, mode="clip")
+      has_value &= _along(indices >= 0, axis, len(shape))
+    return value, has_value
 
   def _capture(self, name: str, x: jax.Array) -> None:
     for stack, queries in self.tokens.stacks.items():
@@ -247,6 +265,11 @@ class LayerHooks(Unhooked):
 def _index_tokens(name: str, queries: slice) -> tuple[slice, ...]:
   """Indexes tokens of one layer's activation. Attention has heads first."""
   return (slice(None), queries) if name == "attention" else (queries,)
+
+
+def _along(vector: jax.Array, axis: int, rank: int) -> jax.Array:
+  """Makes a vector broadcast along one axis of an array."""
+  return jnp.expand_dims(vector, [one for one in range(rank) if one != axis])
 
 
 def _apply_function(edit: sites.Edit, x: jax.Array) -> jax.Array:

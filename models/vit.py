@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from vlatrace_jax import precision
+from vlatrace_jax import sites
 from vlatrace_jax.models import layers
 from vlatrace_jax.models import transformer
 
@@ -58,6 +59,15 @@ class BlocksConfig:
   layer_scale: bool = False
   epsilon: float = 1e-6
   norm_first: bool = True
+
+  def site_widths(self, stack: str) -> dict[str, int]:
+    """Returns `Description.widths` for a stack of these layers."""
+    return sites.widths(
+      stack,
+      width=self.width,
+      head_width=self.width // self.heads,
+      mlp_width=self.mlp_width,
+    )
 
 
 class Blocks(nnx.Module):

@@ -82,7 +82,7 @@ def test_a_policy_lowers_and_holds_no_mask_for_all_layers(
     policy.description, noise_shape=noise
   )
   actor = acting.Actor(policy)
-  inputs, _, seed, _ = actor.row(families.query(policy))
+  inputs, _, seed, *_ = actor.row(families.query(policy))
   pictures = (len(inputs.images), 224, 224, inputs.images.shape[-1])
   inputs = inputs._replace(images=Shape(pictures, inputs.images.dtype))
   encoder = None
@@ -127,7 +127,9 @@ def test_the_tabletop_lowers(lower):
     return (
       seen,
       state,
-      environment_lib._keep_score(score, goals, state, progress, after),
+      environment_lib._keep_score(
+        score, goals, state, progress, after, actions
+      ),
     )
 
   given = (Shape((slots, 7), "f4"), Shape((slots,), "i4"))

@@ -32,6 +32,10 @@ if TYPE_CHECKING:
   from vlatrace_jax import task
   from vlatrace_jax import tokens
   from vlatrace_jax.attention_maps import draw_attention
+  from vlatrace_jax.interventions.ablation import ablate
+  from vlatrace_jax.interventions.hooking import hook
+  from vlatrace_jax.interventions.patching import patch
+  from vlatrace_jax.interventions.steering import steer
   from vlatrace_jax.observations import Frame
   from vlatrace_jax.open_loop import Output
   from vlatrace_jax.open_loop import run
@@ -45,6 +49,7 @@ __all__ = [
   "Capture",
   "Frame",
   "Output",
+  "ablate",
   "attention",
   "cka",
   "conformance",
@@ -54,14 +59,17 @@ __all__ = [
   "errors",
   "experiments",
   "frames",
+  "hook",
   "knockout",
   "localization",
   "models",
+  "patch",
   "patches",
   "policy",
   "run",
   "screen",
   "serving",
+  "steer",
   "sweep",
   "task",
   "tokens",
@@ -74,9 +82,13 @@ lazy.attach(
     "Capture": "runtime.captures:Capture",
     "Frame": "observations:Frame",
     "Output": "open_loop:Output",
+    "ablate": "interventions.ablation:ablate",
     "draw_attention": "attention_maps:draw_attention",
     "frames": "sources:frames",
+    "hook": "interventions.hooking:hook",
+    "patch": "interventions.patching:patch",
     "run": "open_loop:run",
     "screen": "probes.screening.screen",
+    "steer": "interventions.steering:steer",
   },
 )

@@ -147,6 +147,13 @@ class ProbedEnv(Env, Protocol):
     """Returns what a slot's episode has done."""
 
 
+class GraspingEnv(Env, Protocol):
+  """An environment in which conditions can wait for the first grasp."""
+
+  def has_grasped(self, slot: int) -> bool:
+    """Returns whether the gripper has touched a thing while told to close."""
+
+
 class PipelinedEnv(Env, Protocol):
   """An environment that lets rendering, physics and the policy overlap.
 
@@ -179,6 +186,7 @@ class Capabilities(NamedTuple):
     observes_later: Whether it has `PipelinedEnv.observe_later`.
     steps_in_parts: See `PipelinedEnv`.
     can_overlap: Whether it may be open beside another environment.
+    detects_grasps: Whether it is a `GraspingEnv`.
   """
 
   draws_on_device: bool
@@ -186,6 +194,7 @@ class Capabilities(NamedTuple):
   observes_later: bool
   steps_in_parts: bool
   can_overlap: bool
+  detects_grasps: bool
 
 
 def capabilities(environment: Env) -> Capabilities:
@@ -197,6 +206,7 @@ def capabilities(environment: Env) -> Capabilities:
     observes_later=hasattr(environment, "observe_later"),
     steps_in_parts=bool(steps_in_parts),
     can_overlap=steps_in_parts is not None,
+    detects_grasps=hasattr(environment, "has_grasped"),
   )
 
 

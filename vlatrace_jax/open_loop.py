@@ -23,6 +23,7 @@ _NEEDS_A_SWEEP = (
   base.Need.INSTANCE_MASKS,
   base.Need.EDITABLE_TASK,
   base.Need.SECOND_POLICY,
+  base.Need.GRASPS,
 )
 
 
@@ -108,7 +109,7 @@ def prepare(
   if condition is None or (isinstance(condition, Sequence) and not condition):
     condition = "baseline"
   labels.refuse_needs([condition], _NEEDS_A_SWEEP, "run on frames alone")
-  resources = base.Resources(policies={"frames": actor.policy})
+  resources = base.Resources(policies={"frames": actor.policy}, frames=frames)
   parsed = conditions.parse(condition, described.stack, resources)
   gate.require(actor.policy, [parsed], lambda: frames)
 
@@ -120,6 +121,7 @@ def prepare(
         seed, suite="", task=0, trial=index, replan=0
       ),
       noise=None if noise is None else noise[index],
+      index=index,
     )
     for index, frame in enumerate(frames)
   ]

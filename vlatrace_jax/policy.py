@@ -57,6 +57,7 @@ class Description:
     action_ranges: Where each value of `to_env` lay in training, if known.
     mixed_image_sizes: Whether its cameras may differ in size. If they do,
       `prepare` is given a list of images in place of one array.
+    widths: The size of the last axis of each site but `attention`.
   """
 
   family: str
@@ -85,6 +86,7 @@ class Description:
   camera_aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
   action_ranges: tuple[robot_lib.Range, ...] = ()
   mixed_image_sizes: bool = False
+  widths: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 def summarize(description: Description) -> str:
@@ -193,6 +195,8 @@ def decode(
 ) -> tuple[jax.Array, Record]:
   """Calls any policy's `decode` with the hooks that `encode` was given."""
   keywords = _keywords(policy, hooks)
+  if hooks.blocked_by_step is not None:
+    keywords["blocked_by_step"] = hooks.blocked_by_step
   return policy.decode(weights, context, noise, hooks.knockout, **keywords)
 
 

@@ -83,6 +83,11 @@ class Edit:
       `attention`, the queries). None selects all.
     function: A pure function of one layer's activation, which is applied before
       `keep`. Another function compiles another program.
+    value_tokens: If `value` has other tokens than the frame, which of them each
+      token takes. One whose index is negative is left as it is.
+    value_keys: The same for the keys of `attention`.
+    from_donor: Whether `value` is yet to be computed, by a donor's pass in the
+      same program.
   """
 
   site: str = dataclasses.field(metadata=_STATIC)
@@ -93,6 +98,13 @@ class Edit:
   function: Callable[[jax.Array], jax.Array] | None = dataclasses.field(
     default=None, metadata=_STATIC
   )
+  value_tokens: Any = None
+  value_keys: Any = None
+  from_donor: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+  def replace(self, **changes: Any) -> "Edit":
+    """Returns a copy with some fields changed."""
+    return dataclasses.replace(self, **changes)
 
 
 @jax.tree_util.register_dataclass
@@ -111,6 +123,8 @@ class Hooks:
     edits: Applied in this order, where several are at one site.
     capture: Sites to record under their names, after any edits.
     taps: Summaries to record.
+    blocked_by_step: More edges to remove, by role at each denoising step:
+      `[steps, layers, heads, query_roles, key_roles]`.
   """
 
   knockout: knockout_lib.Knockout
@@ -119,6 +133,7 @@ class Hooks:
   edits: tuple[Edit, ...] = ()
   capture: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
   taps: Taps = dataclasses.field(default=NO_TAPS, metadata=_STATIC)
+  blocked_by_step: Any = None
 
   @property
   def sites(self) -> tuple[str, ...]:
@@ -145,6 +160,30 @@ class Hooks:
 def none(stack: knockout_lib.Stack) -> Hooks:
   """Returns the hooks of the baseline."""
   return Hooks(knockout_lib.none(stack))
+
+
+def is_attention(site: str) -> bool:
+  """Returns whether a site holds weights, with heads before its tokens."""
+  return site.endswith(".attention")
+
+
+def has_heads(site: str) -> bool:
+  """Returns whether a site has an axis of heads."""
+  return site.endswith((".attention", ".head_out"))
+
+
+def layer_rank(site: str) -> int:
+  """Returns how many axes one layer's activation has."""
+  return 3 if has_heads(site) else 2
+
+
+def widths(
+  stack: str, *, width: int, head_width: int, mlp_width: int
+) -> dict[str, int]:
+  """Returns the size of the last axis of a stack's sites, but `attention`."""
+  by_name = dict.fromkeys(("resid_pre", "mlp_out", "resid_post"), width)
+  by_name |= {"head_out": head_width, "mlp_hidden": mlp_width}
+  return {f"{stack}.{name}": size for name, size in by_name.items()}
 
 
 def check(wanted: Iterable[str], declared: Collection[str]) -> None:

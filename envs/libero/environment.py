@@ -177,7 +177,7 @@ class Environment:
       result = self._engine.step(live, actions[live, index])
       steps[live] += 1
       diverged[live] = result.diverged
-      success |= self._keep_score(live, result)
+      success |= self._keep_score(live, result, actions[:, index])
       # The original switches a burner after taking the step's images.
       knobs = self.qpos[live][:, self._knobs]
       self._seen_lit[live] = knobs >= goals.STOVE_ON_FROM
@@ -193,6 +193,10 @@ class Environment:
     """Returns what a slot's episode has done."""
     _, brief = self._variants[self._variant_of_slot[slot]]
     return scoring.verdict(self._score, slot, brief, self._things)
+
+  def has_grasped(self, slot: int) -> bool:
+    """Implements `env.GraspingEnv`."""
+    return bool(self._score.grasped[slot])
 
   def observe(
     self,
@@ -254,7 +258,7 @@ class Environment:
       del self._renderer
 
   def _keep_score(
-    self, live: np.ndarray, result: engine_lib.StepResult
+    self, live: np.ndarray, result: engine_lib.StepResult, actions: np.ndarray
   ) -> np.ndarray:
     moved = np.isin(np.arange(self.slots), live[~result.diverged])
     touching, holding = (
@@ -265,7 +269,9 @@ class Environment:
       rows = self._variant_of_slot[live] == number
       for column, goal in enumerate(self._goals[number]):
         holding[live[rows], column] = goal.holds(result)[rows]
-    self._score, ended = scoring.update(self._score, moved, touching, holding)
+    self._score, ended = scoring.update(
+      self._score, moved, touching, holding, closing=actions[:, -1] > 0
+    )
     return ended
 
   @functools.cached_property

@@ -126,10 +126,12 @@ class Environment:
 
   def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
-    if self._fetched is None:
-      _, self._fetched = self.state, jax.device_get(self._score)
     brief = self._task_specs[slot]
-    return scoring.verdict(self._fetched, slot, brief, scene.OBJECTS)
+    return scoring.verdict(self._score_on_host(), slot, brief, scene.OBJECTS)
+
+  def has_grasped(self, slot: int) -> bool:
+    """Implements `env.GraspingEnv`."""
+    return bool(self._score_on_host().grasped[slot])
 
   def step(self, actions: Any, counts: Any) -> env.Progress:
     """Executes each slot's actions, testing its goal after every one."""
@@ -146,7 +148,7 @@ class Environment:
     for action in xp.unstack(actions, axis=1):
       state, after = self._advance(state, progress, action, counts)
       self._score, progress = keep_score(
-        self._score, self._goals, state, progress, after
+        self._score, self._goals, state, progress, after, action
       )
     self._state, self._qpos, self._fetched = state, None, None
     return progress
@@ -201,6 +203,11 @@ class Environment:
   def close(self) -> None:
     """Does nothing: the environment holds no process and no file."""
 
+  def _score_on_host(self) -> scoring.Score:
+    if self._fetched is None:
+      _, self._fetched = self.state, jax.device_get(self._score)
+    return self._fetched
+
   def _draw(
     self, slots: Sequence[int], cameras: Sequence[str], *, masks: bool
   ) -> Any:
@@ -238,6 +245,7 @@ def _keep_score(
   state: physics_lib.State,
   before: env.Progress,
   after: env.Progress,
+  actions: Any,
 ) -> tuple[scoring.Score, env.Progress]:
   xp = state.motion.qpos.__array_namespace__()
   holding = [
@@ -249,6 +257,7 @@ def _keep_score(
     (after.steps > before.steps) & ~after.diverged,
     contact.touching(state.motion.qpos),
     xp.stack(holding, axis=1),
+    closing=actions[:, -1] > 0,
   )
   return score, after._replace(success=after.success | ended)
 

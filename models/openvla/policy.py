@@ -118,6 +118,8 @@ class Policy(base.Policy):
       ),
       actions_after_prefix=not isinstance(config, oft.Config),
       sites=sites.ALL if described.get("acts", True) else sites.PREFIX,
+      widths=config.backbone.language.site_widths("prefix")
+      | config.backbone.language.site_widths("action"),
       **described,
     )
 

@@ -87,6 +87,13 @@ class Policy(base.Policy):
       action_values=len(statistics.actions.low),
       actions_after_prefix=True,
       sites=sites.ALL if config.expert_width else sites.PREFIX,
+      widths=config.language.site_widths("prefix")
+      | sites.widths(
+        "action",
+        width=config.expert_width,
+        head_width=config.language.head_width,
+        mlp_width=config.expert_mlp_width,
+      ),
       **described,
     )
 

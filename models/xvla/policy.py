@@ -80,6 +80,7 @@ class Encoder(base.Policy):
       settings={"dtype": dtype, "tokenizer": tokenizer.digest},
       acts=False,
       sites=sites.PREFIX,
+      widths=config.encoder.site_widths("prefix"),
       **described,
     )
 
@@ -171,6 +172,7 @@ class Policy(Encoder):
       action_values=network.ACTION_WIDTH // 2,  # One arm.
       actions_after_prefix=True,
       sites=sites.ALL,
+      widths={**of_encoder.widths, **config.actor.site_widths("action")},
     )
 
   def for_suite(self, suite: str) -> "Policy":

@@ -68,9 +68,12 @@ def require(
   options = (attention, tuple(screen), tuple(instructions))
   keys = {
     (condition.knockout.digest(), condition.needs, options): Use(
-      condition.label, condition.knockout, condition.needs
+      condition.label + (f" (phase {number + 1})" if number else ""),
+      condition.knockout,
+      condition.needs,
     )
-    for condition in conditions
+    for whole in conditions
+    for number, condition in enumerate(whole.phases)
   }
   new = [use for key, use in keys.items() if key not in policy.verified]
   if not new:

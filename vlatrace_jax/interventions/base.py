@@ -2,15 +2,16 @@
 
 A kind is a frozen dataclass that overrides `identity`, and the methods for the
 places where it acts. From the task to the actions, those are `on_task`,
-`on_instruction`, `on_frame`, `on_forward` and `second_pass`. Listing it in
-`kinds.KINDS` lets labels name it.
+`on_instruction`, `on_frame`, `on_forward`, `on_call` and `second_pass`. Listing
+it in `kinds.KINDS` lets labels name it.
 """
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import enum
-from typing import Any, ClassVar, NamedTuple, Self
+import re
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -22,6 +23,9 @@ from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sites
 from vlatrace_jax import task as task_lib
+from vlatrace_jax.interventions import alignment
+from vlatrace_jax.interventions import notation
+from vlatrace_jax.interventions import timing as timing_lib
 from vlatrace_jax.system import files
 
 
@@ -33,26 +37,41 @@ class Need(enum.Enum):
   EMPTY_INSTRUCTION = "a policy that takes an empty instruction"
   SECOND_PASS = "a second forward pass"
   SECOND_POLICY = "a second checkpoint"
+  EPISODE_STEP = "the step of the episode"
+  GRASPS = "a rollout in one of our own environments, which detect a grasp"
 
 
 class Place(NamedTuple):
   """The layers and heads that follow `@` in a label.
 
   Attributes:
-    center: The middle layer of a window, or None for all layers.
+    center: The middle layer of a window, if it is one.
     width: That window's width.
     heads: Some heads, or none for all of them.
+    listed: Its layers, if it is no window. With neither, it has all layers.
   """
 
   center: int | None = None
   width: int = 1
   heads: tuple[int, ...] = ()
+  listed: tuple[int, ...] = ()
 
-  def layers(self, depth: int) -> range:
-    """Returns its layers in a transformer, or refuses a centre outside it."""
-    if self.center is None:
-      return range(depth)
-    return knockout_lib.window(self.center, self.width, depth)
+  @property
+  def suffix(self) -> str:
+    """How a label says it."""
+    layers = notation.write_numbers(self.listed) or "all"
+    if self.center is not None:
+      layers = f"{self.center}w{self.width}"
+    text = layers + "".join(f"h{head}" for head in self.heads)
+    return "" if text == "all" else f"@{text}"
+
+  def layers(self, depth: int) -> Sequence[int]:
+    """Returns its layers in a transformer, or refuses those outside it."""
+    if self.center is not None:
+      return knockout_lib.window(self.center, self.width, depth)
+    for layer in self.listed:
+      errors.check_count("layer", layer, least=0, most=depth - 1)
+    return self.listed or range(depth)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +83,8 @@ class Resources:
     tasks: Each simulated suite, with the numbers of the tasks that are run.
     edits: A user's list of edits, in place of the built-in one.
     second_policy: Another checkpoint, for second passes.
+    frames: Those that are run, if they are known beforehand.
+    max_steps: The longest that an episode is rolled out for.
   """
 
   policies: Mapping[str, policy_lib.Policy] = dataclasses.field(
@@ -72,6 +93,15 @@ class Resources:
   tasks: Sequence[tuple[env.Suite, Sequence[int]]] = ()
   edits: files.PathLike | None = None
   second_policy: policy_lib.Policy | None = None
+  frames: Sequence[observations.Frame] = ()
+  max_steps: int | None = None
+
+  @property
+  def description(self) -> policy_lib.Description:
+    """That of the first policy. All of a run's policies have the same sizes."""
+    if not self.policies:
+      raise errors.UserError("This condition cannot be built without a policy.")
+    return next(iter(self.policies.values())).description
 
 
 NO_RESOURCES = Resources()
@@ -156,6 +186,62 @@ class SecondPass(NamedTuple):
   joint: JointForward | None = None
 
 
+class FrameSet(NamedTuple):
+  """Some frames, and a digest of all that a policy reads of them."""
+
+  frames: Sequence[observations.Frame]
+  digest: str
+
+
+class Donor(NamedTuple):
+  """A pass whose activations an edit takes. It runs in the same program.
+
+  Attributes:
+    condition: What it is run under: a label, an intervention or a list of them.
+    frames: Those that one is drawn from at each call. By default it gets the
+      same frame, as it was before any intervention.
+  """
+
+  condition: Any
+  frames: FrameSet | None = None
+
+
+class RoleMeans(NamedTuple):
+  """A site's mean activations.
+
+  Attributes:
+    values: Like those of one frame, with one token for each role.
+    places: Which of those tokens each `tokens.Role` has. Negative for none.
+  """
+
+  values: np.ndarray
+  places: np.ndarray
+
+
+class Call(Protocol):
+  """One call of the policy, for hooks that differ from frame to frame."""
+
+  @property
+  def description(self) -> policy_lib.Description:
+    """That of the policy."""
+
+  @property
+  def index(self) -> int | None:
+    """The frame's place in `Resources.frames`, if it is one of those."""
+
+  def tokens(self) -> alignment.Tokens:
+    """Returns the tokens of what the policy is shown."""
+
+  def donor_tokens(self) -> alignment.Tokens:
+    """Returns those of the condition's `Donor`."""
+
+  def role_means(self, site: str, frames: FrameSet) -> RoleMeans:
+    """Returns the baseline's mean at a site, over frames and like tokens."""
+
+  def report(self, sentence: str) -> None:
+    """Tells the user, once, that part of an intervention was left out."""
+
+
 class Intervention(abc.ABC):
   """One change to how an episode is run. By default it changes nothing.
 
@@ -166,6 +252,7 @@ class Intervention(abc.ABC):
     once_per_condition: Whether a condition may have only one of this kind.
     has_layers: Whether it takes a place such as `@14w3`. See `at`.
     keeps_blanks: Whether a user's name follows `=`, in which blanks count.
+    timing: When it acts, if it was made in Python. A label's terms have theirs.
   """
 
   kind: ClassVar[str]
@@ -173,6 +260,7 @@ class Intervention(abc.ABC):
   once_per_condition: ClassVar[bool] = False
   has_layers: ClassVar[bool] = False
   keeps_blanks: ClassVar[bool] = False
+  timing: timing_lib.Timing = timing_lib.ALWAYS
 
   def __init_subclass__(cls) -> None:
     super().__init_subclass__()
@@ -196,6 +284,35 @@ class Intervention(abc.ABC):
   def label(self) -> str | None:
     """Its name in results, if it was not made from a label and has one."""
     return None
+
+  def as_term(self) -> str | None:
+    """Returns a term that describes it, if it can, once it is bound."""
+    return None
+
+  @property
+  def has_heads(self) -> bool:
+    """Whether its place may name heads."""
+    return self.has_layers
+
+  @property
+  def is_open(self) -> bool:
+    """Whether it was made in Python without a place, so a sweep moves it."""
+    return False
+
+  @property
+  def edited_sites(self) -> tuple[str, ...]:
+    """The sites that `on_call` may edit, for checks before the first call."""
+    return ()
+
+  @property
+  def donor(self) -> Donor | None:
+    """The pass that its edits with `from_donor` need, if any."""
+    return None
+
+  @property
+  def acts_on_calls(self) -> bool:
+    """Whether `on_call` is to be called."""
+    return self.overrides("on_call")
 
   # From a label to a run.
 
@@ -227,6 +344,10 @@ class Intervention(abc.ABC):
     """Returns a copy that is ready for one run, or says why it cannot be."""
     return self
 
+  def with_donor_label(self, label: str) -> Self:
+    """Returns a copy that knows its donor's label, for `as_term`."""
+    return self
+
   # Where it acts.
 
   def applies_to(self, suite: str, task: int) -> bool:
@@ -255,6 +376,10 @@ class Intervention(abc.ABC):
     """Changes what happens inside the policy. It is called once for a run."""
     return hooks
 
+  def on_call(self, hooks: sites.Hooks, call: Call) -> sites.Hooks:
+    """Adds what differs from frame to frame, straight after `on_forward`."""
+    return hooks
+
   def second_pass(
     self,
     frame: observations.Frame,
@@ -267,3 +392,12 @@ class Intervention(abc.ABC):
   def overrides(self, method: str) -> bool:
     """Returns whether its kind defines one of the methods above."""
     return getattr(type(self), method) is not getattr(Intervention, method)
+
+
+def check_name(name: Any) -> None:
+  """Refuses a name that would not read as one term of a label."""
+  if not isinstance(name, str) or not re.fullmatch(r"[\w.=-]+", name):
+    raise errors.UserError(
+      f"{name!r} cannot name an intervention. Use only letters, digits and the "
+      "signs _ . = -"
+    )

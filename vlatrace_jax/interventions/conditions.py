@@ -1,13 +1,12 @@
 """`Condition`: the interventions that an episode is run under, together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import dataclasses
 import functools
 import hashlib
 import itertools
 import json
 import logging
-import re
 from typing import Any
 
 import jax
@@ -22,7 +21,9 @@ from vlatrace_jax import sites
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import kinds
+from vlatrace_jax.interventions import knockouts
 from vlatrace_jax.interventions import labels
+from vlatrace_jax.interventions import timing as timing_lib
 
 # A kind that overrides one of these methods must say that it has the need, or
 # the method would never be called.
@@ -31,6 +32,8 @@ _NEED_OF_METHOD = {
   "applies_to": base.Need.EDITABLE_TASK,
   "second_pass": base.Need.SECOND_PASS,
 }
+_NEEDS_OF_TIMINGS = (base.Need.EPISODE_STEP, base.Need.GRASPS)
+_BASELINE = knockouts.AttentionKnockout(knockouts.BASELINE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,16 +43,24 @@ class Condition:
   Attributes:
     label: Its name in results.
     interventions: What it does, in order. They are bound to one run.
-    hooks: What they do inside the policy.
+    hooks: What they do inside the policy, but for what `hooks_for` adds.
+    timings: When each of them acts. See `at`.
+    donor: The condition of the pass that its edits take values from, if any.
+    build_hooks: Makes hooks of interventions, their timings and any call.
   """
 
   label: str
   interventions: tuple[base.Intervention, ...] = dataclasses.field(repr=False)
   hooks: sites.Hooks = dataclasses.field(repr=False)
+  timings: tuple[timing_lib.Timing, ...] = dataclasses.field(repr=False)
+  donor: "Condition | None" = dataclasses.field(repr=False)
+  build_hooks: Callable[..., sites.Hooks] = dataclasses.field(repr=False)
 
   @functools.cached_property
   def digest(self) -> str:
     """A name that conditions with the same effect share, and no others do."""
+    if self.donor is not None or self._is_timed:
+      return self._digest_with_timings()
     by_position = dict(kinds.DIGESTED_BY_POSITION)
     others = []
     # By exact type, since a subclass may do more than its parent.
@@ -80,13 +91,15 @@ class Condition:
   def is_only_knockout(self) -> bool:
     """Whether `knockout` is all that it does."""
     types = set(map(type, self.interventions))
-    return types <= set(kinds.DIGESTED_AS_EDGES)
+    return types <= set(kinds.DIGESTED_AS_EDGES) and not self._is_timed
 
   @functools.cached_property
   def needs(self) -> frozenset[base.Need]:
     """All that its interventions require."""
-    return frozenset(
-      need for intervention in self.interventions for need in intervention.needs
+    return frozenset().union(
+      *(intervention.needs for intervention in self.interventions),
+      *map(labels.needs_of_timing, self.timings),
+      self.donor.needs if self.donor else (),
     )
 
   @property
@@ -101,11 +114,76 @@ class Condition:
 
   def without(self, need: base.Need) -> "Condition":
     """Returns a copy for warming up, in which only the hooks may need that."""
-    kept = [one for one in self.interventions if need not in one.needs]
-    return dataclasses.replace(self, interventions=tuple(kept))
+    kept = [need not in one.needs for one in self.interventions]
+    return dataclasses.replace(
+      self,
+      interventions=tuple(itertools.compress(self.interventions, kept)),
+      timings=tuple(itertools.compress(self.timings, kept)),
+      donor=self.donor and self.donor.without(need),
+    )
+
+  def at(self, step: int | None, has_grasped: bool | None) -> "Condition":
+    """Returns what is left of it at one call of the policy in an episode."""
+    if self.needs.isdisjoint(_NEEDS_OF_TIMINGS):
+      return self
+    active = tuple(timing.holds(step, has_grasped) for timing in self.timings)
+    donor = self.donor and self.donor.at(step, has_grasped)
+    if (active, donor) not in self._phases:
+      interventions = tuple(itertools.compress(self.interventions, active))
+      timings = tuple(
+        timing_lib.Timing(denoising_steps=timing.denoising_steps)
+        for timing in itertools.compress(self.timings, active)
+      )
+      self._phases[active, donor] = dataclasses.replace(
+        self,
+        interventions=interventions,
+        timings=timings,
+        hooks=self.build_hooks(interventions, timings),
+        donor=donor if any(one.donor for one in interventions) else None,
+      )
+    return self._phases[active, donor]
+
+  @property
+  def phases(self) -> list["Condition"]:
+    """All that `at` can return."""
+    steps = {0}
+    for timing in self.timings + (self.donor.timings if self.donor else ()):
+      first, last = timing.steps or (0, None)
+      steps |= {first, 0 if last is None else last + 1}
+    moments = itertools.product(sorted(steps), (False, True))
+    return list(dict.fromkeys(itertools.starmap(self.at, moments)))
+
+  @functools.cached_property
+  def acts_on_calls(self) -> bool:
+    """Whether its hooks differ from frame to frame."""
+    return any(one.acts_on_calls for one in self.interventions)
+
+  @property
+  def program_key(self) -> tuple[Any, ...]:
+    """Is equal for two conditions that the same compiled programs can run."""
+    leaves, structure = jax.tree.flatten(self.hooks)
+    by_call = [
+      (type(one), one.edited_sites, bool(timing.denoising_steps))
+      for one, timing in zip(self.interventions, self.timings, strict=True)
+      if one.acts_on_calls
+    ]
+    donor = self.donor and self.donor.program_key
+    return structure, *map(np.shape, leaves), self.needs, *by_call, donor
+
+  def hooks_for(self, call: base.Call) -> sites.Hooks:
+    """Returns all that it does inside the policy in one call."""
+    return self.build_hooks(self.interventions, self.timings, call)
+
+  @property
+  def donor_frames(self) -> base.FrameSet | None:
+    """The frames that its donor is drawn from, if it is not the same frame."""
+    donors = [one.donor for one in self.interventions if one.donor]
+    return donors[0].frames if donors else None
 
   def applies_to(self, suite: str, task: int) -> bool:
     """Returns whether a task is run under it at all."""
+    if self.donor and not self.donor.applies_to(suite, task):
+      return False
     return all(
       intervention.applies_to(suite, task)
       for intervention in self.interventions
@@ -115,7 +193,9 @@ class Condition:
     self, suite: env.Suite, task: int, trial: int
   ) -> task_lib.TaskSpec | None:
     """Returns an episode's task as it leaves it, or None if it edits none."""
-    if base.Need.EDITABLE_TASK not in self.needs:
+    if not any(
+      base.Need.EDITABLE_TASK in one.needs for one in self.interventions
+    ):
       return None
     spec = env.probed(suite).brief(task)
     for intervention in self.interventions:
@@ -156,6 +236,26 @@ class Condition:
         return second
     return None
 
+  @property
+  def _is_timed(self) -> bool:
+    return any(timing != timing_lib.ALWAYS for timing in self.timings)
+
+  @functools.cached_property
+  def _phases(self) -> dict[Any, "Condition"]:
+    return {}
+
+  def _digest_with_timings(self) -> str:
+    """Hashes every term in order, since a union of edges would hide times."""
+    parts = [
+      _identity_text(intervention) + timing.suffix
+      for intervention, timing in zip(
+        self.interventions, self.timings, strict=True
+      )
+      if intervention != _BASELINE
+    ]
+    parts.append(self.donor.digest if self.donor else "")
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
   @functools.cached_property
   def _frame_changers(self) -> list[base.Intervention]:
     return [
@@ -185,7 +285,7 @@ def expand(
   """Lists the conditions of a sweep, those at all layers first.
 
   Args:
-    specs: Conditions. Only labels with a term that acts in layers and has no
+    specs: Conditions. Only those with a term that acts in layers and has no
       place are swept; the others stay as they are.
     stack: The model's transformer.
     windows: `all` for every layer at once, and widths to try at each centre.
@@ -206,7 +306,8 @@ def expand(
     if moved:
       # Terms in two transformers share the layers that both have.
       depth = min(one.transformer(stack).depth for one in moved)
-      swept += [f"{spec}@{to}" for to in _places(depth, widths, head_numbers)]
+      places = _places(depth, widths, head_numbers)
+      swept += [labels.moved(spec, place) for place in places]
   if not swept and (widths, head_numbers) != ([None], [None]):
     logging.getLogger(__name__).warning(
       "--windows and --heads change nothing here: every condition is the "
@@ -262,17 +363,107 @@ def _build_all(
       bound_by_text[term.text] = term.intervention.bind(stack, resources)
     return bound_by_text[term.text]
 
-  conditions = []
-  for spec, terms in zip(specs, terms_of_each, strict=True):
+  def build(spec: labels.Spec, terms: Sequence[labels.Term]) -> Condition:
     interventions = tuple(bind(term, spec) for term in terms)
-    hooks = sites.none(stack)
-    for intervention in interventions:
-      hooks = intervention.on_forward(hooks)
+    donor = None
+    if wanted := [one.donor for one in interventions if one.donor]:
+      donors = [
+        build(one.condition, labels.read(one.condition)) for one in wanted
+      ]
+      _check_donors(spec, wanted, donors, resources)
+      donor = donors[0]
+      interventions = tuple(
+        one.with_donor_label(donor.label) for one in interventions
+      )
     label = _label(spec, terms, interventions)
+    timings = tuple(term.timing for term in terms)
+    try:
+      for term, intervention in zip(terms, interventions, strict=True):
+        _check_timing(term.timing, intervention, resources)
+      hooks = build_hooks(interventions, timings)
+    except errors.UserError as error:
+      raise errors.UserError(f"In the condition {label!r}: {error}") from None
     for policy in resources.policies.values():
       _check_supported(label, hooks, policy.description)
-    conditions.append(Condition(label, interventions, hooks))
-  return conditions
+    return Condition(
+      label=label,
+      interventions=interventions,
+      hooks=hooks,
+      timings=timings,
+      donor=donor,
+      build_hooks=build_hooks,
+    )
+
+  description = resources.description if resources.policies else None
+  build_hooks = functools.partial(_build_hooks, stack, description)
+  return list(map(build, specs, terms_of_each))
+
+
+def _build_hooks(
+  stack: knockout_lib.Stack,
+  description: policy_lib.Description | None,
+  interventions: Sequence[base.Intervention],
+  timings: Sequence[timing_lib.Timing],
+  call: base.Call | None = None,
+) -> sites.Hooks:
+  def apply(intervention: base.Intervention, hooks: sites.Hooks) -> sites.Hooks:
+    hooks = intervention.on_forward(hooks)
+    if call is not None and intervention.acts_on_calls:
+      hooks = intervention.on_call(hooks, call)
+    return hooks
+
+  hooks = nothing = sites.none(stack)
+  for intervention, timing in zip(interventions, timings, strict=True):
+    if timing.denoising_steps:
+      assert description is not None
+      added = apply(intervention, nothing)
+      hooks = timing_lib.add_at_denoising_steps(
+        hooks, added, timing, description
+      )
+    else:
+      hooks = apply(intervention, hooks)
+  return hooks
+
+
+def _check_timing(
+  timing: timing_lib.Timing,
+  intervention: base.Intervention,
+  resources: base.Resources,
+) -> None:
+  if timing.denoising_steps or (timing.steps and resources.max_steps):
+    timing.check(resources.description, resources.max_steps)
+  if timing.denoising_steps and set(intervention.edited_sites) & set(
+    sites.PREFIX
+  ):
+    raise timing_lib.prefix_error(timing)
+
+
+def _check_donors(
+  spec: labels.Spec,
+  wanted: Sequence[base.Donor],
+  donors: Sequence[Condition],
+  resources: base.Resources,
+) -> None:
+  """Refuses two different donors, and one that could not share the frame."""
+  different = {
+    (donor.digest, one.frames and one.frames.digest)
+    for one, donor in zip(wanted, donors, strict=True)
+  }
+  if len(different) > 1:
+    raise errors.UserError(
+      f"The condition {spec!r} has two different donors. Give each a condition "
+      "of its own."
+    )
+  donor = donors[0]
+  for suite, tasks in resources.tasks:
+    for task in tasks:
+      if donor.applies_to(suite.name, task):
+        edited = donor.task_spec(suite, task, trial=0)
+        if edited is not None and edited.changes:
+          raise errors.UserError(
+            f"The donor {donor.label} changes the scene, and a donor sees the "
+            "same frame. Choose an edit of the instruction alone."
+          )
 
 
 def _check_supported(
@@ -285,6 +476,11 @@ def _check_supported(
     raise errors.UserError(
       f"{label} blocks single tokens, which only the built-in families are "
       "known to carry out. Use a policy from `models.load`."
+    )
+  if hooks.blocked_by_step is not None and not description.sites:
+    raise errors.UserError(
+      f"{label} acts at some denoising steps, which only the built-in families "
+      "are known to carry out. Use a policy from `models.load`."
     )
 
 
@@ -307,32 +503,29 @@ def _label(
     id(term.intervention): intervention
     for term, intervention in zip(terms, bound, strict=True)
   }
-  members = labels.members(spec)
-  names = []
-  for index, member in enumerate(members):
+  names: list[str] = []
+  for member in reversed(labels.members(spec)):
     if isinstance(member, str):
       name = labels.tidy(member)
-      later = [
-        other for other in members[index + 1 :] if isinstance(other, str)
-      ]
-      if labels.open_interventions(name) and "@" in "".join(later):
-        name += "@all"  # Or the later place would read as this term's too.
-      names.append(name)
     elif id(member) in bound_by_id:
-      names.append(_object_name(bound_by_id[id(member)]))
+      name = _object_name(bound_by_id[id(member)])
+    else:
+      continue
+    if labels.open_interventions(member) and "@" in "".join(names):
+      name += "@all"  # Or the later place would read as this term's too.
+    names.insert(0, name)
   return "+".join(names)
 
 
 def _object_name(intervention: base.Intervention) -> str:
   name = intervention.label
   if name is None:
+    if term := intervention.as_term():
+      return term
     digest = hashlib.sha256(_identity_text(intervention).encode()).hexdigest()
     return f"{intervention.kind}_{digest[:8]}"
-  if not re.fullmatch(r"[\w.=-]+", name):
-    raise errors.UserError(
-      f"{name!r} cannot name an intervention. Use only letters, digits and the "
-      "signs _ . = -"
-    )
+  # A sweep over layers adds a place to the name.
+  base.check_name(name.partition("@")[0] if intervention.has_layers else name)
   # A report goes by labels, and would take this one for the built-in condition.
   if labels.kinds_in(name) not in ({labels.UNKNOWN}, {intervention.kind}):
     raise errors.UserError(

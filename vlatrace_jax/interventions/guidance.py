@@ -129,6 +129,14 @@ def _mix_logits(
       "Under guidance, this policy decodes two passes together, and their "
       "action sites cannot be captured. Capture prefix sites only."
     )
+  if any(
+    edit.site in sites.ACTION and edit.value_keys is not None
+    for edit in first.hooks.edits
+  ):
+    raise errors.UserError(
+      "Under guidance, this policy decodes two passes with different keys "
+      "together, so action.attention cannot be patched. Use action.head_out."
+    )
   context, record = policy_lib.encode(policy, *first)
   if first.hooks.taps.attention:
     # What is recorded is the instructed pass's attention, on its own tokens.

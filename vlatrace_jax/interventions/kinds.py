@@ -1,11 +1,16 @@
 """The kinds of intervention that a label can name."""
 
+from vlatrace_jax.interventions import ablation
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import controls
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.interventions import guidance
+from vlatrace_jax.interventions import hooking
+from vlatrace_jax.interventions import instructions
 from vlatrace_jax.interventions import knockouts
 from vlatrace_jax.interventions import masking
+from vlatrace_jax.interventions import patching
+from vlatrace_jax.interventions import steering
 
 KINDS: list[type[base.Intervention]] = [
   knockouts.AttentionKnockout,
@@ -14,6 +19,11 @@ KINDS: list[type[base.Intervention]] = [
   controls.LanguageOnly,
   editing.TaskEdit,
   guidance.Guidance,
+  instructions.OtherInstruction,
+  ablation.Ablation,
+  steering.Steering,
+  patching.Patch,
+  hooking.Hook,
 ]
 
 # The two tables below keep the digests in stored folders valid. A new kind goes

@@ -4,8 +4,10 @@ A label is terms joined by `+`. Each kind in `kinds.KINDS` reads its own terms,
 such as `gen_no_image` or `target_black`.
 
 A term that acts in layers may end in a place: `@14w3` (three layers around 14),
-`@14w1h5` (head 5 of layer 14), `@all` or `@allh0h5`. A place also applies to
-earlier terms that have no `@` of their own.
+`@14w1h5` (head 5 of layer 14), `@2-5`, `@0_3`, `@all` or `@allh0h5`. A place
+also applies to earlier terms that have no place of their own.
+
+A term may also have times, such as `@after_grasp`, which apply to it alone.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,15 +19,20 @@ from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import kinds
 from vlatrace_jax.interventions import knockouts
+from vlatrace_jax.interventions import notation
+from vlatrace_jax.interventions import timing as timing_lib
 
 # How a condition is asked for. A list stands for all of its members at once.
 Spec = str | base.Intervention | Sequence[str | base.Intervention]
 
 # What `kinds_in` calls a term that no kind reads.
 UNKNOWN = "unknown"
+# And what it calls a knockout that has a time, or a list of layers.
+LIMITED_KNOCKOUT = "limited_knockout"
 
 _PLACE = re.compile(
-  r"(?=.)(?:all|(?P<center>\d+)(?:w(?P<width>\d+))?)?(?P<heads>(?:h\d+)*)",
+  r"(?=.)(?:all|(?P<center>\d+)(?:w(?P<width>\d+))?"
+  rf"|(?P<listed>{notation.NUMBERS}))?(?P<heads>(?:h\d+)*)",
   re.ASCII,
 )
 
@@ -37,11 +44,22 @@ class Term(NamedTuple):
     text: How it was written, without its place. Empty for a Python object.
     intervention: What it means, limited to its place.
     is_open: Whether it acts in layers and has no place, so a sweep moves it.
+    timing: When it acts.
   """
 
   text: str
   intervention: base.Intervention
   is_open: bool = False
+  timing: timing_lib.Timing = timing_lib.ALWAYS
+
+  @property
+  def needs(self) -> frozenset[base.Need]:
+    """All that it requires, with its timing and its donor."""
+    needs = self.intervention.needs | needs_of_timing(self.timing)
+    if donor := self.intervention.donor:
+      for term in read(donor.condition):
+        needs |= term.needs
+    return needs
 
 
 class CurvePoint(NamedTuple):
@@ -74,17 +92,20 @@ def read(spec: Spec) -> list[Term]:
   """Returns a condition's terms, and refuses those that do not go together."""
   terms: list[Term] = []
   for member in members(spec):
-    terms += (
-      _read_label(member) if isinstance(member, str) else [Term("", member)]
-    )
+    if isinstance(member, str):
+      terms += _read_label(member)
+    else:
+      terms.append(Term("", member, member.is_open, member.timing))
   kept: list[Term] = []
   for term in terms:
     if not _repeats(term, kept, spec):
       kept.append(term)
   interventions = [term.intervention for term in kept]
-  for intervention in interventions:
+  for term in kept:
     try:
-      intervention.check_beside(interventions)
+      term.intervention.check_beside(interventions)
+      _check_timing(term)
+      _check_donor(term)
     except errors.UserError as error:
       raise errors.UserError(f"In the condition {spec!r}, {error}") from None
   if sum(base.Need.SECOND_PASS in one.needs for one in interventions) > 1:
@@ -124,10 +145,19 @@ def refuse_needs(
   for spec in specs:
     for term in read(spec):
       for need in missing:
-        if need in term.intervention.needs:
+        if need in term.needs:
           raise errors.UserError(
             f"{spec} cannot be {verb}: it needs {need.value}. Leave it out."
           )
+
+
+def needs_of_timing(timing: timing_lib.Timing) -> frozenset[base.Need]:
+  """Returns what must be known to tell whether a time has come."""
+  asked = {
+    base.Need.EPISODE_STEP: timing.steps,
+    base.Need.GRASPS: timing.grasped,
+  }
+  return frozenset(need for need in asked if asked[need] is not None)
 
 
 def read_widths(windows: Sequence[str | int]) -> list[int | None]:
@@ -156,10 +186,23 @@ def tidy(label: str) -> str:
 
 
 def open_interventions(spec: Spec) -> list[base.Intervention]:
-  """Returns those of a label that a sweep moves over layers and heads."""
-  if not isinstance(spec, str):
-    return []
+  """Returns those that a sweep moves over layers and heads."""
   return [term.intervention for term in read(spec) if term.is_open]
+
+
+def moved(spec: Spec, place: str) -> Spec:
+  """Returns a condition whose open terms act at what would follow `@`."""
+  found = _match_place(place)
+  assert found is not None
+
+  def move(member: str | base.Intervention) -> str | base.Intervention:
+    if not open_interventions(member):
+      return member
+    return f"{member}@{place}" if isinstance(member, str) else member.at(found)
+
+  if isinstance(spec, str):
+    return move(spec)
+  return [move(member) for member in members(spec)]
 
 
 # The next two read stored labels, and so refuse nothing: a folder may have been
@@ -167,25 +210,35 @@ def open_interventions(spec: Spec) -> list[base.Intervention]:
 
 
 def kinds_in(label: str) -> set[str]:
-  """Returns the kinds of a stored label's terms, other than knockouts."""
+  """Returns the kinds of a stored label's terms, other than plain knockouts."""
   found = set()
-  for term in label.split("+"):
+  for term in notation.split(label, "+"):
+    text, *suffixes = (part.strip() for part in notation.split(term, "@"))
     try:
-      found.add(_read_term(term.partition("@")[0].strip()).kind)
+      kind = _read_term(text).kind
+      places = list(map(_match_place, suffixes))
     except errors.UserError:
-      found.add(UNKNOWN)
+      kind, places = UNKNOWN, []
+    if kind == knockouts.AttentionKnockout.kind and any(
+      place is None or place.listed for place in places
+    ):
+      kind = LIMITED_KNOCKOUT
+    found.add(kind)
   return found - {knockouts.AttentionKnockout.kind}
 
 
 def curve_point(label: str) -> CurvePoint | None:
   """Returns a label's place on a layer curve, unless it ends in no window."""
-  series, at, suffix = label.rpartition("@")
-  place = _match_place(suffix.strip()) if at else None
-  if place is None or place.center is None:
-    return None
-  if place.heads:
-    series += "@all" + "".join(f"h{head}" for head in place.heads)
-  return CurvePoint(series, place.center, place.width)
+  *earlier, last = notation.split(label, "+")
+  text, *suffixes = notation.split(last, "@")
+  for suffix in suffixes:
+    place = _match_place(suffix.strip())
+    if place is not None and place.center is not None:
+      times = [other for other in suffixes if other != suffix]
+      series = "+".join([*earlier, "@".join([text, *times])])
+      series += base.Place(heads=place.heads).suffix
+      return CurvePoint(series, place.center, place.width)
+  return None
 
 
 def _read_label(label: str) -> list[Term]:
@@ -193,22 +246,24 @@ def _read_label(label: str) -> list[Term]:
   place = None
   unused_by = None  # The term whose place no term has taken yet.
   # From the right, since a place applies to the terms before it.
-  for written in reversed(label.split("+")):
-    text, at, suffix = (part.strip() for part in written.partition("@"))
+  for written in reversed(notation.split(label, "+")):
+    text, *suffixes = (part.strip() for part in notation.split(written, "@"))
     if not text:
       raise errors.UserError(
         f"The condition {label!r} lacks a name. Choose from: "
         f"{', '.join(_all_syntax())}."
       )
     intervention = _read_term(text)
-    if at:
+    own_place, timing = _read_suffixes(label, text, suffixes)
+    if own_place is not None:
       if unused_by:
         break
-      place, unused_by = _read_place(label, text, suffix), text
+      place, unused_by = own_place, text
     takes_place = intervention.has_layers and text != knockouts.BASELINE
     if takes_place and place is not None:
       intervention, unused_by = intervention.at(place), None
-    terms.insert(0, Term(text, intervention, takes_place and place is None))
+    is_open = takes_place and place is None
+    terms.insert(0, Term(text, intervention, is_open, timing))
   if unused_by:
     raise errors.UserError(
       f"In the condition {label!r}, {unused_by} acts in no layer. Put the "
@@ -235,7 +290,7 @@ def _repeats(term: Term, earlier: Sequence[Term], spec: Spec) -> bool:
   for other in earlier:
     if other.intervention.kind != term.intervention.kind:
       continue
-    if other.intervention == term.intervention:
+    if (other.intervention, other.timing) == (term.intervention, term.timing):
       return True
     raise errors.UserError(
       f"The condition {spec!r} has both {other.text or other.intervention} and "
@@ -244,17 +299,62 @@ def _repeats(term: Term, earlier: Sequence[Term], spec: Spec) -> bool:
   return False
 
 
-def _read_place(label: str, text: str, suffix: str) -> base.Place:
-  if text == knockouts.BASELINE:
+def _check_timing(term: Term) -> None:
+  """Refuses a time that an intervention has no way to keep."""
+  intervention, timing = term.intervention, term.timing
+  name = term.text or intervention.kind
+  if timing != timing_lib.ALWAYS and intervention.overrides("on_task"):
+    raise errors.UserError(
+      f"{name} changes the whole episode's task. Leave out {timing.suffix}."
+    )
+  outside = ("on_instruction", "on_frame", "second_pass")
+  if timing.denoising_steps and any(map(intervention.overrides, outside)):
+    raise errors.UserError(
+      f"{name} does not act inside the network, so it cannot be limited to "
+      "denoising steps. Patch an `action` site from it at those steps instead."
+    )
+
+
+def _check_donor(term: Term) -> None:
+  donor = term.intervention.donor
+  for inner in read(donor.condition) if donor else ():
+    if inner.intervention.donor or base.Need.SECOND_PASS in inner.needs:
+      raise errors.UserError(
+        f"the donor has {inner.text or inner.intervention.kind}, which needs a "
+        "further pass. Choose a donor without it."
+      )
+
+
+def _read_suffixes(
+  label: str, text: str, suffixes: Sequence[str]
+) -> tuple[base.Place | None, timing_lib.Timing]:
+  """Reads what follows each `@` of a term: one place at most, and times."""
+  if suffixes and text == knockouts.BASELINE:
     raise errors.UserError(
       f"In the condition {label!r}, the baseline blocks nothing, so it takes "
-      "no layers or heads."
+      "no layers, heads or times."
     )
+  place, timing = None, timing_lib.ALWAYS
+  for suffix in suffixes:
+    if timed := timing_lib.read(suffix, timing):
+      timing = timed
+    elif place is None:
+      place = _read_place(label, suffix)
+    else:
+      raise errors.UserError(
+        f"In the condition {label!r}, '@{suffix}' follows a place and is not a "
+        f"time. Write one place, and times as {timing_lib.SYNTAX}."
+      )
+  return place, timing
+
+
+def _read_place(label: str, suffix: str) -> base.Place:
   place = _match_place(suffix)
   if place is None:
     raise errors.UserError(
       f"In the condition {label!r}, '@{suffix}' is not a place. Write @14w3 "
-      "for three layers around 14, @14w1h5 for head 5 of layer 14, or @all."
+      "for three layers around 14, @14w1h5 for head 5 of layer 14, @2-5 or "
+      f"@all. A time is {timing_lib.SYNTAX}."
     )
   try:
     knockout_lib.check_width(place.width)
@@ -271,6 +371,7 @@ def _match_place(suffix: str) -> base.Place | None:
     center=None if match["center"] is None else int(match["center"]),
     width=int(match["width"] or 1),
     heads=tuple(int(head) for head in match["heads"].split("h")[1:]),
+    listed=notation.read_numbers(match["listed"]) if match["listed"] else (),
   )
 
 

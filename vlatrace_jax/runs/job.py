@@ -239,6 +239,9 @@ class _Job:
     for actor, environment in self._open_environments:
       self._setup["batch_size"] = environment.slots
       self._setup["policy_batch_size"] = actor.batch_size
+      if actor.left_out:
+        earlier = self._setup.get("left_out", {})
+        self._setup["left_out"] = earlier | actor.left_out
       if renderer := dict(environment.describe()):
         self._setup["renderer"] = renderer
 

@@ -106,6 +106,7 @@ class Plan:
     pattern: The checkpoints' name, if each suite has its own.
     run_settings: What alters an episode beside the policy, such as `seed`.
     attention: What is recorded, as `recording.Attention.resolve` returns it.
+    resources: What its conditions were built with.
   """
 
   suites: Sequence[SuitePlan]
@@ -115,6 +116,7 @@ class Plan:
   pattern: str | None
   run_settings: Mapping[str, Any]
   attention: Mapping[str, Any]
+  resources: base.Resources = base.NO_RESOURCES
 
   def __post_init__(self) -> None:
     shared, _ = self._split_settings(self.description)

@@ -72,6 +72,7 @@ def prepare(
     tasks=[(part.suite, part.tasks) for part in parts],
     edits=study.edits,
     second_policy=second_policy,
+    max_steps=max(part.max_steps for part in parts),
   )
   conditions = conditions_lib.expand(
     study.conditions or (),
@@ -96,6 +97,7 @@ def prepare(
     pattern=policy.pattern if is_per_suite else None,
     run_settings=_run_settings(study, suites),
     attention=attention,
+    resources=resources,
   )
   plan.check_runnable()
 

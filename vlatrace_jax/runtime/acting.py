@@ -5,7 +5,7 @@ applies their conditions.
 """
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 import copy
 import dataclasses
 import functools
@@ -25,6 +25,9 @@ from vlatrace_jax import sites
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import batching
+from vlatrace_jax.runtime import calls as calls_lib
+from vlatrace_jax.runtime import device_images
+from vlatrace_jax.runtime import donors
 
 # Takes a query's inputs, and its action queries' attention, `[layers, keys]`.
 Listener = Callable[[policy_lib.Inputs, np.ndarray], None]
@@ -71,6 +74,10 @@ class Query:
     replica: Which of `Actor.devices` runs it, if that matters.
     reduce: Shrinks its captures before they are fetched. Queries that capture
       the same sites in one call must share it.
+    index: The frame's place in `Resources.frames`, if it is one of those.
+    has_grasped: Whether its episode has, if the condition needs to know.
+    donor_instruction: The task's text under the condition's donor, if that may
+      differ from the frame's.
   """
 
   frame: observations.Frame
@@ -82,11 +89,43 @@ class Query:
   listener: Listener | None = None
   replica: int | None = None
   reduce: Reduce | None = None
+  index: int | None = None
+  has_grasped: bool | None = None
+  donor_instruction: str | None = None
+
+  @functools.cached_property
+  def active(self) -> conditions.Condition:
+    """What is left of the condition at this point of the episode."""
+    return self.condition.at(self.frame.step, self.has_grasped)
 
   @functools.cached_property
   def shown(self) -> observations.Frame:
     """The frame as the condition leaves it, which is what the policy sees."""
-    return self.condition.show(self.frame, self.seeded_scene)
+    return self.active.show(self.frame, self.seeded_scene)
+
+  @functools.cached_property
+  def donor(self) -> "Query | None":
+    """The query whose activations it takes, if any."""
+    if self.active.donor is None:
+      return None
+    frame = self.frame
+    if (frames := self.active.donor_frames) is not None:
+      frame = donors.draw(frames, frame, self.noise_seed)
+    elif self.donor_instruction is not None:
+      frame = frame.replace(instruction=self.donor_instruction)
+    return self.replace(frame=frame, condition=self.active.donor)
+
+  @functools.cached_property
+  def device_edit(self) -> base.DeviceEdit | None:
+    """How its images are changed on the device, if they are and can be."""
+    return self.active.device_edit(self.seeded_scene)
+
+  @property
+  def needs_images_on_host(self) -> bool:
+    """Whether its frame cannot do without images."""
+    if self.donor is not None:  # On the device, both would see the same.
+      return self.active.changes_frames or self.donor.active.changes_frames
+    return self.active.changes_frames and self.device_edit is None
 
   @property
   def seeded_scene(self) -> base.Scene:
@@ -142,6 +181,8 @@ class Row(NamedTuple):
   hooks: sites.Hooks
   seed: np.ndarray | None
   noise: np.ndarray | None
+  donor_inputs: policy_lib.Inputs | None = None
+  donor_hooks: sites.Hooks | None = None
 
 
 class _Launched(NamedTuple):
@@ -200,6 +241,7 @@ class Actor:
     self.policy, self.description = policy, policy.description
     self.capabilities = policy_lib.capabilities(policy)
     self.layout = layouts.Layouts(policy)
+    self._shared = calls_lib.Shared(policy, self.layout, self._capture)
     self._average = attention_average or AttentionAverage()
     self._runner = batching.Runner(policy, batch_size)
     self._second_actor = None
@@ -227,8 +269,15 @@ class Actor:
     """What `program` takes first."""
     return self._runner.weights
 
+  @property
+  def left_out(self) -> dict[str, list[str]]:
+    """What interventions could not do, by their conditions' labels."""
+    reported = self._shared.left_out
+    return {label: sorted(reported[label]) for label in sorted(reported)}
+
   def release(self) -> None:
     """Frees the replicas' weights, until they are needed again."""
+    self._shared.warn_again()
     self._runner.release()
     if self._second_actor:
       self._second_actor.release()
@@ -270,8 +319,7 @@ class Actor:
 
     Args:
       queries: Some slots' requests. A frame without images stands for its
-        slot's. It must have them if its condition changes frames and has no
-        `device_edit`.
+        slot's. It must have them if the query `needs_images_on_host`.
       images: What `env.DeviceEnv.look` returned.
       instance_masks: Those of the images, if any condition needs them.
 
@@ -279,8 +327,14 @@ class Actor:
       A function that returns a chunk for every slot, which is zero where there
       was no query.
     """
-    images = _edit_images(
-      queries, *devices.split_rows((images, instance_masks))
+    edits = {}
+    for slot, query in queries.items():
+      if not query.frame.images:
+        assert not query.needs_images_on_host, "Fetch this frame first."
+        if query.device_edit:
+          edits[slot] = query.device_edit
+    images = device_images.edit(
+      edits, *devices.split_rows((images, instance_masks))
     )
     launched = self._launch(queries, images)
     asked = np.isin(np.arange(len(images)), list(queries))
@@ -313,20 +367,54 @@ class Actor:
 
   def row(self, query: Query) -> Row:
     """Returns the arguments of a query's first pass."""
-    hooks = query.condition.hooks
+    inputs, donor_inputs, donor_hooks = self.inputs(query.shown), None, None
+    if query.donor is not None:
+      donor_inputs = self.inputs(query.donor.shown)
+      donor_hooks = self._hooks(query.donor, donor_inputs, donor_inputs=None)
+    hooks = self._hooks(query, inputs, donor_inputs)
     if query.capture:
       hooks = hooks.replace(capture=query.capture)
     if query.listener:
       taps = sites.Taps(attention=True, heads=self._average.heads)
       hooks = hooks.replace(taps=taps)
     seed = query.noise_seed if query.noise is None else None
-    return Row(self.inputs(query.shown), hooks, seed, query.noise)
+    return Row(inputs, hooks, seed, query.noise, donor_inputs, donor_hooks)
 
   def attend_from_words(self, query: Query) -> jax.Array:
     """Returns the prompt's attention, `[layers, slots, keys]`."""
-    return self._word_attention(
-      self.policy.weights, self.inputs(query.shown), query.condition.hooks
+    return self._word_attention(self.policy.weights, self.row(query))
+
+  def _hooks(
+    self,
+    query: Query,
+    inputs: policy_lib.Inputs,
+    donor_inputs: policy_lib.Inputs | None,
+  ) -> sites.Hooks:
+    """Returns what a query's condition does in a pass on some inputs."""
+    if not query.active.acts_on_calls:
+      return query.active.hooks
+    call = calls_lib.Call(
+      shared=self._shared,
+      label=query.condition.label,
+      index=query.index,
+      inputs=inputs,
+      donor_inputs=donor_inputs,
     )
+    return query.active.hooks_for(call)
+
+  def _capture(
+    self, frames: Sequence[observations.Frame], site: str
+  ) -> Iterator[tuple[policy_lib.Inputs, np.ndarray]]:
+    """Implements `calls.Capture`, a batch at a time."""
+    baseline = conditions.parse("baseline", self.description.stack)
+    queries = [
+      Query(frame, baseline, noise_seed(0, "", 0, index, 0), capture=(site,))
+      for index, frame in enumerate(frames)
+    ]
+    size = self.batch_size * len(self.devices)
+    for first in range(0, len(queries), size):
+      for output in self.run(queries[first : first + size]):
+        yield output.inputs, output.activations[site]
 
   def _start_on_host(
     self, queries: Sequence[Query]
@@ -365,21 +453,23 @@ class Actor:
     second_rows: dict[Actor, dict] = collections.defaultdict(dict)
     joint_rows: dict[tuple[Actor, Any], dict] = collections.defaultdict(dict)
     for index, query in queries.items():
-      second = query.condition.second_pass(query.shown, self.capabilities)
+      second = query.active.second_pass(query.shown, self.capabilities)
       if second is None:
         continue
       actor = self._actor_of(second)
-      inputs = actor.inputs(second.frame)
+      inputs, hooks = actor.inputs(second.frame), second.hooks
+      if hooks is query.active.hooks:
+        hooks = actor._hooks(query, inputs, rows[index].donor_inputs)
       if second.joint is None:
         weights[index] = second.weight
         second_rows[actor][index] = rows[index]._replace(
-          inputs=inputs, hooks=second.hooks
+          inputs=inputs, hooks=hooks
         )
       else:
         joint_rows[actor, second.joint][index] = (
           *plain_rows.pop(index),
           inputs,
-          second.hooks,
+          hooks,
           np.float32(second.weight),
         )
 
@@ -427,14 +517,18 @@ class Actor:
       hooks: sites.Hooks,
       seed: jax.Array | None,
       given_noise: jax.Array | None,
+      donor_inputs: policy_lib.Inputs | None,
+      donor_hooks: sites.Hooks | None,
       second_inputs: policy_lib.Inputs,
       second_hooks: sites.Hooks,
       weight: jax.Array,
     ) -> tuple[jax.Array, policy_lib.Record]:
+      first = Row(inputs, hooks, seed, given_noise, donor_inputs, donor_hooks)
+      second = first._replace(inputs=second_inputs, hooks=second_hooks)
       chunk, record = joint(
         self.policy,
-        base.Pass(weights[0], inputs, hooks),
-        base.Pass(weights[1], second_inputs, second_hooks),
+        self._pass(weights[0], first),
+        self._pass(weights[1], second),
         self._noise(seed, given_noise),
         weight,
       )
@@ -445,18 +539,24 @@ class Actor:
   # The methods below are traced, and all but the last are for one row.
 
   def _forward(
-    self,
-    weights: Any,
-    inputs: policy_lib.Inputs,
-    hooks: sites.Hooks,
-    seed: jax.Array | None,
-    given_noise: jax.Array | None,
+    self, weights: Any, *arguments: Any
   ) -> tuple[jax.Array, policy_lib.Record]:
+    row = Row(*arguments)
+    _, inputs, hooks = self._pass(weights, row)
     context, encoded = policy_lib.encode(self.policy, weights, inputs, hooks)
     chunk, decoded = policy_lib.decode(
-      self.policy, weights, context, self._noise(seed, given_noise), hooks
+      self.policy, weights, context, self._noise(row.seed, row.noise), hooks
     )
     return chunk, self._requested({**encoded, **decoded}, hooks)
+
+  def _pass(self, weights: Any, row: Row) -> base.Pass:
+    """Returns a row's pass, once any donor of its edits has run."""
+    hooks = row.hooks
+    if row.donor_inputs is not None and row.donor_hooks is not None:
+      donor = base.Pass(weights, row.donor_inputs, row.donor_hooks)
+      same_noise = self._noise(row.seed, row.noise)
+      hooks = donors.fill_in(self.policy, hooks, donor, same_noise)
+    return base.Pass(weights, row.inputs, hooks)
 
   def _noise(self, seed: Any, given: jax.Array | None) -> jax.Array:
     return noise(seed, self.description.noise_shape) if given is None else given
@@ -474,9 +574,8 @@ class Actor:
       kept[_ATTENTION] = attention
     return kept
 
-  def _attend_from_words(
-    self, weights: Any, inputs: policy_lib.Inputs, hooks: sites.Hooks
-  ) -> jax.Array:
+  def _attend_from_words(self, weights: Any, row: Row) -> jax.Array:
+    _, inputs, hooks = self._pass(weights, row)
     # The chosen heads are those of the action queries' transformer.
     heads = () if self.description.stack.encoder else self._average.heads
     hooks = hooks.replace(taps=sites.Taps(word_attention=True, heads=heads))
@@ -536,42 +635,3 @@ def _deliver_records(
     if listener := queries[index].listener:
       listener(launched.rows[index].inputs, record.pop(_ATTENTION))
   return records
-
-
-def _edit_images(
-  queries: Mapping[int, Query], images: jax.Array, instance_masks: Any
-) -> jax.Array:
-  """Makes the conditions' changes to those frames that are on the device."""
-  arguments_by_slot: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
-  for slot, query in queries.items():
-    if query.condition.changes_frames and not query.frame.images:
-      edit = query.condition.device_edit(query.seeded_scene)
-      assert edit is not None, "This frame must be fetched from the device."
-      arguments_by_slot[edit.function][slot] = edit.arguments
-  for function, by_slot in arguments_by_slot.items():
-    slots = range(len(images))
-    filler = next(iter(by_slot.values()))
-    arguments = jax.tree.map(
-      lambda *leaves: np.stack(leaves),
-      *(by_slot.get(slot, filler) for slot in slots),
-    )
-    selected = np.isin(slots, list(by_slot))
-    images = _edit_rows(function, images, instance_masks, arguments, selected)
-  return images
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _edit_rows(function: Callable[..., jax.Array], *batch: Any) -> jax.Array:
-  def edit_one(
-    images: jax.Array, masks: Any, arguments: Any, selected: jax.Array
-  ) -> jax.Array:
-    return jax.lax.cond(
-      selected, lambda: function(images, masks, arguments), lambda: images
-    )
-
-  def edit_block(*block: Any) -> jax.Array:
-    if jax.default_backend() == "cpu":  # A loop skips the other rows' work.
-      return jax.lax.map(lambda row: edit_one(*row), block)
-    return jax.vmap(edit_one)(*block)
-
-  return devices.over_rows(edit_block)(*batch)

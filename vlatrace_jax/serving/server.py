@@ -10,7 +10,6 @@ import threading
 import time
 from typing import Any, cast
 
-import jax
 import numpy as np
 
 from vlatrace_jax import env
@@ -40,7 +39,11 @@ from vlatrace_jax.system import limits
 __all__ = ["Options", "Server", "openpi", "vla_eval"]
 
 _SECONDS_BETWEEN_TABLES = 10
-_NOT_IN_A_SERVER = (base.Need.EDITABLE_TASK, base.Need.SECOND_POLICY)
+_NOT_IN_A_SERVER = (
+  base.Need.EDITABLE_TASK,
+  base.Need.SECOND_POLICY,
+  base.Need.GRASPS,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -140,6 +143,10 @@ def openpi(
   Yields:
     The server.
   """
+  # Its clients execute as many actions of a chunk as they like, and never say.
+  labels_lib.refuse_needs(
+    [condition], [base.Need.EPISODE_STEP], "served over openpi's protocol"
+  )
   (chosen,) = _conditions(adapter, [condition])
   if adapter.policy.description.settings.get("proprio") == "commanded":
     _log.warning(
@@ -320,8 +327,9 @@ def _warm_up(
   gate.require(adapter.policy, conditions, lambda: frames, attention=attention)
   # One condition of each kind of program. A sweep over layers needs only one.
   by_program = {
-    (jax.tree.structure(condition.hooks), condition.needs): condition
+    phase.program_key: phase
     for condition in conditions
+    for phase in condition.phases
   }
   queries = [
     acting.Query(

@@ -55,6 +55,7 @@ _NOT_IN_A_SCREEN = (
   interventions_base.Need.INSTANCE_MASKS,
   interventions_base.Need.EDITABLE_TASK,
   interventions_base.Need.SECOND_POLICY,
+  interventions_base.Need.GRASPS,
 )
 
 _log = logging.getLogger(__name__)
@@ -118,7 +119,7 @@ class Screen(base.Probe):
     ).replace(conditions=["baseline"], windows=["all"], heads=["all"])
     plan = planning.prepare(baseline, stored={})
     (actor,) = plan.actors.values()
-    screened = _expand(study, actor.policy, each_head=self.each_head)
+    screened = _expand(study, plan, each_head=self.each_head)
     for condition in screened:
       if methods[0] == "gradient" and not condition.is_only_knockout:
         raise errors.UserError(
@@ -292,18 +293,19 @@ def _check_conditions(conditions: Sequence[labels_lib.Spec]) -> None:
 
 
 def _expand(
-  study: study_lib.Study, policy: policy_lib.Policy, *, each_head: bool
+  study: study_lib.Study, plan: plan_lib.Plan, *, each_head: bool
 ) -> list[conditions_lib.Condition]:
   """Returns one condition for each effect."""
-  stack, specs = policy.description.stack, study.conditions or ()
+  stack, specs = plan.description.stack, study.conditions or ()
   expand = functools.partial(
     conditions_lib.expand,
     stack=stack,
-    resources=interventions_base.Resources(policies={"": policy}),
+    resources=plan.resources,
   )
   conditions = expand(specs, windows=study.windows, heads=study.heads)
   for spec in specs if each_head else ():
-    if moved := labels_lib.open_interventions(spec):
+    moved = labels_lib.open_interventions(spec)
+    if moved and all(one.has_heads for one in moved):
       heads = min(one.transformer(stack).heads for one in moved)
       conditions += expand([spec], windows=[1], heads=range(heads))
   return list(plan_lib.first_of_each_digest(conditions).values())
@@ -369,6 +371,8 @@ def _measure(
       seen["images"][row],
       seen["state"][row],
     )
+    replan = int(seen["moment"][row][-1])
+    frame = frame.replace(step=replan * actor.description.replan_steps)
     query = acting.Query(frame, baseline, seen["moment"][row])
     for method in methods:
       stored = {

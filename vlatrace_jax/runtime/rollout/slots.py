@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from vlatrace_jax import env
+from vlatrace_jax import errors
 from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import task as task_lib
@@ -27,6 +28,7 @@ class Slot:
     episode: Which episode it is.
     instruction: Its task's text.
     scene: What its condition must know of the scene, without the masks.
+    donor_instruction: Its task's text under the condition's donor, if any.
     steps: How many actions have been executed.
     succeeded: Whether its goals have ended it.
     error: What has gone wrong, if anything has.
@@ -40,6 +42,7 @@ class Slot:
   episode: episodes.Episode
   instruction: str
   scene: base.Scene
+  donor_instruction: str | None = None
   steps: int = 0
   succeeded: bool = False
   error: str = ""
@@ -116,6 +119,13 @@ class Slots:
       self.exhausted = True
       return None
     free, task, trial = self._free_on(replica), episode.task, episode.trial
+    needs_grasps = base.Need.GRASPS in episode.condition.needs
+    if needs_grasps and not self.capabilities.detects_grasps:
+      raise errors.UserError(
+        f"{episode.condition.label} waits for a grasp, which "
+        f"{self._suite.name} does not detect. Give its environment a method "
+        "`has_grasped(slot)`, or name steps instead, as in @steps10-."
+      )
     edited = episode.edited_task(self._suite)
     try:
       if edited is None:
@@ -147,6 +157,9 @@ class Slots:
       instruction=(edited or self._suite.tasks[task]).instruction,
       scene=scene,
     )
+    if donor := episode.condition.donor:
+      told = donor.task_spec(self._suite, task, trial)
+      slot.donor_instruction = (told or self._suite.tasks[task]).instruction
     self.live[slot.index] = slot
     self._film([slot])
     return slot
@@ -163,10 +176,7 @@ class Slots:
     if self.on_device:
       frame = observations.Frame(slot.instruction, images={}, step=slot.steps)
       query = self._query(slot, frame, masks=None)
-      condition = episode.condition
-      must_fetch = condition.changes_frames and not condition.device_edit(
-        query.seeded_scene
-      )
+      must_fetch = query.needs_images_on_host
       if must_fetch or episode.observers:
         on_host = self._query_on_host(slot, self._fetch(slot, rendered))
         query = on_host if must_fetch else query
@@ -256,7 +266,10 @@ class Slots:
   def _query(
     self, slot: Slot, frame: observations.Frame, masks: np.ndarray | None
   ) -> acting.Query:
-    episode = slot.episode
+    episode, has_grasped = slot.episode, None
+    if base.Need.GRASPS in episode.condition.needs:
+      environment = cast(env.GraspingEnv, self.environment)
+      has_grasped = environment.has_grasped(slot.index)
     return acting.Query(
       frame=frame,
       condition=episode.condition,
@@ -269,6 +282,8 @@ class Slots:
       ),
       scene=slot.scene._replace(masks=masks),
       replica=slot.replica,
+      has_grasped=has_grasped,
+      donor_instruction=slot.donor_instruction,
     )
 
   def _query_on_host(self, slot: Slot, rendered: Rendered) -> acting.Query:
