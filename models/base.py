@@ -14,7 +14,12 @@ from PIL import Image
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import policy
 from vlatrace_jax import sites
+from vlatrace_jax import tokens
 from vlatrace_jax.models import weight_changes
+
+# A setting of two-armed policies. In the last release both wrists had one role,
+# so that `action:wrist` blocked both.
+SECOND_WRIST_ROLE = "second_wrist_role"
 
 
 class Weights:
@@ -38,6 +43,12 @@ class Policy:
   changed_defaults: Mapping[str, Any] = {}
   # Opens it in another precision, if an earlier release's default was another.
   reopen_in: Callable[[str], "Policy"] | None = None
+  # Takes a folder's settings. If they show that an earlier release read the
+  # checkpoint otherwise, opens it so, and says what stays as it was.
+  reopen_as_before: (
+    Callable[[Mapping[str, Any]], tuple["Policy", str] | None] | None
+  ) = None
+  _kept: tuple[str, ...] = ()  # The defaults that `resuming` has put back.
   _tokenizer: Any
 
   def __init__(self, weights: Weights):
@@ -68,7 +79,14 @@ class Policy:
     # Reopening would undo an edit. The folder then refuses the precision.
     is_edited = self._weights.are_changed
     if self.reopen_in and stored.get("dtype") == "bfloat16" and not is_edited:
-      return self._resuming_in_bfloat16(self.reopen_in)
+      return _with_note(
+        self.reopen_in("bfloat16"),
+        "dtype stays bfloat16, as this folder began, though a small model's "
+        "default is now float32",
+      )
+    reopen = None if is_edited else self.reopen_as_before
+    if reopen and (reopened := reopen(stored)):
+      return _with_note(reopened[0].resuming(stored), reopened[1])
     kept = {
       name: earlier
       for name, earlier in self.changed_defaults.items()
@@ -91,29 +109,26 @@ class Policy:
         if name in stored or name not in kept
       }
       resumed = self._resumed[key] = copy.copy(self)
-      resumed.changed_defaults = {}
+      resumed.changed_defaults, resumed._kept = {}, key
       resumed.description = dataclasses.replace(
         described,
         settings=settings,
         replan_steps=settings.get("replan_steps", described.replan_steps),
         origins={**described.origins, policy.KEPT_DEFAULTS: note},
       )
+      resumed._follow_settings()
     return self._resumed[key]
 
-  def _resuming_in_bfloat16(
-    self, reopen: Callable[[str], "Policy"]
-  ) -> "Policy":
-    note = (
-      "dtype stays bfloat16, as this folder began, though a small model's "
-      "default is now float32"
-    )
-    logging.getLogger(__name__).warning("%s.", note)
-    resumed = reopen("bfloat16")
-    origins = {**resumed.description.origins, policy.KEPT_DEFAULTS: note}
-    resumed.description = dataclasses.replace(
-      resumed.description, origins=origins
-    )
-    return resumed
+  def _follow_settings(self) -> None:
+    """Updates whatever depends on the settings, after `resuming` set some."""
+
+  def _camera_roles(self) -> dict[str, tokens.Role]:
+    """Returns each camera's role, in the order of their tokens."""
+    cameras = self.description.cameras
+    roles = dict(zip(cameras, tokens.camera_roles(cameras), strict=True))
+    if SECOND_WRIST_ROLE in self._kept:
+      roles["second_wrist"] = tokens.Role.WRIST_IMAGE
+    return roles
 
   def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the roles in `encode`, which are the first of `roles`."""
@@ -219,6 +234,18 @@ class Policy:
     )
     sites.check(hooks.sites, self.description.sites)
     return weights.decode(context, noise, hooks)
+
+
+def _with_note(resumed: Policy, note: str) -> Policy:
+  """Tells the user, now and in the results, what an older folder has kept."""
+  logging.getLogger(__name__).warning("%s.", note)
+  origins = dict(resumed.description.origins)
+  notes = filter(None, [origins.get(policy.KEPT_DEFAULTS), note])
+  origins[policy.KEPT_DEFAULTS] = "; ".join(notes)
+  resumed.description = dataclasses.replace(
+    resumed.description, origins=origins
+  )
+  return resumed
 
 
 def resize_with_pad(image: np.ndarray, size: int) -> np.ndarray:

@@ -27,6 +27,9 @@ _ALWAYS_FLOAT32 = frozenset(
     "state_in",
     "action_in",
     "action_out",
+    "action_time_in",
+    "action_time_out",
+    "state_projection",
   }
 )
 

@@ -12,7 +12,7 @@ from vlatrace_jax.models import xvla
 
 FAMILIES = [pi05.FAMILY, openvla.FAMILY, xvla.FAMILY]
 
-_UNSUPPORTED_TITLES = {"pi0": "π0", "pi0_fast": "π0-FAST", "pi0fast": "π0-FAST"}
+_UNSUPPORTED_TITLES = {"pi0_fast": "π0-FAST", "pi0fast": "π0-FAST"}
 
 
 def all_options() -> list[family_lib.Option]:

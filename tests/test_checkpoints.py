@@ -155,8 +155,8 @@ def test_flags_override_or_replace_a_recipe():
   assert origin == "pi05_libero in the checkpoint's path, action_horizon"
   chosen, _ = recipe.resolve([], None, action_horizon=7, state_in_prompt=True)
   assert chosen == recipe.Recipe(7, True)
-  with pytest.raises(errors.UserError, match="another robot"):
-    recipe.resolve([], "pi05_droid")
+  with pytest.raises(errors.UserError, match="π0-FAST"):
+    recipe.resolve([], "pi0_fast_droid")
 
 
 def test_several_statistics_need_a_choice(copy, policy):

@@ -155,10 +155,7 @@ def test_an_older_lerobots_prompt_is_never_guessed(torch_step):
     ({"use_relative_actions": True}, "use_relative_actions"),
     ({"num_inference_steps": 5}, "only 10 can be run"),
     ({"mode": "QUANTILE10"}, "lacks QUANTILE10 statistics"),
-    (
-      {"input_features": {"wrist": {"type": "VISUAL"}}},
-      "lists the cameras wrist",
-    ),
+    ({"input_features": {}}, "lists no camera"),
   ],
 )
 def test_what_would_run_another_model_is_refused(torch_step, changes, message):

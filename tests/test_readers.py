@@ -18,7 +18,6 @@ from tests import toy
 from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax.models.checkpoints import orbax_store
-from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_zip
 from vlatrace_jax.models.openvla import prismatic_loading
@@ -118,7 +117,7 @@ HEAD = "action_head--latest_checkpoint.pt"
       lambda it: (it / HEAD).rename(it / "action_head--1_checkpoint.pt"),
       "different steps",
     ),
-    ("xvla", lambda it: edit_json(it / "config.json", type="pi0"), "π0,"),
+    ("xvla", lambda it: edit_json(it / "config.json", type="act"), "kind act,"),
     (
       "xvla",
       lambda it: edit_json(it / "config.json", type="pi0_fast"),
@@ -286,7 +285,7 @@ def test_prismatic_gives_openvlas_weights(
     (tmp_path / kind).mkdir()
     safetensors_numpy.save_file(tower, tmp_path / kind / tensors.SINGLE)
   monkeypatch.setattr(
-    places,
+    hub,
     "download",
     lambda name, _: tmp_path / ("dino" if "dino" in name else "siglip"),
   )

@@ -69,6 +69,7 @@ class Stack:
 
   def of(self, name: str) -> "Stack":
     """Returns the transformer that a knockout acts in, the encoder first."""
+    check_name(name, self)
     if self.encoder is not None and _edges(name, self.encoder):
       return self.encoder
     return self
@@ -240,11 +241,9 @@ def _roles(name: str, stack: Stack) -> frozenset[Role]:
     return frozenset({stack.cameras[name]})
   if name in _ROLE_NAMES:
     return frozenset({_ROLE_NAMES[name]})
-  groups = {
+  return {
     "image": tokens.IMAGE,
     "text": stack.text,
     "structure": tokens.STRUCTURE,
     "prompt": stack.text - {Role.BOS, Role.NEWLINE},
-  }
-  # A camera that only the model's other transformer reads has no role here.
-  return groups.get(name, frozenset())
+  }[name]

@@ -75,15 +75,18 @@ class Robot:
       trained: The policy's robot. It may have fewer cameras, and no state.
       place: The suite or dataset that has this robot, for the message.
     """
+    missing = [name for name in trained.cameras if name not in self.cameras]
     if (
-      not set(trained.cameras) <= set(self.cameras)
+      missing
       or trained.state_width not in (0, self.state_width)
       or trained.action_width != self.action_width
     ):
+      reason = f", as it reads the camera {missing[0]}" if missing else ""
       raise errors.UserError(
-        f"The policy does not fit {place}. Its robot has {trained.summary()}, "
-        f"and that of {place} has {self.summary()}. Use a checkpoint that was "
-        f"trained for {place}, or run this one on recordings of its own robot."
+        f"The policy does not fit {place}{reason}. Its robot has "
+        f"{trained.summary()}, and that of {place} has {self.summary()}. Use a "
+        f"checkpoint that was trained for {place}, or run this one on "
+        "recordings of its own robot."
       )
 
   def action_caveats(self, ranges: Sequence[Range]) -> list[str]:

@@ -181,16 +181,6 @@ def image_features(settings: Mapping[str, Any]) -> list[str]:
   return [name for name in features if features[name]["type"] == "VISUAL"]
 
 
-def check_cameras(folder: pathlib.Path, settings: Mapping[str, Any]) -> None:
-  """Refuses other cameras than a main one and then a wrist's."""
-  real = [name for name in image_features(settings) if "empty" not in name]
-  if len(real) < 2 or "wrist" in real[0] or real[0].endswith("image2"):
-    raise errors.UserError(
-      f"{folder / 'config.json'} lists the cameras {', '.join(real)}. Only a "
-      "main camera followed by a wrist camera can be run."
-    )
-
-
 def check_images_unscaled(
   folder: pathlib.Path, settings: Mapping[str, Any]
 ) -> None:

@@ -122,7 +122,7 @@ def read(
       state_width=state_width,
       action_width=action_width,
       action_names=tuple(map(str, settings.get("action_feature_names") or ())),
-      relative=_relative_values(folder, settings, action_width),
+      relative=relative_values(folder, settings, action_width),
       gripper=options.get("gripper"),
       state_ranges=inputs.ranges(lerobot.STATE),
       action_ranges=outputs.ranges(lerobot.ACTION),
@@ -189,7 +189,7 @@ def _listed_width(features: Mapping[str, Any], name: str) -> int:
   return features[name]["shape"][-1] if name in features else 0
 
 
-def _relative_values(
+def relative_values(
   folder: pathlib.Path, settings: Mapping[str, Any], width: int
 ) -> tuple[bool, ...]:
   """Returns which values of an action the state is added to."""

@@ -38,7 +38,8 @@ OPTIONS_WITHOUT_OFT = (
 
 
 def _is_bare_adapter(clues: family.Clues) -> bool:
-  return not clues.config and (clues.folder / ADAPTER).is_dir()
+  signs = (clues.folder / ADAPTER, clues.folder / "adapter_config.json")
+  return not clues.config and any(path.exists() for path in signs)
 
 
 def _is_prismatic(clues: family.Clues) -> bool:

@@ -4,7 +4,7 @@ The sequence is BOS, each camera's patches, the rest of the padded prompt, then
 the actions.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 import dataclasses
 
 import chex
@@ -25,6 +25,7 @@ from vlatrace_jax.models import vit
 Role = tokens.Role
 
 CAMERAS = ("main", "wrist", "second_wrist")
+CAMERA_ROLES = tokens.camera_roles(CAMERAS)
 END_TOKEN = 2
 
 
@@ -166,13 +167,12 @@ def word_slots(inputs: policy.Inputs, end: int) -> np.ndarray:
   return np.append(0, np.arange(end - len(inputs.token_ids) + 1, end))
 
 
-def role_of(camera: int) -> Role:
-  """Returns the role of a camera's patches. Both wrists share one."""
-  return Role.WRIST_IMAGE if camera else Role.MAIN_IMAGE
-
-
-def prefix_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
+def prefix_roles(
+  config: Config,
+  inputs: policy.Inputs,
+  camera_roles: Sequence[Role] = CAMERA_ROLES,
+) -> jax.Array:
   """Returns the role of every token before the actions."""
-  cameras = [role_of(camera) for camera in range(len(inputs.images))]
+  cameras = camera_roles[: len(inputs.images)]
   patches = np.repeat(cameras, config.dino.grid**2)
   return jnp.concat([inputs.text_roles[:1], patches, inputs.text_roles[1:]])

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 import dataclasses
 import functools
 import pathlib
+import posixpath
 
 from vlatrace_jax import errors
 from vlatrace_jax.models import base
@@ -32,6 +33,10 @@ _TOKENIZER = "tokenizer.model"
 _ONE_ARM = {"camera_count": 2, "action_horizon": 8}
 _TWO_ARMS = {"camera_count": 3, "action_horizon": 25}
 _TWO_ARM_ACTION_WIDTH = 14
+# What OFT's code, and the trainers built on it, leave in a checkpoint.
+_OFT_CODE = ("constants.py", "modeling_prismatic.py")
+_OFT_CONSTANT = b"NUM_ACTIONS_CHUNK"
+_OFT_SETTINGS = ("num_action_chunks", "num_images_in_input", "use_proprio")
 _OTHER_MODELS = {
   "vision_backbone": "FiLM",
   "noisy_action_projector": "a diffusion head",
@@ -47,12 +52,15 @@ def open_policy(
     **options.given("readout", "center_crop"),
     crop_chosen=bool(options.given("center_crop")),
   )
-  folder = place.fetch("model*.safetensors", "*--*checkpoint.pt")
+  folder = place.fetch("model*.safetensors", "*--*checkpoint.pt", *_OFT_CODE)
   side_files = _find_side_files(folder)
   if not side_files:
-    options = options.limited_to(
-      [option.name for option in openvla.OPTIONS_WITHOUT_OFT]
-    )
+    if not options.encode_only and options.fine_tuned is None:
+      _refuse_discrete_oft(folder)
+    names = [option.name for option in openvla.OPTIONS_WITHOUT_OFT]
+    if (folder / peft.CONFIG).exists():
+      names.append("base_checkpoint")
+    options = options.limited_to(names)
   stored, base_model = _find_tensors(place, folder, options)
   for part, file in side_files.items():
     for name, tensor in torch_zip.in_file(file).items():
@@ -127,17 +135,26 @@ def _find_tensors(
   place: places.Place, folder: pathlib.Path, options: options_lib.Options
 ) -> tuple[tensors.Tensors, places.Place]:
   """Returns the VLM's tensors, and the checkpoint that holds its config."""
-  if tensors.has_shards(folder) or not (folder / ADAPTER).is_dir():
+  # OFT keeps its adapter in a folder, and OpenVLA's is a checkpoint by itself.
+  inside = "" if (folder / peft.CONFIG).exists() else ADAPTER
+  if tensors.has_shards(folder) or not (folder / inside).is_dir():
     if options.given("base_checkpoint") and not options.shared:
       raise errors.UserError(
         f"{place.address} has its adapter merged; leave out "
         f"{errors.option('base_checkpoint')}."
       )
     return tensors.in_shards(folder), place
-  base_model = peft.find_base(folder / ADAPTER, options.get("base_checkpoint"))
+  base_model = peft.find_base(folder / inside, options.get("base_checkpoint"))
+  config = tensors.read_json(base_model.folder / "config.json")
+  if config.get("model_type", "openvla") != "openvla" or "type" in config:
+    raise errors.UserError(
+      f"{place.address} is an adapter without a config.json, and its base "
+      f"{base_model.address} is no OpenVLA. Name the folder that training "
+      "saved, or merge the adapter with PEFT."
+    )
   merged = peft.merged(
     tensors.in_shards(base_model.fetch("model*.safetensors")),
-    place.fetch(f"{ADAPTER}/*") / ADAPTER,
+    place.fetch(posixpath.join(inside, "adapter_*")) / inside,
   )
   return merged, base_model
 
@@ -176,7 +193,8 @@ def _read_statistics(
     stored = tensors.read_json(file)
   else:  # A fine-tune's config keeps those of its base model, so it comes last.
     file = place.folder / "config.json"
-    stored = tensors.read_json(file).get("norm_stats") or {}
+    config = tensors.read_json(file) if file.exists() else {}
+    stored = config.get("norm_stats") or {}
   return statistics.PerDataset(
     stored, origin=str(file), widths={}, given=options.get("unnorm_key")
   )
@@ -212,6 +230,30 @@ def _find_side_files(folder: pathlib.Path) -> Mapping[str, pathlib.Path]:
       "of different steps. Use those that were saved together."
     )
   return found
+
+
+def _refuse_discrete_oft(folder: pathlib.Path) -> None:
+  """Refuses an OFT that has no side files, and so looks like an OpenVLA."""
+  if folder.name == ADAPTER and (folder / peft.CONFIG).exists():
+    raise errors.UserError(
+      f"{folder} is only the adapter of an OpenVLA-OFT checkpoint. Name the "
+      "folder above it."
+    )
+  file = folder / "config.json"
+  config = tensors.read_json(file) if file.exists() else {}
+  signs = [f"{name} in {file.name}" for name in _OFT_SETTINGS if name in config]
+  signs += [
+    name
+    for name in _OFT_CODE
+    if (folder / name).is_file()
+    and _OFT_CONSTANT in (folder / name).read_bytes()
+  ]
+  if signs:
+    raise errors.UserError(
+      f"{folder} has OpenVLA-OFT's {' and '.join(signs)} but no action head, "
+      "so it seems to be OFT with discrete actions, which cannot be run. If it "
+      "is a plain OpenVLA that OFT's code has touched, remove those."
+    )
 
 
 def _with_pixel_scales(

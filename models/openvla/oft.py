@@ -4,6 +4,7 @@ The sequence is BOS, each camera's patches, the state, the rest of the padded
 prompt, a placeholder for each value of the chunk, and a stop token.
 """
 
+from collections.abc import Sequence
 import dataclasses
 from typing import NamedTuple
 
@@ -75,7 +76,10 @@ class Network(nnx.Module):
     self.action_out = _NormedDense(width, config.action_width, rngs=rngs)
 
   def encode(
-    self, inputs: policy.Inputs, hooks: sites.Hooks
+    self,
+    inputs: policy.Inputs,
+    hooks: sites.Hooks,
+    camera_roles: Sequence[Role] = backbone.CAMERA_ROLES,
   ) -> tuple[Context, policy.Record]:
     """Runs the whole sequence, since the prompt attends to the actions too."""
     config, prefix = self.config, self.backbone.embed(inputs)
@@ -93,7 +97,7 @@ class Network(nnx.Module):
         self.backbone.embed_words(jnp.array([backbone.END_TOKEN])),
       ]
     )
-    all_roles = roles(config, inputs)
+    all_roles = roles(config, inputs, camera_roles)
     # Each value is read from the token before its own placeholder.
     start = len(embedded) - values - 1
     last_word = jnp.sum(all_roles[:start] != Role.PADDING) - 1
@@ -125,9 +129,11 @@ class Network(nnx.Module):
     return self.action_out(x), record
 
 
-def roles(config: Config, inputs: policy.Inputs) -> jax.Array:
+def roles(
+  config: Config, inputs: policy.Inputs, camera_roles: Sequence[Role]
+) -> jax.Array:
   """Returns the role of every token. The stop token counts as an action."""
-  prefix = backbone.prefix_roles(config.backbone, inputs)
+  prefix = backbone.prefix_roles(config.backbone, inputs, camera_roles)
   words = len(inputs.text_roles)
   return jnp.concat(
     [

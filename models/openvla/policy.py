@@ -4,6 +4,7 @@ from collections.abc import Mapping
 import copy
 import dataclasses
 import itertools
+import logging
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import patches
 from vlatrace_jax import policy
+from vlatrace_jax import robot
 from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
 from vlatrace_jax.models import benchmarks
+from vlatrace_jax.models import embodiment
 from vlatrace_jax.models.openvla import backbone
 from vlatrace_jax.models.openvla import images as images_lib
 from vlatrace_jax.models.openvla import network
@@ -103,10 +106,19 @@ class Policy(base.Policy):
         "action_horizon": config.horizon,
         "replan_steps": recipe.replan_steps,
       }
+    cameras = backbone.CAMERAS[: recipe.camera_count]
+    if "second_wrist" in cameras:
+      settings[base.SECOND_WRIST_ROLE] = True
+      self.changed_defaults = {base.SECOND_WRIST_ROLE: False}
+    self._action_width = getattr(config, "action_width", network.ACTION_WIDTH)
+    trained = robot.Robot.of_widths(
+      cameras, state=self._state_width, actions=self._action_width
+    )
+    roles = dict(zip(cameras, backbone.CAMERA_ROLES, strict=False))
     self.description = policy.Description(
       family="openvla_oft" if isinstance(config, oft.Config) else "openvla",
-      cameras=backbone.CAMERAS[: recipe.camera_count],
-      stack=_stack(config, recipe),
+      cameras=cameras,
+      stack=_stack(config, recipe, roles),
       noise_shape=(0,),
       replan_steps=recipe.replan_steps,
       settings=settings | {"dtype": dtype, "tokenizer": tokenizer.digest},
@@ -120,6 +132,9 @@ class Policy(base.Policy):
       sites=sites.ALL if described.get("acts", True) else sites.PREFIX,
       widths=config.backbone.language.site_widths("prefix")
       | config.backbone.language.site_widths("action"),
+      robot=trained if described.get("acts", True) else None,
+      camera_aliases=embodiment.LIBERO_ALIASES,
+      mixed_image_sizes=recipe.through_jpeg,
       **described,
     )
 
@@ -135,24 +150,49 @@ class Policy(base.Policy):
     if (key, bilinear, served) in self._variants:
       return self._variants[key, bilinear, served]
     variant = copy.copy(self)
+    variant._resumed = {}
     variant._key, variant._bilinear, variant._served = key, bilinear, served
     if suite == benchmarks.ROBOTWIN:
       # Its actions are joint angles, which must keep their whole range.
       variant.datasets = dataclasses.replace(self.datasets, ends=("min", "max"))
     state_bounds = variant.datasets.state(key) if self._state_width else None
-    digest = variant.datasets.actions(key).digest(state_bounds)
+    bounds = variant.datasets.actions(key)
+    digest = bounds.digest(state_bounds)
+    if not served and bounds.low[-1] < -0.5:
+      logging.getLogger(__name__).warning(
+        "The statistics of %s put the gripper between %.3g and %.3g. OpenVLA's "
+        "is read as 0 (closed) to 1 (open), so it may move the wrong way.",
+        key,
+        bounds.low[-1],
+        bounds.high[-1],
+      )
+    moves = zip(bounds.low[:-1].tolist(), bounds.high.tolist(), strict=False)
     settings = {"unnorm_key": key, "norm_stats": digest}
     if bilinear:
       settings["resize"] = "bilinear"
     elif suite == benchmarks.BRIDGE:
       settings["resize"] = "area"
     variant.description = dataclasses.replace(
-      self.description, suite_settings=settings
+      self.description,
+      suite_settings=settings,
+      action_ranges=() if served else (*moves, (-1.0, 1.0)),
     )
     if suite == benchmarks.BRIDGE and not self._recipe.crop_chosen:
       variant._leave_uncropped()
     self._variants[key, bilinear, served] = variant
     return variant
+
+  def _follow_settings(self) -> None:
+    self._variants = {}
+    stack = _stack(self._config, self._recipe, self._camera_roles())
+    self.description = dataclasses.replace(self.description, stack=stack)
+
+  def _encode(
+    self, weights: Any, inputs: policy.Inputs, hooks: sites.Hooks
+  ) -> tuple[Any, policy.Record]:
+    if isinstance(self._config, oft.Config):
+      return weights.encode(inputs, hooks, [*self._camera_roles().values()])
+    return weights.encode(inputs, hooks)
 
   def _leave_uncropped(self) -> None:
     self._recipe = dataclasses.replace(self._recipe, center_crop=False)
@@ -213,7 +253,8 @@ class Policy(base.Policy):
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of every token, the actions' included."""
     if isinstance(self._config, oft.Config):
-      return np.asarray(oft.roles(self._config, inputs))
+      cameras = [*self._camera_roles().values()]
+      return np.asarray(oft.roles(self._config, inputs, cameras))
     prefix = backbone.prefix_roles(self._config.backbone, inputs)
     return np.append(prefix, [Role.ACTION] * (network.ACTION_WIDTH - 1))
 
@@ -227,8 +268,8 @@ class Policy(base.Policy):
   def to_env_on_device(self, actions: Any) -> Any:
     """Does what `to_env` does, inside `jit`."""
     actions = self.unnormalize(actions)
-    if self._served == benchmarks.ROBOTWIN:
-      return actions  # It takes the grippers as the training data has them.
+    if self._action_width != network.ACTION_WIDTH:
+      return actions  # Another robot takes grippers as its data has them.
     return statistics.to_simulator(actions, opens=1 if self._served else -1)
 
   def unnormalize(self, actions: Any) -> Any:
@@ -243,11 +284,12 @@ def _euler_to_axis_angle(actions: np.ndarray) -> np.ndarray:
 
 
 def _stack(
-  config: network.Config | oft.Config, recipe: Recipe
+  config: network.Config | oft.Config,
+  recipe: Recipe,
+  cameras: Mapping[str, Role],
 ) -> knockout_lib.Stack:
-  cameras = [backbone.role_of(camera) for camera in range(recipe.camera_count)]
-  order = [Role.BOS, *cameras, Role.TEMPLATE, Role.INSTRUCTION, Role.TEMPLATE]
-  order += [Role.NEWLINE, Role.ACTION]
+  order = [Role.BOS, *cameras.values(), Role.TEMPLATE, Role.INSTRUCTION]
+  order += [Role.TEMPLATE, Role.NEWLINE, Role.ACTION]
   if isinstance(config, oft.Config):  # Its attention is bidirectional.
     order += [Role.PROPRIO] if config.state_width else []
     edges = set(itertools.product(order, order))
@@ -268,4 +310,5 @@ def _stack(
     frozenset(edges),
     prefill="prefill_no_image",
     action_queries=frozenset(queries),
+    cameras=cameras,
   )

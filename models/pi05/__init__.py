@@ -1,4 +1,4 @@
-"""π0.5, and PaliGemma, the vision-language model that it starts from."""
+"""π0.5 and π0, and PaliGemma, the model that they start from."""
 
 from vlatrace_jax.models import family
 
@@ -19,13 +19,31 @@ _EXTRA_DELTA_TRANSFORM = family.Option(
   "true or false: whether the state is added to predicted poses. Overrides the "
   "config.",
 )
+_DELTA_MASK = family.Option(
+  "delta_mask",
+  str,
+  "The values of an action to which the state is added, as openpi's "
+  "make_bool_mask takes them, such as 5,-1. Overrides the config.",
+)
+_ADAPT_TO_PI = family.Option(
+  "adapt_to_pi",
+  bool,
+  "true or false: whether openpi converted an ALOHA's joints and grippers. "
+  "Overrides the config.",
+)
 _PAD_STATE = family.Option(
   "pad_state",
   bool,
   "true or false: whether lerobot padded the state in π0.5's prompt, as it did "
   "before 0.5.0.",
 )
-_OF_POLICIES = (family.REPLAN_STEPS, family.TOKENIZER, family.NORM_STATS)
+_OF_POLICIES = (
+  family.REPLAN_STEPS,
+  family.TOKENIZER,
+  family.NORM_STATS,
+  family.CAMERA_NAMES,
+  family.GRIPPER,
+)
 
 _FORMATS = (
   family.Format(
@@ -35,14 +53,21 @@ _FORMATS = (
       family.ACTION_HORIZON,
       _STATE_IN_PROMPT,
       _EXTRA_DELTA_TRANSFORM,
+      _DELTA_MASK,
+      _ADAPT_TO_PI,
       *_OF_POLICIES,
     ),
     model_type="",  # openpi writes no config.
   ),
   family.Format(
     loader="lerobot_loading:open_policy",
-    options=(*_OF_POLICIES, _PAD_STATE),
+    options=(*_OF_POLICIES, family.BASE_CHECKPOINT, _PAD_STATE),
     model_type="pi05",
+  ),
+  family.Format(
+    loader="lerobot_loading:open_policy",
+    options=(*_OF_POLICIES, family.BASE_CHECKPOINT),
+    model_type="pi0",
   ),
   family.Format(
     loader="paligemma_loading:open_transformers",
@@ -93,4 +118,4 @@ _RELEASES = (
   family.Release("lerobot/pi05_base", is_base=True),
 )
 
-FAMILY = family.Family(__name__, "π0.5 and PaliGemma", _FORMATS, _RELEASES)
+FAMILY = family.Family(__name__, "π0.5, π0 and PaliGemma", _FORMATS, _RELEASES)

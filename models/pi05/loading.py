@@ -1,4 +1,4 @@
-"""Makes a π0.5 policy of stored weights, whatever their format."""
+"""Makes a π0.5 or π0 policy of stored weights, whatever their format."""
 
 from collections.abc import Callable
 import dataclasses
@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from vlatrace_jax import errors
 from vlatrace_jax.models import base
 from vlatrace_jax.models import benchmarks
+from vlatrace_jax.models import embodiment as embodiment_lib
 from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.pi05 import network
@@ -18,8 +20,6 @@ from vlatrace_jax.models.pi05 import prompt
 from vlatrace_jax.models.pi05 import recipe as recipe_lib
 from vlatrace_jax.models.pi05 import statistics as statistics_lib
 from vlatrace_jax.models.pi05 import torch_weights
-
-_CALVIN_STATE_WIDTH = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,19 +58,21 @@ def make_policy(
   *,
   recipe: recipe_lib.Recipe,
   statistics: statistics_lib.Statistics,
+  embodiment: embodiment_lib.Embodiment | None,
   replan_steps: int,
   **origins: object,
 ) -> policy.Policy:
   """Returns the policy. `origins` say where its settings were found."""
   vocabulary = stored.config.vocabulary
   tokenizer = prompt.find(options.get("tokenizer"), stored.folder, vocabulary)
-  is_calvin = recipe.state_width == _CALVIN_STATE_WIDTH
+  is_calvin = recipe.state_width == policy.CALVIN_STATE_WIDTH
   return policy.Policy(
     stored.config,
     base.Weights(functools.partial(stored.read, options.dtype)),
     recipe=recipe,
     tokenizer=prompt.Tokenizer(tokenizer, vocabulary),
     statistics=statistics,
+    embodiment=embodiment,
     dtype=options.dtype,
     replan_steps=replan_steps,
     suites=(benchmarks.CALVIN,) if is_calvin else (),
@@ -85,11 +87,18 @@ def make_like_fine_tuned(
 ) -> policy.Policy:
   """Returns a base model with the recipe and statistics of its fine-tune."""
   fine_tuned = options.fine_tuned_of(policy.Policy)
+  if fine_tuned.description.family != stored.config.family:
+    raise errors.UserError(
+      f"{stored.address} is a {stored.config.family}, and cannot take the "
+      f"recipe of a {fine_tuned.description.family}, which is of another "
+      "family. Name the base model of that family."
+    )
   model = make_policy(
     stored,
     options,
     recipe=fine_tuned.recipe,
     statistics=fine_tuned.statistics,
+    embodiment=fine_tuned.embodiment,
     replan_steps=fine_tuned.description.replan_steps,
     norm_stats=fine_tuned.description.origins["norm_stats"],
   )
@@ -106,5 +115,6 @@ def make_encoder(stored: Stored, options: options_lib.Options) -> policy.Policy:
     options,
     recipe=recipe_lib.Recipe(action_horizon=1, state_in_prompt=False),
     statistics=statistics_lib.Statistics(state=unit, actions=unit),
+    embodiment=embodiment_lib.Embodiment(),
     replan_steps=1,
   )

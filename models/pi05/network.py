@@ -1,12 +1,13 @@
 """π0.5's network: PaliGemma, the action expert and flow sampling.
 
 The sequence is each camera's patches, the padded prompt, then the actions.
-openpi also carries a third, masked camera and 200 text slots. Neither is ever
+openpi also carries masked cameras and 200 text slots. Neither is ever
 attended to or counted in positions, so leaving them out changes nothing.
 """
 
+from collections.abc import Sequence
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import chex
 from flax import nnx
@@ -26,6 +27,8 @@ from vlatrace_jax.models import vit
 CAMERAS = ("main", "wrist")
 FLOW_STEPS = 10
 
+# A third image is masked as padding, like openpi's absent camera.
+_LIBERO_ROLES = (*tokens.camera_roles(CAMERAS), tokens.Role.PADDING)
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 4e-3, 4.0
 
 
@@ -35,6 +38,10 @@ class Config:
 
   PaliGemma alone, which only encodes, has an `expert_width` of 0.
   """
+
+  family: ClassVar[str] = "pi05"
+  # The roles of the expert's tokens that come before the actions.
+  state_roles: ClassVar[tuple[tokens.Role, ...]] = ()
 
   vision: vit.Config
   language: decoder.Config
@@ -46,6 +53,10 @@ class Config:
   expert_ranks: tuple[int, int] = (0, 0)
   # Whether time is embedded in double precision, as lerobot does it.
   exact_time: bool = False
+
+  def build(self, rngs: nnx.Rngs) -> "Network":
+    """Returns a network of these sizes."""
+    return Network(self, rngs=rngs)
 
 
 FULL_SIZE = Config(
@@ -66,10 +77,12 @@ class Context(NamedTuple):
   Attributes:
     cache: Each layer's keys and values.
     roles: `[tokens]`.
+    state: The robot's, if the expert reads it.
   """
 
   cache: decoder.Cache
   roles: jax.Array
+  state: Any = None
 
 
 class Moment(NamedTuple):
@@ -78,12 +91,13 @@ class Moment(NamedTuple):
   Attributes:
     time: From 1, which is noise, to 0.
     conditioning: Its embedding, `[expert_width]`.
-    modulations: Those of the two norms, `[layers, 3 * expert_width]` each.
+    modulations: Those of the two norms, `[layers, 3 * expert_width]` each, if
+      they are adaptive.
   """
 
   time: jax.Array
   conditioning: jax.Array
-  modulations: tuple[jax.Array, jax.Array]
+  modulations: tuple[Any, Any]
 
 
 class Network(nnx.Module):
@@ -106,15 +120,23 @@ class Network(nnx.Module):
       attention_rank=config.expert_ranks[0],
       mlp_rank=config.expert_ranks[1],
     )
-    self.expert = decoder.Blocks(expert_config, adaptive=True, rngs=rngs)
-    self.expert_norm = decoder.AdaptiveNorm(expert, rngs=rngs)
-    self.time_in = layers.Dense((expert,), (expert,), rngs=rngs)
-    self.time_out = layers.Dense((expert,), (expert,), rngs=rngs)
+    self._add_expert(expert_config, rngs)
     self.action_in = layers.Dense((config.action_width,), (expert,), rngs=rngs)
     self.action_out = layers.Dense((expert,), (config.action_width,), rngs=rngs)
 
+  def _add_expert(self, blocks: decoder.Config, rngs: nnx.Rngs) -> None:
+    """Adds the expert's layers, and what tells them the time."""
+    width = blocks.width
+    self.expert = decoder.Blocks(blocks, adaptive=True, rngs=rngs)
+    self.expert_norm: Any = decoder.AdaptiveNorm(width, rngs=rngs)
+    self.time_in = layers.Dense((width,), (width,), rngs=rngs)
+    self.time_out = layers.Dense((width,), (width,), rngs=rngs)
+
   def encode(
-    self, inputs: policy.Inputs, hooks: sites.Hooks
+    self,
+    inputs: policy.Inputs,
+    hooks: sites.Hooks,
+    camera_roles: Sequence[tokens.Role] = _LIBERO_ROLES,
   ) -> tuple[Context, policy.Record]:
     """Runs the prefix. See `Policy.encode`."""
     patches = self.projector(jax.vmap(self.vision)(pixels(inputs.images)))
@@ -123,7 +145,7 @@ class Network(nnx.Module):
     embedded = jnp.concat(
       [patches.reshape(-1, width), words.astype(jnp.float32) * width**0.5]
     )
-    roles = prefix_roles(self.config, inputs)
+    roles = prefix_roles(self.config, inputs, camera_roles)
     real = roles != tokens.Role.PADDING
     prefix = transformer.Tokens(
       roles=roles,
@@ -136,11 +158,12 @@ class Network(nnx.Module):
     )
     if hooks.taps.hidden:
       record["final"] = self.language_norm(last)[0]
-    return Context(cache, roles), record
+    return Context(cache, roles, inputs.state), record
 
   def moment(self, time: jax.Array) -> Moment:
     """Computes what depends on the flow's time alone."""
-    conditioning = self._embed_time(time)
+    hidden = jax.nn.silu(self.time_in(self._waves(time)))
+    conditioning = jax.nn.silu(self.time_out(hidden))
     modulations = jax.lax.map(
       lambda block: block.modulate(conditioning), self.expert
     )
@@ -155,29 +178,33 @@ class Network(nnx.Module):
     step: transformer.Position | None = None,
   ) -> tuple[jax.Array, policy.Record]:
     """Predicts the flow at noisy `actions`, `[horizon, action_width]`."""
-    horizon = len(actions)
-    roles = jnp.concat([context.roles, jnp.full(horizon, tokens.Role.ACTION)])
+    own = np.array(suffix_roles(self.config, horizon=len(actions)), np.int32)
+    roles = jnp.concat([context.roles, own])
+    of_actions = slice(len(self.config.state_roles), None)
     real = roles != tokens.Role.PADDING
     if hooks.blocked_tokens is not None:
       chex.assert_shape(hooks.blocked_tokens, (None, len(roles), len(roles)))
+    edges = jnp.broadcast_to(real, (len(own), len(roles)))
+    if self.config.state_roles:  # Only actions attend to actions.
+      is_action = roles == tokens.Role.ACTION
+      edges &= is_action[-len(own) :, None] | ~is_action
     suffix = transformer.Tokens(
       roles=roles,
-      edges=jnp.broadcast_to(real, (horizon, len(roles))),
+      edges=edges,
       stacks={"action": transformer.EVERY_TOKEN},
-      action_queries=transformer.EVERY_TOKEN,
+      action_queries=of_actions,
     )
     last, _, record = transformer.run(
       self.expert,
-      self.action_in(actions),
+      self._embed_suffix(context, actions, moment),
       suffix,
       hooks,
       step=step,
       by_layer={"earlier": context.cache, "modulations": moment.modulations},
-      positions=(jnp.cumsum(real) - 1)[-horizon:],
+      positions=(jnp.cumsum(real) - 1)[-len(own) :],
     )
     record.pop("pooled", None)  # That tap is of the prefix.
-    norm = self.expert_norm
-    final, _ = norm(last, norm.modulation(moment.conditioning))
+    final, _ = self.expert_norm(last, self._final_modulation(moment))
     if hooks.taps.hidden:
       record |= {
         "final": final,
@@ -185,7 +212,7 @@ class Network(nnx.Module):
         "conditioning": moment.conditioning,
         "noisy_actions": actions,
       }
-    return self.action_out(final), record
+    return self.action_out(final[of_actions]), record
 
   def decode(
     self, context: Context, noise: jax.Array, hooks: sites.Hooks
@@ -206,7 +233,16 @@ class Network(nnx.Module):
     moments = jax.vmap(self.moment)(jnp.asarray(times))
     return jax.lax.scan(euler_step, noise, (moments, jnp.arange(FLOW_STEPS)))
 
-  def _embed_time(self, time: jax.Array) -> jax.Array:
+  def _embed_suffix(
+    self, context: Context, actions: jax.Array, moment: Moment
+  ) -> jax.Array:
+    """Returns the expert's tokens before its first layer."""
+    return self.action_in(actions)
+
+  def _final_modulation(self, moment: Moment) -> Any:
+    return self.expert_norm.modulation(moment.conditioning)
+
+  def _waves(self, time: jax.Array) -> jax.Array:
     # In float32 and in openpi's order. Angles reach 1,570 radians, so exact
     # periods would be 1e-4 away from those that the model was trained with.
     fractions = jnp.linspace(0.0, 1.0, self.config.expert_width // 2)
@@ -218,7 +254,7 @@ class Network(nnx.Module):
     if self.config.exact_time:
       step = jnp.round((1 - time) * FLOW_STEPS).astype(int)
       waves = jnp.asarray(_exact_waves(len(angles)))[step]
-    return jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(waves))))
+    return waves
 
 
 def _exact_waves(count: int) -> np.ndarray:
@@ -234,11 +270,18 @@ def pixels(images: jax.Array) -> jax.Array:
   return images.astype(jnp.float32) / 255 * 2 - 1
 
 
-def prefix_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
-  """Returns the role of every token before the actions."""
-  # A third image is masked as padding, like openpi's absent camera.
-  cameras = [tokens.OF_CAMERA[camera] for camera in CAMERAS]
-  cameras = [*cameras, tokens.Role.PADDING][: len(inputs.images)]
+def prefix_roles(
+  config: Config,
+  inputs: policy.Inputs,
+  camera_roles: Sequence[tokens.Role] = _LIBERO_ROLES,
+) -> jax.Array:
+  """Returns the role of every token that PaliGemma reads."""
+  cameras = camera_roles[: len(inputs.images)]
   return jnp.concat(
     [np.repeat(cameras, config.vision.grid**2), inputs.text_roles]
   )
+
+
+def suffix_roles(config: Config, *, horizon: int) -> list[tokens.Role]:
+  """Returns the role of each of the expert's tokens."""
+  return [*config.state_roles, *[tokens.Role.ACTION] * horizon]

@@ -1,9 +1,10 @@
-"""Opens π0.5 from an openpi checkpoint and its side files."""
+"""Opens π0.5 or π0 from an openpi checkpoint and its side files."""
 
 import os
 import pathlib
 
 from vlatrace_jax import errors
+from vlatrace_jax.models import embodiment as embodiment_lib
 from vlatrace_jax.models import options as options_lib
 from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import orbax_store
@@ -18,6 +19,15 @@ from vlatrace_jax.models.pi05 import statistics as statistics_lib
 from vlatrace_jax.models.pi05 import torch_weights
 from vlatrace_jax.system import files
 
+_RECIPE_OPTIONS = (
+  "action_horizon",
+  "state_in_prompt",
+  "extra_delta_transform",
+  "camera_names",
+  "delta_mask",
+  "adapt_to_pi",
+)
+
 
 def open_policy(
   place: places.Place, options: options_lib.Options
@@ -30,26 +40,67 @@ def open_policy(
     return loading.make_encoder(_find_weights(folder), options)
   if options.fine_tuned is not None:
     return loading.make_like_fine_tuned(_find_weights(folder), options)
+  named, given = options.get("openpi_config"), options.given(*_RECIPE_OPTIONS)
   recipe, recipe_origin = recipe_lib.resolve(
-    folder.step.split("/"),
-    options.get("openpi_config"),
-    **options.given(
-      "action_horizon", "state_in_prompt", "extra_delta_transform"
-    ),
+    folder.step.split("/"), named, **given
   )
   statistics_file = _find_statistics(folder, recipe, options.get("norm_stats"))
-  statistics = statistics_lib.read(statistics_file, recipe.state_width)
+  # People turn π0's configs into π0.5's, and keep their names.
+  may_be_either = recipe.family == "pi0" and named is None
+  if recipe.family and not may_be_either:  # Fail before the download.
+    _read_robot(statistics_file, recipe, recipe.family, options)
   if (tokenizer := options.get("tokenizer")) is not None:
     gcs.local_file("tokenizer", tokenizer)
+  stored = _find_weights(folder)
+  if may_be_either and stored.config.family != "pi0":
+    recipe, recipe_origin = recipe_lib.resolve([], None, **given)
+  statistics, embodiment = _read_robot(
+    statistics_file, recipe, recipe.family or stored.config.family, options
+  )
   return loading.make_policy(
-    _find_weights(folder),
+    stored,
     options,
     recipe=recipe,
     statistics=statistics,
-    replan_steps=options.get("replan_steps", policy.REPLAN_STEPS),
+    embodiment=embodiment,
+    replan_steps=options.get("replan_steps", recipe.replan_steps),
     openpi_config=recipe_origin,
     norm_stats=statistics_file,
   )
+
+
+def _read_robot(
+  file: pathlib.Path,
+  recipe: recipe_lib.Recipe,
+  family: str,
+  options: options_lib.Options,
+) -> tuple[statistics_lib.Statistics, embodiment_lib.Embodiment]:
+  """Returns the statistics, and the robot that they and the recipe describe."""
+  state, actions = (
+    statistics_lib.read(file, name, width=width, by_moments=family == "pi0")
+    for name, width in [
+      ("state", recipe.state_width),
+      ("actions", recipe.action_width),
+    ]
+  )
+  widths = (len(state.scaling.low), len(actions.scaling.low))
+  if recipe.state_width == policy.CALVIN_STATE_WIDTH:
+    widths = embodiment_lib.LIBERO_WIDTHS  # It is sent one value more.
+  cameras, aliases = embodiment_lib.name_cameras(
+    recipe.cameras, is_libero_shaped=widths == embodiment_lib.LIBERO_WIDTHS
+  )
+  embodiment = embodiment_lib.Embodiment(
+    cameras=cameras,
+    aliases=aliases,
+    state_width=widths[0],
+    action_width=widths[1],
+    relative=recipe.delta_mask,
+    gripper=options.get("gripper"),
+    state_ranges=state.ranges,
+    # An adapted ALOHA's are not in the robot's units.
+    action_ranges=() if recipe.adapt_to_pi else actions.ranges,
+  )
+  return statistics_lib.Statistics(state.scaling, actions.scaling), embodiment
 
 
 def _find_weights(folder: openpi_folder.Folder) -> loading.Stored:

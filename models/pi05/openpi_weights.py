@@ -15,6 +15,7 @@ from vlatrace_jax.models import named_weights
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.checkpoints import layout
 from vlatrace_jax.models.pi05 import network
+from vlatrace_jax.models.pi05 import pi0_network
 
 _IMG, _LLM = "PaliGemma/img", "PaliGemma/llm"
 _BLOCK = f"{_IMG}/Transformer/encoderblock"
@@ -69,6 +70,12 @@ _NAMES = {
   "time_out": "time_mlp_out",
   "action_in": "action_in_proj",
   "action_out": "action_out_proj",
+  # π0 has these in place of the adaptive norms and the time's own MLP.
+  **_gemma_names("expert", suffix="_1", adaptive=False),
+  "expert_norm": f"{_LLM}/final_norm_1",
+  "action_time_in": "action_time_mlp_in",
+  "action_time_out": "action_time_mlp_out",
+  "state_projection": "state_proj",
 }
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -111,9 +118,11 @@ class Checkpoint:
         if shapes[name] != shape:
           raise ValueError(f"{name} is {shapes[name]}; the rest imply {shape}")
     except (ValueError, ZeroDivisionError) as error:
+      found = f"is not a {'π0.5' if acts else 'PaliGemma'} checkpoint that can"
+      if _kind(shapes) is pi0_network.Config:
+        found = "is a π0, since it has a state projection, but cannot"
       raise errors.UserError(
-        f"{store.place} is not a {'π0.5' if acts else 'PaliGemma'} checkpoint "
-        f"that can be run: {error}."
+        f"{store.place} {found} be run: {error}."
       ) from None
 
   def read(self, dtype: str) -> tuple[network.Network, str]:
@@ -133,7 +142,7 @@ class Checkpoint:
 
 
 def _skeleton(config: network.Config) -> network.Network:
-  return nnx.eval_shape(lambda: network.Network(config, rngs=nnx.Rngs(0)))
+  return nnx.eval_shape(lambda: config.build(nnx.Rngs(0)))
 
 
 def _rank(shapes: Shapes, stack: str, weight: str) -> int:
@@ -141,12 +150,14 @@ def _rank(shapes: Shapes, stack: str, weight: str) -> int:
   return (0, *shapes.get(_NAMES[f"{stack}/adapters/{weight}/a"], ()))[-1]
 
 
+def _kind(shapes: Shapes) -> type[network.Config]:
+  return pi0_network.Config if "state_proj/kernel" in shapes else network.Config
+
+
 def _check_names(shapes: Shapes, acts: bool) -> None:
-  if "state_proj/kernel" in shapes:
-    raise ValueError("it has a state projection, so it is a π0")
   if acts and all(name.startswith((_IMG, _LLM)) for name in shapes):
     raise ValueError("it has no action expert, so it is π0-FAST or PaliGemma")
-  full = network.FULL_SIZE
+  full = _kind(shapes)(**vars(network.FULL_SIZE))
   language, expert = (
     (_rank(shapes, stack, "query"), _rank(shapes, stack, "down"))
     for stack in ("language", "expert")
@@ -184,7 +195,7 @@ def _infer_config(shapes: Shapes, acts: bool) -> network.Config:
   _, expert_mlp_width, expert_width = (
     shape("expert/down", 3) if acts else [0] * 3
   )
-  return network.Config(
+  return _kind(shapes)(
     vision=vit.Config(
       depth=vision[0],
       width=vision[1],

@@ -82,6 +82,9 @@ def write(
     "state": {"q01": [-1.0] * 8, "q99": [4.0] * 8},
     "actions": {"q01": [-0.5] * 6 + [-1.0], "q99": [0.5] * 6 + [1.0]},
   }
+  if config.family == "pi0":
+    bounds["state"] |= {"mean": [1.5] * 8, "std": [1.2] * 8}
+    bounds["actions"] |= {"mean": [0.0] * 7, "std": [0.2] * 6 + [1.0]}
   (assets / statistics.FILE_NAME).write_text(json.dumps({"norm_stats": bounds}))
   size = min(config.vocabulary, SMALL.vocabulary)
   (step / "tokenizer.model").write_bytes(prompt.fit_tokenizer(sentences, size))

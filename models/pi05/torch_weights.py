@@ -1,15 +1,15 @@
-"""Maps π0.5's and PaliGemma's PyTorch tensors onto our network."""
+"""Maps the PyTorch tensors of π0.5, π0 and PaliGemma onto our network."""
 
 import dataclasses
 
 from flax import nnx
 
-from vlatrace_jax import errors
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models.checkpoints import layout as layout_lib
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_names
 from vlatrace_jax.models.pi05 import network
+from vlatrace_jax.models.pi05 import pi0_network
 
 # lerobot, openpi and the releases of `transformers` nest the parts differently.
 _SPELLINGS = (
@@ -21,6 +21,7 @@ _SPELLINGS = (
   (r"^gemma_expert\.(model\.)?", "expert."),
 )
 _EMBEDDING, _TIED = "language.embed_tokens.weight", "lm_head.weight"
+_STATE_PROJECTION = "state_proj.weight"  # Only π0 has one.
 _VISION_HEADS = 16  # Not stored by lerobot or openpi.
 
 
@@ -29,11 +30,8 @@ def canonical(stored: tensors.Tensors) -> tensors.Tensors:
   stored = tensors.renamed(stored, _SPELLINGS)
   if _EMBEDDING not in stored and _TIED in stored:
     stored[_EMBEDDING] = stored.pop(_TIED)
-  if "state_proj.weight" in stored:
-    raise errors.UserError(
-      "The checkpoint has a state projection, so it is a π0. Only π0.5 can be "
-      "run."
-    )
+  if _STATE_PROJECTION in stored:  # As lerobot's loader renames them.
+    stored = tensors.renamed(stored, [(r"^time_mlp_", "action_time_mlp_")])
   return stored
 
 
@@ -55,7 +53,8 @@ def config_of(
     head_width=head,
     mlp_width=rows("language.layers.0.mlp.up_proj"),
   )
-  return network.Config(
+  kind = pi0_network.Config if _STATE_PROJECTION in stored else network.Config
+  return kind(
     vision=torch_names.siglip_config(stored, "vision", vision_heads),
     language=language,
     expert_width=rows("action_in_proj") if acts else 0,
@@ -67,9 +66,7 @@ def config_of(
 
 def layout_of(config: network.Config) -> layout_lib.Layout:
   """Returns the tensors that a checkpoint of these sizes holds."""
-  layout = layout_lib.Layout(
-    nnx.eval_shape(lambda: network.Network(config, rngs=nnx.Rngs(0)))
-  )
+  layout = layout_lib.Layout(nnx.eval_shape(lambda: config.build(nnx.Rngs(0))))
   torch_names.siglip(layout, "vision", "vision", config.vision)
   layout.dense("projector", "multi_modal_projector.linear")
   layout.add("embedding", _EMBEDDING)
@@ -83,8 +80,12 @@ def layout_of(config: network.Config) -> layout_lib.Layout:
       width=config.expert_width,
       mlp_width=config.expert_mlp_width,
     )
-    torch_names.decoder_stack(layout, "expert", "expert", expert, "adaptive")
+    is_pi0 = isinstance(config, pi0_network.Config)
+    norm, time = ("gemma", "action_time") if is_pi0 else ("adaptive", "time")
+    torch_names.decoder_stack(layout, "expert", "expert", expert, norm)
+    if is_pi0:
+      layout.dense("state_projection", "state_proj")
     for end in ("in", "out"):
-      layout.dense(f"time_{end}", f"time_mlp_{end}")
+      layout.dense(f"{time}_{end}", f"{time}_mlp_{end}")
       layout.dense(f"action_{end}", f"action_{end}_proj")
   return layout

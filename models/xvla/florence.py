@@ -93,16 +93,20 @@ class Florence(nnx.Module):
     )
 
   def read(
-    self, view: jax.Array, inputs: policy.Inputs, hooks: sites.Hooks
+    self,
+    view: jax.Array,
+    inputs: policy.Inputs,
+    hooks: sites.Hooks,
+    role: tokens.Role = tokens.Role.MAIN_IMAGE,
   ) -> tuple[jax.Array, policy.Record]:
-    """Runs the encoder on the main view's tokens, then on every text slot."""
+    """Runs the encoder on the first view's tokens, then on every text slot."""
     words = precision.read(self.embedding[...][inputs.token_ids])
     x = jnp.concat([view, words.astype(jnp.float32)])
     x += self.positions[...][_POSITION_OFFSET : _POSITION_OFFSET + len(x)]
     return run_blocks(
       self.encoder,
       self.embedding_norm(x),
-      encoder_roles(len(view), inputs.text_roles),
+      encoder_roles(len(view), inputs.text_roles, role),
       hooks,
       stack="prefix",
       prompt_queries=slice(len(view), None),
@@ -115,9 +119,11 @@ class Florence(nnx.Module):
     return self.read(self.see(inputs.images[0]), inputs, hooks)
 
 
-def encoder_roles(view_tokens: int, text_roles: jax.Array) -> jax.Array:
+def encoder_roles(
+  view_tokens: int, text_roles: jax.Array, role: tokens.Role
+) -> jax.Array:
   """Returns the role of each of the encoder's tokens."""
-  return jnp.concat([np.full(view_tokens, tokens.Role.MAIN_IMAGE), text_roles])
+  return jnp.concat([np.full(view_tokens, role), text_roles])
 
 
 def run_blocks(

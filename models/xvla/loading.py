@@ -7,11 +7,16 @@ from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax.models import base
+from vlatrace_jax.models import embodiment as embodiment_lib
 from vlatrace_jax.models import options as options_lib
+from vlatrace_jax.models import reopening
 from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import lerobot
+from vlatrace_jax.models.checkpoints import lerobot_processors
+from vlatrace_jax.models.checkpoints import lerobot_weights
 from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
+from vlatrace_jax.models.xvla import auto_policy
 from vlatrace_jax.models.xvla import network
 from vlatrace_jax.models.xvla import policy
 from vlatrace_jax.models.xvla import prompt
@@ -25,6 +30,9 @@ from vlatrace_jax.system import limits
 _IMAGE_SIZE, _TEXT_SLOTS, _TOKENIZER = 224, 50, "facebook/bart-large"
 _ACTION_TRANSFORMER = "transformer."
 _PROPRIO = ("measured", "commanded")
+_IMAGENET_STEP = "xvla_imagenet_normalize"
+_STEPS = ("xvla_image_to_float", _IMAGENET_STEP, "xvla_add_domain_id")
+_POSE_STEPS = (*_STEPS, "xvla_image_scale", "xvla_rotation_6d_to_axis_angle")
 
 
 def open_policy(
@@ -46,7 +54,6 @@ def open_policy(
     }
     size, other_side = settings["resize_imgs_with_padding"] or (256, 256)
     tokenizer_file = _find_tokenizer(options, folder, text["tokenizer_name"])
-    lerobot.require(folder, settings, use_peft=False)
     if options.encode_only:
       return _make_encoder(
         place,
@@ -56,15 +63,20 @@ def open_policy(
         image_size=size,
         text_slots=text["max_length"],
       )
-    lerobot.require(folder, settings, action_mode="ee6d", use_hetero_proj=False)
+    lerobot.require(folder, settings, use_hetero_proj=False)
     lerobot.require(folder, text, padding="max_length", padding_side="right")
     if options.fine_tuned is None:
-      scalings = scaling.read(folder, settings)
-      defaults = _defaults(folder, settings, steps, from_authors=from_authors)
+      of_robot = _read_robot(folder, settings, options)
+      defaults = _defaults(settings, steps, from_authors=from_authors)
     else:
       fine_tuned = options.fine_tuned_of(policy.Policy)
-      scalings = fine_tuned.scalings
+      of_robot = _robot_of(fine_tuned)
       defaults = {"proprio": "measured", **fine_tuned.description.settings}
+    is_auto = "processors" in of_robot
+    embodiment = (
+      of_robot["processors"].embodiment if is_auto else of_robot["embodiment"]
+    )
+    settings = {**settings, "action_mode": "auto" if is_auto else "ee6d"}
     domains, horizon = settings["num_domains"], settings["chunk_size"]
     domain = options.get("domain_id", defaults["domain_id"])
     if domain is None:
@@ -75,14 +87,15 @@ def open_policy(
       )
     errors.check_count("domain_id", domain, least=0, most=domains - 1)
     views = options.get("view_count", defaults["view_count"])
-    limits.check("view_count", views, least=len(network.CAMERAS))
+    limits.check("view_count", views, least=len(embodiment.cameras))
     replan_steps = options.count(
       "replan_steps", defaults["replan_steps"], most=horizon
     )
     proprio = options.get("proprio", defaults["proprio"])
-    if proprio not in _PROPRIO:
-      raise errors.unknown(errors.option("proprio"), proprio, _PROPRIO)
-    stored = _find_tensors(place)
+    known = _PROPRIO[:1] if is_auto else _PROPRIO
+    if proprio not in known:
+      raise errors.unknown(errors.option("proprio"), proprio, known)
+    stored, origins = lerobot_weights.find(place, options, stored_lib.canonical)
     config = stored_lib.xvla_config(stored, settings, views)
   image_tokens = views * config.florence.view_tokens(size)
   tokens = horizon + text["max_length"] + image_tokens
@@ -94,7 +107,7 @@ def open_policy(
     )
   layout = stored_lib.xvla_layout(config, domain, domains)
   layout.check(stored, place.address)
-  model = policy.Policy(
+  model = (auto_policy.Policy if is_auto else policy.Policy)(
     config,
     base.Weights(functools.partial(layout.read, stored, options.dtype)),
     horizon=horizon,
@@ -103,14 +116,23 @@ def open_policy(
     chosen=options.chosen,
     domain_id=domain,
     proprio=proprio,
-    scalings=scalings,
     tokenizer=prompt.Tokenizer(
       tokenizer_file, config.florence.vocabulary, text["max_length"]
     ),
     image_size=size,
     dtype=options.dtype,
-    **options.provenance(checkpoint=place.address, tokenizer=tokenizer_file),
+    **of_robot,
+    **options.provenance(
+      checkpoint=place.address, **origins, tokenizer=tokenizer_file
+    ),
   )
+  if not is_auto and options.fine_tuned is None:
+    model.reopen_as_before = functools.partial(
+      reopening.as_before,
+      functools.partial(open_policy, place),
+      options,
+      model.description.settings,
+    )
   if proprio == "commanded" and not options.given("proprio"):
     model.changed_defaults = {"proprio": "measured"}
   return model
@@ -158,15 +180,63 @@ def _as_lerobot_config(
   }
 
 
-def _defaults(
+def _read_robot(
   folder: pathlib.Path,
+  settings: Mapping[str, Any],
+  options: options_lib.Options,
+) -> dict[str, Any]:
+  """Returns those of the policy's arguments that describe its robot."""
+  steps = lerobot.steps(folder)
+  if settings.get("action_mode") == "auto":
+    lerobot.require(folder, settings, max_action_dim=network.ACTION_WIDTH)
+    scaling.check_present(folder, settings)
+    processors = lerobot_processors.read(
+      folder, settings, options, own_steps=_STEPS, needs_statistics=False
+    )
+    centers_images = _IMAGENET_STEP in steps or not steps
+    return {"processors": processors, "centers_images": centers_images}
+  if (mode := settings.get("action_mode", "ee6d")) != "ee6d":
+    raise errors.UserError(
+      f"{folder / 'config.json'} sets action_mode to {mode!r}, and only 'ee6d' "
+      "and 'auto' can be run."
+    )
+  lerobot_processors.check_steps(folder, _POSE_STEPS)
+  if options.given("gripper") and not options.shared:
+    raise errors.UserError(
+      f"{errors.option('gripper')} applies only to action_mode=auto. Leave it "
+      "out."
+    )
+  if lerobot_processors.relative_values(folder, settings, network.ACTION_WIDTH):
+    raise errors.UserError(
+      f"{folder} has relative actions, which can be run only with "
+      "action_mode=auto."
+    )
+  cameras, aliases = lerobot_processors.find_cameras(
+    folder, settings, options, is_libero_shaped=True
+  )
+  return {
+    "embodiment": embodiment_lib.Embodiment(cameras, aliases),
+    "scalings": scaling.read(folder, settings),
+  }
+
+
+def _robot_of(model: policy.Policy) -> dict[str, Any]:
+  """Returns what `_read_robot` returned for a policy."""
+  if isinstance(model, auto_policy.Policy):
+    return {
+      "processors": model.processors,
+      "centers_images": model.centers_images,
+    }
+  return {"embodiment": model.embodiment, "scalings": model.scalings}
+
+
+def _defaults(
   settings: Mapping[str, Any],
   steps: Mapping[str, Any],
   *,
   from_authors: bool,
 ) -> dict[str, Any]:
   """Returns the options as the code that wrote a checkpoint would run it."""
-  lerobot.check_cameras(folder, settings)
   # On loading a config, lerobot adds its empty cameras again to those it lists.
   listed = len(lerobot.image_features(settings)) + settings["empty_cameras"]
   return {
@@ -175,12 +245,6 @@ def _defaults(
     "replan_steps": settings["n_action_steps"],
     "proprio": "commanded" if from_authors else "measured",
   }
-
-
-def _find_tensors(place: places.Place) -> tensors.Tensors:
-  return stored_lib.canonical(
-    tensors.in_shards(place.fetch("model*.safetensors"))
-  )
 
 
 def _make_encoder(
@@ -192,7 +256,7 @@ def _make_encoder(
   image_size: int,
   text_slots: int,
 ) -> policy.Encoder:
-  stored = _find_tensors(place)
+  stored, _ = lerobot_weights.find(place, options, stored_lib.canonical)
   if options.encode_only:
     stored = {
       name: tensor

@@ -5,6 +5,7 @@ other views, then the soft prompts. All attend to all, so it runs whole at every
 denoising step.
 """
 
+from collections.abc import Sequence
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from vlatrace_jax.models.xvla import florence
 Role = tokens.Role
 
 CAMERAS = ("main", "wrist")
+_CAMERA_ROLES = tokens.camera_roles(CAMERAS)
 # For each of two arms: a position, two columns of a rotation, and the gripper.
 ACTION_WIDTH = 20
 _IS_GRIPPER = np.arange(ACTION_WIDTH) % 10 == 9
@@ -46,6 +48,8 @@ class Config:
     state_width: Of the state, or 0 if it is not read.
     views: Cameras, and empty views after them.
     steps: Of denoising.
+    has_grippers: Whether an action is two arms' poses and grippers, which are
+      classified. Otherwise all its values are alike.
   """
 
   florence: florence.Config
@@ -56,6 +60,7 @@ class Config:
   state_width: int
   views: int
   steps: int
+  has_grippers: bool = True
 
 
 class Context(NamedTuple):
@@ -90,19 +95,24 @@ class Network(nnx.Module):
     self.action_out = layers.Dense((width,), (ACTION_WIDTH,), rngs=rngs)
 
   def encode(
-    self, inputs: policy.Inputs, hooks: sites.Hooks
+    self,
+    inputs: policy.Inputs,
+    hooks: sites.Hooks,
+    camera_roles: Sequence[Role] = _CAMERA_ROLES,
   ) -> tuple[Context, policy.Record]:
     """Runs vision and the encoder, to which the token mask applies here."""
     main, *others = views = jax.vmap(self.florence.see)(inputs.images)
     in_encoder = knockout_lib.Knockout(hooks.knockout.encoder)
     encoded, record = self.florence.read(
-      main, inputs, hooks.replace(knockout=in_encoder)
+      main, inputs, hooks.replace(knockout=in_encoder), camera_roles[0]
     )
     if hooks.taps.hidden:
       record["views"] = views
     others += [jnp.zeros_like(main)] * (self.config.views - len(views))
-    projected = [self.encoded_in(encoded), self.views_in(jnp.concat(others))]
-    roles = context_roles(self.config, inputs)
+    projected = [self.encoded_in(encoded)]
+    if others:
+      projected.append(self.views_in(jnp.concat(others)))
+    roles = context_roles(self.config, inputs, camera_roles)
     return Context(jnp.concat(projected), roles, inputs.state), record
 
   def decode(
@@ -111,13 +121,14 @@ class Network(nnx.Module):
     """Predicts the clean actions again and again, with ever less noise."""
     config, horizon = self.config, len(noise)
     roles = all_roles(config, context.roles, horizon)
+    is_gripper = _IS_GRIPPER & config.has_grippers
     half = config.time_width // 2
     rates = np.float32(_LONGEST_PERIOD) ** -(np.arange(half, dtype="f4") / half)
     soft_prompts = precision.read(self.soft_prompts).astype(jnp.float32)
 
     def denoise(clean: jax.Array, step: Any) -> tuple[jax.Array, policy.Record]:
       time, index = step
-      noisy = jnp.where(_IS_GRIPPER, 0, time * noise + (1 - time) * clean)
+      noisy = jnp.where(is_gripper, 0, time * noise + (1 - time) * clean)
       shared = [context.state, jnp.cos(time * rates), jnp.sin(time * rates)]
       given = jnp.concat(
         [noisy, jnp.tile(jnp.concat(shared), (horizon, 1))], axis=1
@@ -141,16 +152,18 @@ class Network(nnx.Module):
     times = np.arange(config.steps, 0, -1, dtype=np.float32) / config.steps
     steps = (jnp.asarray(times), jnp.arange(config.steps))
     clean, record = jax.lax.scan(denoise, jnp.zeros_like(noise), steps)
-    return jnp.where(_IS_GRIPPER, jax.nn.sigmoid(clean), clean), record
+    return jnp.where(is_gripper, jax.nn.sigmoid(clean), clean), record
 
 
-def context_roles(config: Config, inputs: policy.Inputs) -> jax.Array:
+def context_roles(
+  config: Config, inputs: policy.Inputs, camera_roles: Sequence[Role]
+) -> jax.Array:
   """Returns the roles of the encoder's tokens and of the other views."""
   count = config.florence.view_tokens(inputs.images.shape[1])
-  views = [Role.WRIST_IMAGE] + [Role.EMPTY_IMAGE] * (config.views - 2)
-  return jnp.concat(
-    [florence.encoder_roles(count, inputs.text_roles), np.repeat(views, count)]
-  )
+  first, *others = camera_roles
+  others += [Role.EMPTY_IMAGE] * (config.views - len(camera_roles))
+  encoded = florence.encoder_roles(count, inputs.text_roles, first)
+  return jnp.concat([encoded, np.array(others, np.int32).repeat(count)])
 
 
 def all_roles(config: Config, of_context: jax.Array, horizon: int) -> jax.Array:

@@ -1,14 +1,12 @@
 """X-VLA as a policy: its network between its input and output steps."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 import dataclasses
 import itertools
 import logging
 import math
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 from scipy.spatial import transform
@@ -21,6 +19,7 @@ from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import base
 from vlatrace_jax.models import benchmarks
+from vlatrace_jax.models import embodiment as embodiment_lib
 from vlatrace_jax.models import vit
 from vlatrace_jax.models.xvla import florence
 from vlatrace_jax.models.xvla import network
@@ -34,6 +33,7 @@ _IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 # X-VLA deals in the grip site's orientation, and LIBERO's state in the hand's.
 HAND_TO_SITE = np.array([[0.0, 1, 0], [-1, 0, 0], [0, 0, 1]])
 _GRIPPERS = [9, 19]
+_TURNED = ("wrist",)
 _UNSCALED = scaling_lib.Scalings()
 _TEXT = frozenset({Role.BOS, Role.INSTRUCTION, Role.NEWLINE, Role.PADDING})
 
@@ -56,6 +56,8 @@ _PUBLISHED_SETUPS = {
 
 class Encoder(base.Policy):
   """Florence-2 alone, which has `encode` only."""
+
+  centers_images = True
 
   def __init__(
     self,
@@ -88,10 +90,13 @@ class Encoder(base.Policy):
     self, instruction: str, images: np.ndarray, state: np.ndarray
   ) -> policy.Inputs:
     """Resizes and tokenizes one slot of an `env.Observation`, on the host."""
-    main, *others = policy.check_images(images, self.description)
+    images = policy.check_images(images, self.description)
     # LIBERO's images reach us rotated by 180 degrees. X-VLA was trained with
-    # only the main one rotated, so the others are turned back.
-    turned = np.stack([main, *(image[::-1, ::-1] for image in others)])
+    # only the main one rotated, so the wrist's is turned back.
+    turned = [
+      image[::-1, ::-1] if camera in _TURNED else image
+      for camera, image in zip(self.description.cameras, images, strict=True)
+    ]
     return self._inputs(instruction, turned)
 
   def prepare_probe(self, text: str, image: np.ndarray) -> policy.Inputs:
@@ -101,18 +106,19 @@ class Encoder(base.Policy):
   def encoder_roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of each of the encoder's tokens."""
     count = self._florence.view_tokens(self._size)
-    return np.asarray(florence.encoder_roles(count, inputs.text_roles))
+    role = next(iter(self._camera_roles().values()))
+    return np.asarray(florence.encoder_roles(count, inputs.text_roles, role))
 
-  def _inputs(self, text: str, images: np.ndarray) -> policy.Inputs:
-    if self._stretches:
-      size, bicubic = (self._size, self._size), Image.Resampling.BICUBIC
-      images = np.stack(
-        [
-          np.asarray(Image.fromarray(image).resize(size, bicubic))
-          for image in images
-        ]
-      )
-    pixels = (images.astype(np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
+  def _inputs(self, text: str, images: Any) -> policy.Inputs:
+    pixels = []
+    for image in images:
+      if self._stretches:
+        size, bicubic = (self._size, self._size), Image.Resampling.BICUBIC
+        image = np.asarray(Image.fromarray(image).resize(size, bicubic))
+      image = image.astype(np.float32) / 255
+      if self.centers_images:
+        image = (image - _IMAGENET_MEAN) / _IMAGENET_STD
+      pixels.append(image)
     return policy.Inputs(
       base.resize_as_torch(pixels, self._size, centred=False),
       *self._tokenizer.encode(text),
@@ -124,6 +130,7 @@ class Policy(Encoder):
 
   Attributes:
     scalings: What its state and actions are scaled by, if anything.
+    embodiment: Its robot.
   """
 
   def __init__(
@@ -137,19 +144,22 @@ class Policy(Encoder):
     chosen: Collection[str] = (),
     proprio: str = "measured",
     scalings: scaling_lib.Scalings = _UNSCALED,
+    embodiment: embodiment_lib.Embodiment | None = None,
     **others: Any,
   ):
     super().__init__(config.florence, weights, **others)
     self._config, of_encoder = config, self.description
     self.scalings = scalings
+    self.embodiment = embodiment or embodiment_lib.Embodiment()
     self._chosen = chosen  # The options that were not left at their defaults.
     # Stored only where they apply, so that older run folders still match.
     optional = {"proprio": proprio} if proprio != "measured" else {}
     optional |= {"norm_stats": scalings.digest()} if any(scalings) else {}
     self.description = dataclasses.replace(
       of_encoder,
-      cameras=network.CAMERAS,
-      stack=_actor_stack(config, len(network.CAMERAS), of_encoder.stack),
+      stack=_actor_stack(
+        config, self.embodiment.roles_by_name(), len(self.embodiment.cameras)
+      ),
       noise_shape=(horizon, network.ACTION_WIDTH),
       replan_steps=replan_steps,
       settings={
@@ -158,6 +168,7 @@ class Policy(Encoder):
         "domain_id": domain_id,
         "view_count": config.views,
         **optional,
+        **self.embodiment.settings(),
         **of_encoder.settings,
       },
       acts=True,
@@ -165,14 +176,16 @@ class Policy(Encoder):
       patches=patches.Geometry(
         math.isqrt(config.florence.view_tokens(self._size)),
         padding_before=None if self._stretches else 1.0,
-        turned=network.CAMERAS[1:],
+        turned=_TURNED,
         leading=1,
       ),
       denoising_steps=config.steps,
-      action_values=network.ACTION_WIDTH // 2,  # One arm.
       actions_after_prefix=True,
       sites=sites.ALL,
       widths={**of_encoder.widths, **config.actor.site_widths("action")},
+      # The network's values are those of one arm.
+      **self.embodiment.described()
+      | {"action_values": network.ACTION_WIDTH // 2},
     )
 
   def for_suite(self, suite: str) -> "Policy":
@@ -200,7 +213,8 @@ class Policy(Encoder):
 
   def roles(self, inputs: policy.Inputs) -> np.ndarray:
     """Returns the role of each of the action transformer's tokens."""
-    context = self._context_roles(inputs)
+    cameras = [*self._camera_roles().values()]
+    context = network.context_roles(self._config, inputs, cameras)
     horizon = self.description.noise_shape[0]
     return np.asarray(network.all_roles(self._config, context, horizon))
 
@@ -229,8 +243,10 @@ class Policy(Encoder):
     state[_GRIPPERS] = 0  # The original hides them from the network too.
     return state[:width].astype(np.float32)
 
-  def _context_roles(self, inputs: policy.Inputs) -> jax.Array:
-    return network.context_roles(self._config, inputs)
+  def _encode(
+    self, weights: Any, inputs: policy.Inputs, hooks: sites.Hooks
+  ) -> tuple[Any, policy.Record]:
+    return weights.encode(inputs, hooks, [*self._camera_roles().values()])
 
 
 class ServedPolicy(Policy):
@@ -245,6 +261,11 @@ class ServedPolicy(Policy):
     # The authors trained lerobot's checkpoints too, on stretched images.
     self._stretches = True
     described, usual = of_libero.description, _PUBLISHED_SETUPS[suite]
+    if described.cameras[0] == "wrist":
+      raise errors.UserError(
+        f"This X-VLA was trained with the wrist camera first, and {suite} has "
+        "the main one first. Use a checkpoint that was trained for it."
+      )
     if self._config.views < usual.cameras:
       raise errors.UserError(
         f"{suite} has {usual.cameras} cameras, and this X-VLA takes "
@@ -269,18 +290,26 @@ class ServedPolicy(Policy):
         f"On {suite}, X-VLA is always fed the pose that it commanded. Leave "
         f"out {errors.option('proprio')}."
       )
-    self.changed_defaults = {}
+    settings.pop("camera_names", None)
+    cameras = _SERVED_CAMERAS[: usual.cameras]
+    self.changed_defaults, self.reopen_as_before = {}, None
+    self._resumed = {}
+    if "second_wrist" in cameras:
+      settings[base.SECOND_WRIST_ROLE] = True
+      self.changed_defaults = {base.SECOND_WRIST_ROLE: False}
     assert described.patches is not None
     self.description = dataclasses.replace(
       described,
-      cameras=_SERVED_CAMERAS[: usual.cameras],
-      stack=_actor_stack(self._config, usual.cameras, described.stack.encoder),
+      cameras=cameras,
+      robot=None,  # The benchmark's adapter converts its values.
+      camera_aliases={},
       replan_steps=replan,
       settings=settings,
       suite_settings={"resize": "bicubic"},
       patches=patches.Geometry(described.patches.grid, leading=1),
       action_values=None if suite == benchmarks.ROBOTWIN else 10,
     )
+    self._follow_settings()
 
   def prepare(
     self, instruction: str, images: np.ndarray, state: np.ndarray
@@ -291,40 +320,35 @@ class ServedPolicy(Policy):
     inputs = self._inputs(instruction, images)
     return inputs._replace(state=self._network_state(state))
 
-  def encode(
-    self,
-    weights: Any,
-    inputs: policy.Inputs,
-    knockout: knockout_lib.Knockout,
-    **others: Any,
-  ) -> tuple[Any, policy.Record]:
-    """See `base.Policy.encode`."""
-    context, record = super().encode(weights, inputs, knockout, **others)
-    return context._replace(roles=self._context_roles(inputs)), record
-
   def to_env(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Returns both arms' position, two columns of a rotation, and gripper."""
     return self.scalings.unnormalize_actions(np.asarray(actions, float))
 
-  def _context_roles(self, inputs: policy.Inputs) -> jax.Array:
-    count = self._florence.view_tokens(self._size)
-    views = np.arange(1, self._config.views).repeat(count)
-    real = views < len(self.description.cameras)
-    encoded = super()._context_roles(inputs)[: -len(views)]
-    return jnp.append(
-      encoded, np.where(real, Role.WRIST_IMAGE, Role.EMPTY_IMAGE)
-    )
+  def _follow_settings(self) -> None:
+    cameras = self._camera_roles()
+    stack = _actor_stack(self._config, cameras, len(cameras))
+    self.description = dataclasses.replace(self.description, stack=stack)
 
 
 def _actor_stack(
-  config: network.Config, cameras: int, encoder: knockout_lib.Stack | None
+  config: network.Config, cameras: Mapping[str, Role], count: int
 ) -> knockout_lib.Stack:
-  """Describes the action transformer, given how many views are cameras."""
-  roles = {Role.MAIN_IMAGE, Role.ACTION}
-  roles |= {Role.WRIST_IMAGE} if cameras > 1 else set()
-  roles |= {Role.EMPTY_IMAGE} if config.views > cameras else set()
+  """Describes both transformers.
+
+  Args:
+    config: Sizes.
+    cameras: `Stack.cameras`, beginning with the one that the encoder reads.
+    count: How many of the views are cameras.
+  """
+  roles = {*cameras.values(), Role.ACTION}
+  roles |= {Role.EMPTY_IMAGE} if config.views > count else set()
   roles |= {Role.SOFT_PROMPT} if config.soft_prompts else set()
-  return dataclasses.replace(_stack(config.actor, roles), encoder=encoder)
+  encoder = _stack(config.florence.encoder, [*cameras.values()][:1])
+  return dataclasses.replace(
+    _stack(config.actor, roles),
+    encoder=dataclasses.replace(encoder, cameras=cameras),
+    cameras=cameras,
+  )
 
 
 def _stack(

@@ -36,8 +36,8 @@ class Scalings(NamedTuple):
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def read(folder: pathlib.Path, settings: Mapping[str, Any]) -> Scalings:
-  """Returns what a checkpoint's processors do, whatever its config says."""
+def check_present(folder: pathlib.Path, settings: Mapping[str, Any]) -> None:
+  """Refuses a checkpoint that has lost the processors which scale it."""
   wants_statistics = set(settings["normalization_mapping"].values()) - {
     "IDENTITY"
   }
@@ -46,6 +46,11 @@ def read(folder: pathlib.Path, settings: Mapping[str, Any]) -> Scalings:
       f"{folder / 'config.json'} normalizes with statistics, which would be in "
       f"{lerobot.PREPROCESSOR} and its files. Restore those."
     )
+
+
+def read(folder: pathlib.Path, settings: Mapping[str, Any]) -> Scalings:
+  """Returns what a checkpoint's processors do, whatever its config says."""
+  check_present(folder, settings)
   lerobot.check_images_unscaled(folder, settings)
   observations = lerobot.Normalizer.of_observations(folder)
   actions = lerobot.Normalizer.of_actions(folder)

@@ -134,6 +134,7 @@ def xvla_config(
     state_width=settings["max_state_dim"] if settings["use_proprio"] else 0,
     views=views,
     steps=settings["num_denoising_steps"],
+    has_grippers=settings.get("action_mode") != "auto",
   )
 
 

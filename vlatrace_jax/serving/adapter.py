@@ -85,7 +85,9 @@ class Adapter:
     self.max_steps, self.env_seed = max_steps, env_seed
     self.one_of_several = one_of_several
     self._described = described = policy.description
-    self._is_xvla = self.converts_for_xvla and described.family == "xvla"
+    # With lerobot's `action_mode=auto`, X-VLA deals in the simulator's values.
+    has_poses = described.family == "xvla" and described.absolute_actions
+    self._is_xvla = self.converts_for_xvla and has_poses
     self.state_width, self.action_width = (
       (20, 20)
       if self._is_xvla
