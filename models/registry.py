@@ -8,9 +8,10 @@ from vlatrace_jax import errors
 from vlatrace_jax.models import family as family_lib
 from vlatrace_jax.models import openvla
 from vlatrace_jax.models import pi05
+from vlatrace_jax.models import smolvla
 from vlatrace_jax.models import xvla
 
-FAMILIES = [pi05.FAMILY, openvla.FAMILY, xvla.FAMILY]
+FAMILIES = [pi05.FAMILY, openvla.FAMILY, xvla.FAMILY, smolvla.FAMILY]
 
 _UNSUPPORTED_TITLES = {"pi0_fast": "π0-FAST", "pi0fast": "π0-FAST"}
 

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of OpenVLA, OFT and X-VLA, in their real layouts."""
+"""Tiny random checkpoints of the other families, in their real layouts."""
 
 import dataclasses
 
@@ -13,6 +13,7 @@ from vlatrace_jax.models.checkpoints import random_shards
 from vlatrace_jax.models.openvla import oft
 from vlatrace_jax.models.openvla import stored
 from vlatrace_jax.models.openvla import synthetic as openvla
+from vlatrace_jax.models.smolvla import synthetic as smolvla
 from vlatrace_jax.models.xvla import synthetic as xvla
 from vlatrace_jax.runtime import acting
 
@@ -45,6 +46,22 @@ XVLA = replace(
   soft_prompts=2,
   steps=2,
 )
+_SMOLVLM = smolvla.FULL_SIZE.backbone
+SMOLVLA = replace(
+  smolvla.FULL_SIZE,
+  backbone=replace(
+    _SMOLVLM,
+    vision=replace(_SMOLVLM.vision, **_TOWER | {"heads": 2, "grid": 4}),
+    stored_grid=4,
+    shuffle=2,
+    language=decoder.Config(3, 16, 4, 2, 4, 20, activation="silu"),
+    vocabulary=512,
+  ),
+  expert_width=12,
+  expert_mlp_width=20,
+  kinds=smolvla.FULL_SIZE.kinds[:3],
+  steps=2,
+)
 
 
 def write_openvla(folder, key="libero_spatial_no_noops", seed=0):
@@ -75,10 +92,23 @@ def write_xvla(folder, image_size=64):
   return folder
 
 
+def write_smolvla(folder, grid=2, seed=0):
+  """Writes one for LIBERO, with `grid` tokens on an image's side."""
+  vision = replace(SMOLVLA.backbone.vision, grid=2 * grid)
+  backbone = replace(SMOLVLA.backbone, vision=vision, stored_grid=vision.grid)
+  config, sentences = (
+    replace(SMOLVLA, backbone=backbone),
+    catalog.all_instructions(),
+  )
+  smolvla.write(folder, config, sentences, horizon=4, seed=seed)
+  return folder
+
+
 WRITERS = {
   "openvla": write_openvla,
   "openvla_oft": write_oft,
   "xvla": write_xvla,
+  "smolvla": write_smolvla,
 }
 
 

@@ -57,6 +57,7 @@ def published(files, cache):
 def all_files(scratch):
   """Returns the content of every release's files, by address."""
   repositories = _pi05(scratch) | _openvla(scratch) | _xvla(scratch)
+  repositories |= _smolvla(scratch)
   return {
     f"{address}/{name}": content
     for address, files in repositories.items()
@@ -255,6 +256,52 @@ def _openvla(scratch):
     weights = _renamed(tensors, f"vision_backbone.{tower}.")
     found[repository] = {"model.safetensors": safetensors_numpy.save(weights)}
   return found
+
+
+def _smolvla(scratch):
+  written = _read(families.write_smolvla(scratch / "smolvla"))
+  backbone = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+  settings = json.loads(written["config.json"]) | {
+    "vlm_model_name": backbone,
+    "chunk_size": 50,
+    "n_action_steps": 50,
+  }
+  numbered = _cameras("camera1", "camera2", "camera3")
+  renamed = dict(zip(_cameras("image", "image2"), numbered, strict=False))
+
+  def from_lerobot(statistics, rename_map, **changes):
+    rename = {"rename_map": rename_map}
+    files = processors(
+      {"STATE": "MEAN_STD", "ACTION": "MEAN_STD"},
+      {
+        f"{feature}.{name}": np.full(width, 0.5)
+        for feature, width in statistics.items()
+        for name in ("mean", "std")
+      },
+      {"registry_name": "rename_observations_processor", "config": rename},
+      {"registry_name": "smolvla_new_line_processor"},
+    )
+    config = _json(settings | changes)
+    return files | {"config.json": config, "model.safetensors": written[_SHARD]}
+
+  tensors = safetensors_numpy.load_file(scratch / "smolvla" / _SHARD)
+  libero = {"observation.state": 8, "action": 7}
+  return {
+    "HuggingFaceVLA/smolvla_libero": from_lerobot(libero, {}, n_action_steps=1),
+    "lerobot/smolvla_libero": from_lerobot(
+      libero, renamed, input_features=numbered
+    ),
+    "lerobot/smolvla_base": from_lerobot(
+      {"so100.buffer.action": 6}, {}, input_features=numbered
+    ),
+    backbone: {
+      "config.json": written["vlm/config.json"],
+      "tokenizer.json": written["vlm/tokenizer.json"],
+      "model.safetensors": safetensors_numpy.save(
+        _renamed(tensors, "model.vlm_with_expert.vlm.")
+      ),
+    },
+  }
 
 
 def _xvla(scratch):

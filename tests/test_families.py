@@ -1,4 +1,4 @@
-"""What OpenVLA, OFT and X-VLA promise, on tiny random checkpoints."""
+"""What the families other than π0.5 promise, on tiny random checkpoints."""
 
 import contextlib
 import json
@@ -69,6 +69,7 @@ def test_cutting_every_path_removes_the_pictures_exactly(actor):
     "openvla_oft": "prefill+gen_no_image+proprio:image",
     # Its action transformer mixes the context again, where no name reaches.
     "xvla": None,
+    "smolvla": "prefill+gen_no_image+proprio:image",
   }[policy.description.family]
   for label in filter(None, ["baseline", "gen_no_image", blind]):
     chunks = alone.act(
@@ -78,7 +79,7 @@ def test_cutting_every_path_removes_the_pictures_exactly(actor):
 
 
 def test_bfloat16_stays_close(folders):
-  for name in ("openvla_oft", "xvla"):
+  for name in ("openvla_oft", "xvla", "smolvla"):
     both = [
       models.load(folders[name], dtype=it) for it in ("float32", "bfloat16")
     ]
@@ -224,7 +225,7 @@ def test_absolute_actions_are_refused_on_the_tabletop(folders, tmp_path):
 
 
 @libero_files.needed
-@pytest.mark.parametrize("name", families.WRITERS)
+@pytest.mark.parametrize("name", ["openvla", "openvla_oft", "xvla"])
 def test_a_close_command_narrows_the_fingers(folders, name):
   policy, suite = models.load(folders[name]), envs.load("libero_spatial")
   if policy.description.absolute_actions:
@@ -282,4 +283,4 @@ def test_the_command_sweeps_a_libero_task(folders, name, tmp_path):
   assert episodes["outcome"].tolist() == ["failure"] * 2
   assert episodes["hand_x"].is_unique
   env_seed = store.read(tmp_path).manifest.suites["libero_spatial"]["env_seed"]
-  assert env_seed == (7 if name == "xvla" else 0)
+  assert env_seed == (0 if name.startswith("openvla") else 7)

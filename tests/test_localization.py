@@ -91,6 +91,8 @@ def fine(request, tmp_path_factory):
       return toy.load_policy(toy.write_checkpoint(folder))
     if request.param == "xvla":
       return models.load(families.write_xvla(folder, image_size=224))
+    if request.param == "smolvla":
+      return models.load(families.write_smolvla(folder, grid=8))
     towers = {
       name: dataclasses.replace(getattr(families.PRISMATIC, name), grid=16)
       for name in ("dino", "siglip")

@@ -22,6 +22,7 @@ from vlatrace_jax.envs.tabletop import physics
 from vlatrace_jax.models import named_weights
 from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.pi05 import network as pi05
+from vlatrace_jax.models.smolvla import synthetic as smolvla
 from vlatrace_jax.models.xvla import synthetic as xvla
 from vlatrace_jax.probes.representations import comparing
 from vlatrace_jax.runtime import acting
@@ -70,6 +71,12 @@ def test_a_policy_lowers_and_holds_no_mask_for_all_layers(
       policy.weights.config, backbone=openvla.FULL_SIZE
     )
     blocks, noise = openvla.FULL_SIZE.language, (0,)
+  side, least_weights = 224, 8e8
+  if family == "smolvla":
+    cameras = policy.weights.config.backbone.cameras
+    backbone = dataclasses.replace(smolvla.FULL_SIZE.backbone, cameras=cameras)
+    config = dataclasses.replace(smolvla.FULL_SIZE, backbone=backbone)
+    blocks, noise, side, least_weights = config.expert, (50, 32), 512, 4e8
   skeleton = nnx.eval_shape(
     lambda: type(policy.weights)(config, rngs=nnx.Rngs(0))
   )
@@ -77,13 +84,13 @@ def test_a_policy_lowers_and_holds_no_mask_for_all_layers(
     name: Shape(it.shape, jnp.dtype(named_weights.dtype_of(name, "bfloat16")))
     for name, it in named_weights.of(skeleton).items()
   }
-  assert sum(it.size for it in weights.values()) > 8e8
+  assert sum(it.size for it in weights.values()) > least_weights
   policy.description = dataclasses.replace(
     policy.description, noise_shape=noise
   )
   actor = acting.Actor(policy)
   inputs, _, seed, *_ = actor.row(families.query(policy))
-  pictures = (len(inputs.images), 224, 224, inputs.images.shape[-1])
+  pictures = (len(inputs.images), side, side, inputs.images.shape[-1])
   inputs = inputs._replace(images=Shape(pictures, inputs.images.dtype))
   encoder = None
   if family == "xvla":

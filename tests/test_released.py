@@ -287,6 +287,7 @@ def test_a_folder_from_before_a_default_changed_resumes_as_it_began():
     ("openvla-oft-libero-all", "openvla-base", {"camera_count": 2}),
     ("xvla-libero", "lerobot/xvla-base", {}),
     (AUTHORS_XVLA, "2toINF/X-VLA-Pt", {}),
+    ("lerobot/smolvla_libero", "smolvla-base", {}),
   ],
 )
 def test_a_base_model_acts_with_its_fine_tunes_recipe_and_statistics(

@@ -92,7 +92,7 @@ def test_views_are_means_of_real_tokens_in_any_batch(family, tmp_path):
     model.weights, inputs, nothing, taps=policy_lib.Taps(hidden=True)
   )
   hidden = np.asarray(record["hidden"][1:])
-  find_roles = model.encoder_roles if family == "xvla" else model.roles
+  find_roles = getattr(model, "roles", model.encoder_roles)
   roles = find_roles(inputs)[: len(hidden[0])]
   image = roles == tokens.Role.MAIN_IMAGE
   text = np.isin(roles, [*tokens.TEXT]) & (roles != tokens.Role.BOS)

@@ -26,6 +26,7 @@ BLOCKS = {
   "openvla": dict.fromkeys(["prefix", "action"], "backbone/language"),
   "openvla_oft": dict.fromkeys(["prefix", "action"], "backbone/language"),
   "xvla": {"prefix": "florence/encoder", "action": "actor"},
+  "smolvla": {"prefix": "backbone/language", "action": "expert"},
 }
 
 

@@ -181,7 +181,7 @@ def _as_fields(given: Mapping[str, Any]) -> dict[str, Any]:
   """Checks the options, and returns the fields of `Recipe` that they set."""
   fields = dict(given)
   if "action_horizon" in given:
-    errors.check_count("action_horizon", given["action_horizon"])
+    limits.check("action_horizon", given["action_horizon"])
   for switch in given.keys() & _SWITCHES:
     errors.check_switch(switch, given[switch])
   if "camera_names" in given:  # The robot is the user's own.

@@ -44,6 +44,15 @@ def assert_close(ours, theirs, atol):
     print(f"within {np.abs(np.subtract(ours, theirs)).max():.1e} of {atol}")
 
 
+def size_of(states):
+  """Returns what to divide trained states by, to compare them as small ones.
+
+  Tolerances were set on random states, which stay below 10. Trained ones have
+  channels in the hundreds or more, and float32's error grows with them.
+  """
+  return np.maximum(1, np.abs(states).max(axis=-1, keepdims=True) / 10)
+
+
 def check_pooled(policy, inputs, stored, atol, text=tokens.TEXT):
   """The views pooled inside the layer scan are the recorded means."""
   taps = policy_lib.Taps(pooled=(tokens.IMAGE, text))

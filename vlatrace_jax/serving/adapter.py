@@ -13,7 +13,7 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import robot as robot_lib
 from vlatrace_jax.serving import wire
 
-_FAMILIES = ("pi05", "pi0", "openvla", "openvla_oft", "xvla")
+_FAMILIES = ("pi05", "pi0", "openvla", "openvla_oft", "xvla", "smolvla")
 
 
 class Start(NamedTuple):

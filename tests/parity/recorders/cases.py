@@ -10,8 +10,13 @@ import pathlib
 
 import numpy as np
 
+_LIBERO_OBSERVATION = (
+  "An .npz of `images_raw`, uint8[2, 256, 256, 3] as LIBERO gives them, and "
+  "`state`, its eight values."
+)
 
-def parser(description):
+
+def parser(description, observation=_LIBERO_OBSERVATION):
   flags = argparse.ArgumentParser(description=description)
   flags.add_argument("--checkpoint", required=True, help="A local folder.")
   flags.add_argument(
@@ -21,9 +26,7 @@ def parser(description):
     "--prompt", default="pick up the black bowl and place it on the plate"
   )
   flags.add_argument(
-    "--observation",
-    help="An .npz of `images_raw`, uint8[2, 256, 256, 3] as LIBERO gives them, "
-    "and `state`, its eight values. By default they are made up.",
+    "--observation", help=f"{observation} By default they are made up."
   )
   return flags
 
