@@ -65,6 +65,11 @@ _FLAGS = {
   "seed": command.Flag(
     int, "Decides which samples are taken, and permutations.", default=0
   ),
+  "controls": command.Flag(
+    bool,
+    "Add an untrained network of the last checkpoint's shape, as a baseline.",
+    default=False,
+  ),
   "batch_size": command.Flag(int, "Samples in one call of a model."),
   "output_dir": command.Flag(str, "The study's folder.", default="runs/cka"),
 }
@@ -90,6 +95,7 @@ def run(
   frames: str | None = None,
   data: files.PathLike | None = None,
   data_cameras: Sequence[str] | None = None,
+  controls: bool = False,
 ) -> analysis.Results:
   """Does what `vlatrace cka` does. The arguments are its flags."""
   arguments = dict(locals())

@@ -255,3 +255,25 @@ def test_a_study_that_cannot_fit_in_memory_is_refused(
     study.run(
       [checkpoint], [listed], batch_size=65_536, output_dir=tmp_path / "cka"
     )
+
+
+def test_controls_add_an_untrained_network_of_the_same_shape(
+  checkpoint, listed, tmp_path, opened
+):
+  def run():
+    return study.run(
+      [checkpoint], [listed], output_dir=tmp_path / "out", controls=True
+    )
+
+  drift = run().tables["drift"].set_index("view")
+  assert set(drift["first"]) == {"untrained"} and len(drift) == 3
+  # Other weights see the same inputs: alike, and far from the same.
+  assert drift["cka"].between(0.3, 0.999).all()
+  random, trained = (
+    banks.read(next((tmp_path / "out/banks/things").glob(pattern)))
+    for pattern in ("untrained-*", "[!u]*")
+  )
+  assert random.views["joint"].shape == trained.views["joint"].shape
+  count = len(opened)
+  run()
+  assert len(opened) == count

@@ -154,6 +154,25 @@ class GraspingEnv(Env, Protocol):
     """Returns whether the gripper has touched a thing while told to close."""
 
 
+class Inspection(NamedTuple):
+  """What a simulator knows of one slot beside what a policy is shown.
+
+  Attributes:
+    positions: Each object's and fixture's, `[3]` in metres, by its name.
+    holding: Whether the gripper touches a thing while it is told to close.
+  """
+
+  positions: Mapping[str, np.ndarray]
+  holding: bool
+
+
+class InspectableEnv(Env, Protocol):
+  """An environment whose objects can be the targets of linear read-outs."""
+
+  def inspect(self, slot: int) -> Inspection:
+    """Returns where things are now, and whether one is held."""
+
+
 class PipelinedEnv(Env, Protocol):
   """An environment that lets rendering, physics and the policy overlap.
 

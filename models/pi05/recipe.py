@@ -12,8 +12,8 @@ from typing import Any
 from vlatrace_jax import errors
 from vlatrace_jax.models import embodiment
 from vlatrace_jax.models import options as options_lib
-from vlatrace_jax.system import limits
 from vlatrace_jax.models.pi05 import aloha
+from vlatrace_jax.system import limits
 
 
 @dataclasses.dataclass(frozen=True)

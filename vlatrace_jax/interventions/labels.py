@@ -177,11 +177,11 @@ def read_heads(heads: Sequence[str | int]) -> list[int | None]:
 def tidy(label: str) -> str:
   """Returns a label without blanks, but for those inside a user's name."""
   terms = []
-  for written in label.split("+"):
-    text, at, place = (part.strip() for part in written.partition("@"))
+  for written in notation.split(label, "+"):
+    text, *suffixes = (part.strip() for part in notation.split(written, "@"))
     if not _read_term(text).keeps_blanks:
       text = "".join(text.split())
-    terms.append(text + at + place)
+    terms.append("@".join([text, *suffixes]))
   return "+".join(terms)
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 PROBES = {
   "cka": "vlatrace_jax.probes.representations.probe:Representations",
   "screen": "vlatrace_jax.probes.screening.screen:Screen",
+  "linear_probe": "vlatrace_jax.probes.readouts.probe:LinearProbe",
   "knockout": "vlatrace_jax.probes.knockouts:Knockouts",
   "localize": "vlatrace_jax.probes.attention.probe:Localization",
   "mask": "vlatrace_jax.probes.masks:Masks",

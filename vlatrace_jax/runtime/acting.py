@@ -71,6 +71,7 @@ class Query:
     noise: The policy's noise, in place of what the seed would give.
     capture: The sites whose activations are returned.
     listener: Receives its attention, if that is wanted.
+    slot: Where its episode is in an environment, for observers.
     replica: Which of `Actor.devices` runs it, if that matters.
     reduce: Shrinks its captures before they are fetched. Queries that capture
       the same sites in one call must share it.
@@ -87,6 +88,7 @@ class Query:
   noise: np.ndarray | None = None
   capture: tuple[str, ...] = ()
   listener: Listener | None = None
+  slot: int | None = None
   replica: int | None = None
   reduce: Reduce | None = None
   index: int | None = None

@@ -17,6 +17,7 @@ from vlatrace_jax import precision
 from vlatrace_jax.conformance import encoders
 from vlatrace_jax.models import opening
 from vlatrace_jax.models import released
+from vlatrace_jax.models import untrained
 from vlatrace_jax.models.checkpoints import gcs
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.openvla import loading as openvla_loading
@@ -105,6 +106,31 @@ def find(
       f"Name each checkpoint once, with its own label: {', '.join(labels)}."
     )
   return found
+
+
+def untrained_like(checkpoints: Sequence[Checkpoint], seed: int) -> Checkpoint:
+  """Returns a network with the last checkpoint's shape and random weights."""
+  last, option = checkpoints[-1], errors.option("controls")
+  if any(
+    checkpoint.label == folder_lib.UNTRAINED for checkpoint in checkpoints
+  ):
+    raise errors.UserError(
+      f"{option} adds a checkpoint called {folder_lib.UNTRAINED}. Give yours "
+      f"another name in {errors.option('labels')}."
+    )
+  if last.open is None or factories.is_factory(last.address):
+    raise errors.UserError(
+      f"{option} needs the network of {last.label}, which is a bank, is deleted "
+      "or is your own. Put a checkpoint of a built-in family last, or add one "
+      "with random weights yourself."
+    )
+  open_last = last.open
+  return Checkpoint(
+    label=folder_lib.UNTRAINED,
+    address=f"random weights of seed {seed} in the shape of {last.address}",
+    signature=last.signature,
+    open=lambda: untrained.like(open_last(), seed),
+  )
 
 
 def is_small(checkpoint: Checkpoint) -> bool:

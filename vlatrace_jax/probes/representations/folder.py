@@ -21,6 +21,8 @@ from vlatrace_jax.system import names
 FORMAT_VERSION = 1
 PROBE = "cka"
 BANKS = "banks"
+# The label of the network with random weights that `--controls` adds.
+UNTRAINED = "untrained"
 
 # A key of the manifest. A study without it shortened the names of its sets.
 _AS_TYPED = "set_names_as_typed"

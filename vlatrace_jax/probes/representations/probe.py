@@ -62,6 +62,7 @@ class Options:
   frames: str | None = None
   data: files.PathLike | None = None
   data_cameras: Sequence[str] | None = None
+  controls: bool = False
 
   def __post_init__(self) -> None:
     for name in ("checkpoint", "samples", "labels"):
@@ -75,6 +76,7 @@ class Options:
         f"CKA shows a model one image, so {errors.option('data_cameras')} must "
         f"name one camera of {errors.option('data')}."
       )
+    errors.check_switch("controls", self.controls)
     if self.batch_size is not None:
       limits.check("batch_size", self.batch_size)
     _ = self.choice  # A trace refuses a bad one before it starts.
@@ -240,6 +242,9 @@ def compare(
     },
   )
   anchor = _anchor(options.anchor, checkpoints)
+  baselines = []
+  if options.controls:
+    baselines.append(checkpoint_list.untrained_like(checkpoints, options.seed))
   sampler = suite_samples.Sampler(
     folder=path,
     choice=choice,
@@ -259,7 +264,7 @@ def compare(
     sets[name] = samples
   return analysis.run(
     path,
-    checkpoints,
+    [*baselines, *checkpoints],
     sets or {"banks": []},
     anchor=anchor,
     seed=options.seed,

@@ -19,7 +19,8 @@ _READING = (
   "Layer l is the output of the l-th block, counted from 0. Bands and brackets "
   "are 95% jackknife intervals over groups of samples. A floor is the 95th "
   f"percentile of {comparing.DRAWS} permutations of whole groups: a value at "
-  "or below it is no more than sharing a task explains."
+  "or below it is no more than sharing a task explains. Random weights "
+  "can score far above it; --controls adds an untrained network to show how far."
 )
 
 
@@ -128,6 +129,14 @@ def _drift_finding(drift: pandas.DataFrame) -> list[str]:
   is_apart = others["debiased_low"] > row.debiased_high
   if close := others["view"][~is_apart].tolist():
     text += f". That is not clearly more than the {' or the '.join(close)} view"
+  untrained = drift[
+    (drift["first"] == folder.UNTRAINED)
+    & (drift["second"] == row.second)
+    & (drift["samples"] == row.samples)
+    & (drift["view"] == row.view)
+  ]["debiased"].dropna()
+  if len(untrained) and row.first != folder.UNTRAINED:
+    text += f". An untrained network scores {untrained.iloc[0]:.2f} there"
   return [f"{text}."]
 
 

@@ -280,6 +280,7 @@ class Slots:
         trial=episode.trial,
         replan=slot.steps // self._actor.description.replan_steps,
       ),
+      slot=slot.index,
       scene=slot.scene._replace(masks=masks),
       replica=slot.replica,
       has_grasped=has_grasped,

@@ -1,0 +1,1 @@
+"""Linear read-outs of what a simulator knows, from hidden states."""
