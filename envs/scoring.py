@@ -17,7 +17,8 @@ class Score(NamedTuple):
     reached: Whether each goal has held.
     wanted: Which columns of `reached` are goals, and not padding.
     first_ends: As `task.TaskSpec.first_goal_ends`.
-    grasped: Whether the gripper has touched a thing while told to close.
+    grasping: Whether the gripper touches a thing while told to close.
+    grasped: Whether it has at any step.
   """
 
   steps: Any
@@ -25,6 +26,7 @@ class Score(NamedTuple):
   reached: Any
   wanted: Any
   first_ends: Any
+  grasping: Any
   grasped: Any
 
 
@@ -36,6 +38,7 @@ def start(specs: Sequence[task_lib.TaskSpec], things: int, goals: int) -> Score:
     reached=np.zeros((len(specs), goals), bool),
     wanted=np.arange(goals) < np.array([[len(spec.goals)] for spec in specs]),
     first_ends=np.array([spec.first_goal_ends for spec in specs]),
+    grasping=np.zeros(len(specs), bool),
     grasped=np.zeros(len(specs), bool),
   )
 
@@ -62,10 +65,14 @@ def update(
   reached = score.reached | holding
   complete = xp.all(reached == score.wanted, axis=1) | score.first_ends
   touched = xp.where(first, steps[:, None], score.touched)
-  grasped = score.grasped | (moved & closing & xp.any(touching, axis=1))
+  grasping = xp.where(moved, closing & xp.any(touching, axis=1), score.grasping)
   return (
     score._replace(
-      steps=steps, touched=touched, reached=reached, grasped=grasped
+      steps=steps,
+      touched=touched,
+      reached=reached,
+      grasping=grasping,
+      grasped=score.grasped | grasping,
     ),
     complete & xp.any(holding, axis=1),
   )

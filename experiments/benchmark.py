@@ -17,7 +17,14 @@ from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
 
-_PROBES = ("attention", "libero_attention", "trace", "report", "screen")
+_PROBES = (
+  "attention",
+  "libero_attention",
+  "trace",
+  "report",
+  "screen",
+  "ablation",
+)
 # The module and the function of each part that yields its lines.
 _IN_LINES = {
   "batched": ("sweeps", "batched"),
@@ -33,6 +40,7 @@ def _define(values: flags.FlagValues) -> None:
     "libero,batched,padded,scaling",
     "Any of libero, batched, padded, scaling, serve, tabletop, "
     "tabletop_memory, cka, attention, libero_attention, trace, report, screen, "
+    "ablation, "
     "and for a family at full size full_size (π0.5), full_size_openvla and "
     "full_size_xvla. Those write random weights, need up to 16 GB of disk and "
     "20 GB of memory, and run in bfloat16 unless --dtype is given.",

@@ -14,6 +14,7 @@ COMMANDS = {
   "cka": "Compares checkpoints' representations, with noise floors.",
   "knockout": "Sweeps attention knockouts, and reports success rates.",
   "screen": "Ranks knockouts open-loop, without rollouts.",
+  "patch": "Maps which layers, tokens and heads carry a difference.",
   "linear_probe": "Reads the simulator's variables out of hidden states.",
   "localize": "Measures where the action queries look.",
   "mask": "Hides the target, the robot or the background.",

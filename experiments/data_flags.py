@@ -42,7 +42,16 @@ _OF_COMMAND = {
   "screen": _OF_KNOCKOUTS,
   "localize": _OF_ATTENTION,
   "edit": ("edits",),
-  "trace": ("probes", "edits", *_OF_KNOCKOUTS, *_OF_ATTENTION, *_OF_CKA),
+  "patch": ("conditions", "sites", "roles", "each_head"),
+  "linear_probe": ("sites", "roles", "split"),
+  "trace": (
+    "probes",
+    "edits",
+    "prefill_directions",
+    *_OF_KNOCKOUTS,
+    *_OF_ATTENTION,
+    *_OF_CKA,
+  ),
 }
 
 
@@ -58,7 +67,7 @@ def has_data(values: flags.FlagValues, command_name: str) -> bool:
   typed = command.typed(values)
   if "data" not in typed:
     moot = ["data_cameras"]
-    if command_name in ("screen", "localize", "mask", "edit"):
+    if command_name != "trace":  # Whose CKA has samples too.
       moot.append("sample_count")
     for name in typed.keys() & moot:
       raise errors.UserError(f"--{name} needs --data.")

@@ -91,7 +91,7 @@ def _read(file: pathlib.Path) -> list[str]:
     raise errors.UserError(
       f"--flagfile={file} cannot be read: {reason}."
     ) from None
-  found = []
+  found: list[str] = []
   for number, line in enumerate(text.splitlines(), start=1):
     try:
       found += map(_tidy, _split(line))

@@ -11,6 +11,7 @@ import sys
 from absl import flags
 
 from vlatrace_jax.experiments import command
+from vlatrace_jax.experiments import data_flags
 from vlatrace_jax.experiments import sweeping
 
 _FLAGS = {
@@ -52,6 +53,7 @@ def _define(values: flags.FlagValues) -> None:
     output_dir="runs/linear_probe",
   )
   command.define(values, _FLAGS)
+  data_flags.define(values)
 
 
 def _main(values: flags.FlagValues) -> int:

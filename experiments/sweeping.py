@@ -41,7 +41,10 @@ _SWEEP_FLAGS = {
     "action:wrist. @14w3 limits one to three layers around 14, and @14w1h5 to "
     "head 5 of layer 14. Masks: target, gripper, robot, arm or background, "
     "then _black, _background or _mosaic. Also edit=ID, vision_only, "
-    "language_only, guidance=WEIGHT and guidance_va=WEIGHT. Join any of them "
+    "language_only, guidance=WEIGHT and guidance_va=WEIGHT. Hidden states: "
+    "ablate=SITE, steer=SITE:vector=FILE and patch=SITE:from=CONDITION. One "
+    "object or word: mask=NAME, action:object=NAME and action:word=WORD. Times: "
+    "@steps10-19, @before_grasp, @after_grasp and @denoise7-9. Join any of them "
     "with +.",
   ),
   "windows": _Flag(
@@ -53,6 +56,12 @@ _SWEEP_FLAGS = {
     list,
     "all for every head at once, and heads to try one at a time.",
     default="all",
+  ),
+  "controls": _Flag(
+    bool,
+    "Add a matched control for each mask, steering, and knockout of an object "
+    "or a word, and test each against its control.",
+    default=False,
   ),
   "trials": _Flag(int, "Starts for each task.", default=20),
   "max_steps": _Flag(
@@ -107,6 +116,7 @@ _SWEEP_FLAGS = {
 }
 # The flags of a sweep that mean nothing without rollouts under conditions.
 ROLLOUT_FLAGS = (
+  "controls",
   "videos",
   "edits",
   "guide_checkpoint",
@@ -161,6 +171,7 @@ _STUDY_FIELDS = (
   "conditions",
   "windows",
   "heads",
+  "controls",
   "trials",
   "max_steps",
   "seed",
@@ -324,7 +335,7 @@ def print_results(results: tables.Results, names: Sequence[str] = ()) -> int:
     waiting = "Other shards are still running. The last writes the report."
     print("", *results.notes, waiting, sep="\n")
     return 0
-  _print_tables(results.shown, names)
+  _print_tables(results.shown, [*names, "matched_controls"])
   _print_ending(results.folder, [*results.findings, *results.notes])
   return 0
 

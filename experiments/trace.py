@@ -1,8 +1,8 @@
 """Runs the whole evidence chain as one study, and writes its report.
 
-CKA, knockouts, attention localization, masking, editing and the counterfactual
-test share one folder and their baselines. With no flags it traces the built-in
-pi05-tiny on the tabletop. Run the same command again to resume it.
+CKA, knockouts, patching, attention localization, masking, editing and the
+counterfactual test share one folder and their baselines. With no flags it
+traces the built-in pi05-tiny on the tabletop. The same command resumes it.
 """
 
 from __future__ import annotations
@@ -41,8 +41,8 @@ _DATA_DEFAULTS = {"windows": "all,1"}
 _FLAGS = {
   "probes": command.Flag(
     list,
-    "Any of cka, localize, knockout, mask, edit and counterfactual. By default "
-    "all that fit.",
+    "Any of cka, localize, knockout, patch, mask, edit and counterfactual. By "
+    "default all that fit.",
   ),
   "masks": command.Flag(list, "The visual masks. By default the paper's 14."),
   "stages": command.Flag(
@@ -63,6 +63,11 @@ _FLAGS = {
     list,
     "By default tabletop_cf for a small model of the tabletop, and LIBERO-CF's "
     "four if there is a --libero_cf_root.",
+  ),
+  "prefill_directions": command.Flag(
+    bool,
+    "Beside prefill, run image:text and text:image alone, at all layers.",
+    default=True,
   ),
   "dry_run": command.Flag(
     bool,

@@ -167,6 +167,8 @@ class LayerHooks(Unhooked):
   ) -> jax.Array:
     """Attends, and visits the sites `attention` and `head_out`."""
     present: Any = True
+    if self._edits("attention", sites.BEFORE_SOFTMAX):
+      allowed = allowed * ~self._removed(sites.BEFORE_SOFTMAX, allowed.shape)
     if self.tokens.keys_by_layer is None:
       mixed, weights = attention.attend(query, key, value, allowed)
     else:
@@ -174,6 +176,9 @@ class LayerHooks(Unhooked):
       mixed, weights = attention.attend_among(
         query, key, value, allowed, present
       )
+    if self._edits("attention", sites.AFTER_SOFTMAX):
+      weights *= ~self._removed(sites.AFTER_SOFTMAX, weights.shape)
+      mixed = attention.mix_values(weights, value)
     if self._edits("attention"):
       # An edit may restore an edge that was knocked out, but must not reach
       # padding, or the slots of tokens that have not been generated yet.
@@ -185,13 +190,25 @@ class LayerHooks(Unhooked):
     self.record |= _attention_taps(self.hooks.taps, weights, self.tokens)
     return self.visit("head_out", mixed)
 
-  def _edits(self, name: str) -> list[tuple[sites.Edit, slice]]:
+  def _removed(self, stage: str, shape: tuple[int, ...]) -> jax.Array:
+    """Returns the edges that edits remove, `[heads, queries, keys]`."""
+    removed = jnp.zeros(shape, bool)
+    for edit, queries in self._edits("attention", stage):
+      before = removed[:, queries]
+      where = self._select(edit, "where", before.shape)
+      where &= self._tokens_with_roles(edit)[queries, None]
+      removed = removed.at[:, queries].set(before | where)
+    return removed & ~attention.to_self(*shape[1:])
+
+  def _edits(
+    self, name: str, removes_edges: str = ""
+  ) -> list[tuple[sites.Edit, slice]]:
     """Returns the edits of a name in this pass, each with its queries."""
     return [
       (edit, queries)
       for stack, queries in self.tokens.stacks.items()
       for edit in self.hooks.edits
-      if edit.site == f"{stack}.{name}"
+      if edit.site == f"{stack}.{name}" and edit.removes_edges == removes_edges
     ]
 
   def _edit(self, name: str, x: jax.Array) -> jax.Array:

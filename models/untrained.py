@@ -1,4 +1,4 @@
-"""A network of a checkpoint's shape, with the weights that training starts from."""
+"""A network of a checkpoint's shape, with the weights before any training."""
 
 import copy
 import hashlib
@@ -12,8 +12,8 @@ from vlatrace_jax.models import base
 from vlatrace_jax.models import named_weights
 
 
-def like(policy: base.Policy, seed: int) -> base.Policy:
-  """Returns the same policy with random weights, which are made on first use."""
+def like(policy: base.Policy, seed: int) -> Any:
+  """Returns the same policy with random weights, made on first use."""
 
   def make() -> tuple[Any, str]:
     kind, config = type(policy.weights), policy.weights.config

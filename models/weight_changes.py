@@ -50,7 +50,8 @@ class Tracked:
       # A program that kept the original may have put a copy of it back.
       if original is None or content != _content(original):
         changes.append(f"{name} {content}")
-    if (structure := jax.tree.structure(self.network)) != self._structure:
+    structure: Any = jax.tree.structure(self.network)
+    if structure != self._structure:
       changes.append(str(structure))
     return changes
 

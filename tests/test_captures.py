@@ -11,7 +11,7 @@ import vlatrace_jax as vt
 from vlatrace_jax import layouts
 from vlatrace_jax import open_loop
 from vlatrace_jax import sites
-from vlatrace_jax.probes.attention import views
+from vlatrace_jax.report import overlays
 from vlatrace_jax.system import host
 
 Role, UserError = vt.tokens.Role, vt.errors.UserError
@@ -171,7 +171,7 @@ def test_the_figure_shows_each_heads_attention_over_its_camera(
   assert wrist[0].get_title() == "wrist"
   assert wrist[3].get_title() == f"head 2: {patches.sum():.1%}"
   edges = np.array([[0, 8, 16]] * 2)
-  wanted = views.overlay(
+  wanted = overlays.overlay(
     frames[0].images["wrist"], patches / patches.max(), edges
   )
   np.testing.assert_allclose(wrist[3].images[0].get_array() / 1, wanted, atol=2)

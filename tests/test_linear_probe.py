@@ -1,5 +1,6 @@
 """`vlatrace linear_probe`: what it finds, and what it must not find."""
 
+import contextlib
 import pathlib
 import shutil
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas
 import pytest
 
+from tests import libero_files
 from tests import toy
 import vlatrace_jax as vt
 from vlatrace_jax import env
@@ -186,3 +188,23 @@ def test_a_version_1_folder_gets_its_report(tmp_path, monkeypatch, capsys):
   folder = shutil.copytree(FIXTURE, tmp_path / "stored")
   assert cli.main(["report", str(folder)]) == 0
   assert "target_position is read best from" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+  "name",
+  ["tabletop_goal", pytest.param("libero_goal", marks=libero_files.needed)],
+)
+def test_a_simulator_says_where_things_are(name):
+  suite = vt.envs.load(name)
+  with contextlib.closing(suite.open([0], physics="mujoco", slots=2)) as world:
+    for slot in range(2):
+      world.reset(slot, 0, slot)
+    first, second = world.inspect(0), world.inspect(1)
+  assert set(first.positions) == set(suite.scenery(0).things)
+  assert not first.holding
+  thing = "cube_1" if name == "tabletop_goal" else "akita_black_bowl_1"
+  for trial, known in enumerate([first, second]):
+    qpos = np.asarray(suite.start(0, trial).qpos)
+    triples = np.lib.stride_tricks.sliding_window_view(qpos, 3)
+    assert np.abs(triples - known.positions[thing]).max(axis=1).min() < 1e-6
+  assert np.abs(first.positions[thing] - second.positions[thing]).max() > 1e-4

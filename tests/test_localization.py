@@ -22,7 +22,7 @@ from vlatrace_jax import sweep
 from vlatrace_jax import tokens
 from vlatrace_jax.probes.attention import sections as attention_sections
 from vlatrace_jax.probes.attention import tables as attention_tables
-from vlatrace_jax.probes.attention import views as attention_views
+from vlatrace_jax.report import overlays
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import recording
@@ -131,7 +131,7 @@ def test_a_marker_lands_in_one_patch_of_image_mask_and_heatmap(fine, shape):
     region = replan.regions[0, index, 0, recording.REGIONS.index("object")]
     assert localization.hit(heatmap, region) == 1 and region.sum() == 1
     edges = np.array(geometry.edges(shape, camera))
-    assert attention_views.spread(heatmap, edges, shape)[top, left] == 1
+    assert overlays.spread(heatmap, edges, shape)[top, left] == 1
 
 
 @pytest.mark.parametrize("family", ["pi05", *families.WRITERS])

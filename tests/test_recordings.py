@@ -238,3 +238,24 @@ def test_a_stored_folder_gives_its_report(tmp_path, capsys, no_figures):
   assert "It uses the camera hand." in capsys.readouterr().out
   now = effects_lib.Effects(folder_lib.Folder(folder)).overall
   np.testing.assert_allclose(now["moved"], effects_in(FIXTURE)["moved"])
+
+
+@pytest.mark.slow
+def test_a_traces_patching_map_finds_the_instruction_in_its_tokens(traced):
+  table = pandas.read_csv(traced / "patch/patching.csv")
+  first = table.query("site == 'prefix.resid_pre' and layer == 0")
+  shares = first.set_index("role")["share"]
+  assert shares["instruction"] > 0.3 and abs(shares["image"]) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_recorded_state_is_read_out_of_the_images(
+  dataset, tmp_path, no_figures
+):
+  more = ["--sites=prefix.resid_pre", "--sample_count=120"]
+  assert run("linear_probe", dataset, tmp_path, *more) == 0
+  table = pandas.read_csv(tmp_path / "linear_probe/read_outs.csv")
+  scores = table.set_index(["variable", "role", "layer"])["score"]
+  # pi05-tiny is not given the state, and words see the images only later.
+  assert scores["state", "image", 3] > 0.5 > scores["state", "instruction", 0]
+  assert "Linear read-outs" in (tmp_path / "report.html").read_text()

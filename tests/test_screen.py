@@ -16,9 +16,9 @@ from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments.benchmarks import probes
 from vlatrace_jax.interventions import conditions
-from vlatrace_jax.probes.screening import measuring
 from vlatrace_jax.probes.screening import screen
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import measuring
 from vlatrace_jax.runtime import rollout
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"

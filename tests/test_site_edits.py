@@ -266,5 +266,5 @@ def test_a_policy_without_sites_is_refused(policy, condition):
     def __getattr__(self, name):
       return getattr(policy, name)
 
-  with pytest.raises(UserError, match="only the built-in|declares no sites"):
+  with pytest.raises(UserError, match=r"only the built-in|declares no sites"):
     vt.run(Wrapper(), [frame_of()], condition)

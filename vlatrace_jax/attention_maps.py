@@ -13,7 +13,7 @@ from vlatrace_jax import observations
 from vlatrace_jax import open_loop
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.interventions import labels
-from vlatrace_jax.probes.attention import views
+from vlatrace_jax.report import overlays
 from vlatrace_jax.report import style
 from vlatrace_jax.report import wording
 from vlatrace_jax.runtime import acting
@@ -150,7 +150,7 @@ def _draw(
     first.set_title(camera)
     for axes, (name, maps) in zip(others, heatmaps.items(), strict=False):
       heat = maps[index] / (maps[index].max() or 1)
-      axes.imshow(views.overlay(image, heat, edges), interpolation="nearest")
+      axes.imshow(overlays.overlay(image, heat, edges), interpolation="nearest")
       axes.set_title(f"{name}: {maps[index].sum():.1%}")
   figure.suptitle(title, wrap=True)
   figure.supxlabel(

@@ -54,6 +54,7 @@ class Stack:
     action_queries: The roles that "action" means as a query.
     encoder: A transformer of its own for the prefill, if the model has one.
     cameras: The role of each camera, under every name that it has.
+    action_tokens: Without an encoder, the roles of the `action` stack's tokens.
   """
 
   depth: int
@@ -66,6 +67,15 @@ class Stack:
   cameras: Mapping[str, Role] = dataclasses.field(
     default_factory=dict, compare=False
   )
+  action_tokens: frozenset[Role] = frozenset({Role.ACTION})
+
+  def roles_in(self, stack_of_sites: str) -> frozenset[Role]:
+    """Returns the roles of the `prefix` stack's tokens, or the `action`'s."""
+    transformer = (self.encoder or self) if stack_of_sites == "prefix" else self
+    present = frozenset(role for edge in transformer.edges for role in edge)
+    if stack_of_sites == "prefix":
+      return present - self.action_tokens
+    return present if self.encoder else self.action_tokens
 
   def of(self, name: str) -> "Stack":
     """Returns the transformer that a knockout acts in, the encoder first."""

@@ -37,6 +37,9 @@ PREFIX = tuple(f"prefix.{name}" for name in NAMES)
 ACTION = tuple(f"action.{name}" for name in NAMES)
 ALL = PREFIX + ACTION
 
+# Values of `Edit.removes_edges`. Only the first renormalizes the other weights.
+BEFORE_SOFTMAX, AFTER_SOFTMAX = "before_softmax", "after_softmax"
+
 _STATIC = {"static": True}
 
 
@@ -88,6 +91,8 @@ class Edit:
     value_keys: The same for the keys of `attention`.
     from_donor: Whether `value` is yet to be computed, by a donor's pass in the
       same program.
+    removes_edges: At `attention`, makes it a knockout of the selected edges,
+      which reads only `where` and `roles`. A token still sees itself.
   """
 
   site: str = dataclasses.field(metadata=_STATIC)
@@ -101,6 +106,7 @@ class Edit:
   value_tokens: Any = None
   value_keys: Any = None
   from_donor: bool = dataclasses.field(default=False, metadata=_STATIC)
+  removes_edges: str = dataclasses.field(default="", metadata=_STATIC)
 
   def replace(self, **changes: Any) -> "Edit":
     """Returns a copy with some fields changed."""

@@ -47,6 +47,7 @@ def run(
   report: bool = True,
   shard: str | None = None,
   renderer: str | None = None,
+  controls: bool = False,
 ) -> Results:
   """Runs every condition on every start, skipping what the folder holds.
 
@@ -80,6 +81,8 @@ def run(
       `jax.distributed.initialize`, the processes divide it among them.
     renderer: What draws LIBERO: `gl`, or the approximate `warp`. By default the
       folder's, else `gl`.
+    controls: Whether to add the matched control of each mask, steering, and
+      knockout of an object or a word.
 
   Returns:
     All that the folder holds, from earlier calls too.
@@ -89,6 +92,7 @@ def run(
     conditions=conditions,
     windows=windows,
     heads=heads,
+    controls=controls,
     tasks=tasks,
     trials=trials,
     max_steps=max_steps,
@@ -117,7 +121,6 @@ def run(
 def read(output_dir: files.PathLike) -> Results:
   """Returns what a run folder holds, even while a sweep is writing to it."""
   folder = files.user_path("output_dir", output_dir)
-  folder_lib.kind_of(
-    folder
-  )  # Refuses a missing one, which would read as empty.
+  # This refuses a missing folder, which would read as empty.
+  folder_lib.kind_of(folder)
   return reporting.results(run_lib.Run(store.read(folder)))

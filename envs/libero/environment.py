@@ -198,6 +198,17 @@ class Environment:
     """Implements `env.GraspingEnv`."""
     return bool(self._score.grasped[slot])
 
+  def inspect(self, slot: int) -> env.Inspection:
+    """Implements `env.InspectableEnv`."""
+    start, editor = self._starts[slot], self.editor
+    editor.load(self.qpos[slot], start.fixture_pos, start.fixture_quat)
+    mujoco.mj_kinematics(editor.model, editor.data)
+    positions = {
+      name: editor.data.body(scene.root_body(name)).xpos.copy()
+      for name in self._things
+    }
+    return env.Inspection(positions, holding=bool(self._score.grasping[slot]))
+
   def observe(
     self,
     slots: Sequence[int],

@@ -133,6 +133,16 @@ class Environment:
     """Implements `env.GraspingEnv`."""
     return bool(self._score_on_host().grasped[slot])
 
+  def inspect(self, slot: int) -> env.Inspection:
+    """Implements `env.InspectableEnv`."""
+    places = np.asarray(self.state.configuration.places)[slot]
+    on_table = np.pad(places, [(0, 0), (0, 1)])
+    positions = [*scene.object_positions(self.qpos[slot]), *on_table]
+    return env.Inspection(
+      positions=dict(zip(scene.ITEMS, positions, strict=True)),
+      holding=bool(self._score_on_host().grasping[slot]),
+    )
+
   def step(self, actions: Any, counts: Any) -> env.Progress:
     """Executes each slot's actions, testing its goal after every one."""
     return jax.device_get(self.start_steps(actions, counts))

@@ -20,7 +20,9 @@ from scipy import stats
 from vlatrace_jax import envs
 from vlatrace_jax import knockout
 from vlatrace_jax import models
+from vlatrace_jax import open_loop
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import sources
 from vlatrace_jax import sweep
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.experiments import cli
@@ -31,12 +33,12 @@ from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models import base
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
-from vlatrace_jax.probes.screening import measuring
 from vlatrace_jax.probes.screening import screen as screen_lib
+from vlatrace_jax.runtime import measuring
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import compilation
 
-_REPEATS = 3
+_REPEATS, _MANY_REPEATS = 3, 9
 _SERIES = ("prefill", "gen_no_text", "gen_no_image")
 
 
@@ -54,6 +56,30 @@ def libero_attention() -> Iterator[str]:
     yield _recording_cost(
       policy, "libero_10", tasks=[2], trials=4, max_steps=60
     )
+
+
+def ablation() -> Iterator[str]:
+  """Times the policy's calls without an edit, and with a head ablated."""
+  policy = models.load()
+  frames = sources.frames("tabletop_goal", count=256)
+  specs = [
+    "baseline",
+    "ablate=action.head_out@4w1h0",
+    "ablate=prefix.head_out@4w1h0",
+  ]
+  seconds: dict[str, list[float]] = {spec: [] for spec in specs}
+  for _ in range(1 + _MANY_REPEATS):
+    for spec, times in seconds.items():
+      actor, queries = open_loop.prepare(
+        policy, frames, spec, noise=None, seed=0
+      )
+      started = time.perf_counter()
+      actor.act(queries)
+      times.append(time.perf_counter() - started)
+  plain, *others = (statistics.median(times[1:]) for times in seconds.values())
+  yield f"baseline: {1000 * plain / len(frames):.2f} ms a frame."
+  for spec, cost in zip(specs[1:], others, strict=True):
+    yield f"{spec}: {cost / plain - 1:+.0%}. The median of {_MANY_REPEATS}."
 
 
 def trace() -> Iterator[str]:

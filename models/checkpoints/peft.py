@@ -12,6 +12,7 @@ import numpy as np
 from vlatrace_jax import errors
 from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
+from vlatrace_jax.system import hub
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -31,7 +32,7 @@ def find_base(adapter: pathlib.Path, given: Any) -> places.Place:
   """Returns the model that the user gave, else the one the adapter names."""
   config = tensors.read_json(adapter / CONFIG)
   named = given or config.get("base_model_name_or_path")
-  if not given and config.get("revision") and places.is_hub_id(named or ""):
+  if not given and config.get("revision") and hub.is_id(named or ""):
     named = f"{named}@{config['revision']}"
   place = places.find(named, "base_checkpoint") if named else None
   if place is None or not (place.folder / "config.json").is_file():

@@ -40,7 +40,7 @@ class Processor:
 
   def id_to_piece(self, token_id: int) -> str:
     """Returns a token as its file spells it."""
-    return self._tokenizer.id_to_token(token_id)
+    return self._tokenizer.id_to_token(token_id) or ""
 
   def encode(self, text: str, return_type: str | None = None) -> Any:
     """Returns the ids, and for `offset_mapping` each one's span too."""

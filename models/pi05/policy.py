@@ -232,7 +232,9 @@ class Policy(base.Policy):
     edges -= {(Role.BOS, Role.BOS), (Role.NEWLINE, Role.NEWLINE)}
     if self.recipe.action_horizon > 1:
       edges.add((Role.ACTION, Role.ACTION))
+    action_tokens = {Role.ACTION}
     if self._has_state_token:
+      action_tokens.add(Role.PROPRIO)
       edges |= {(Role.PROPRIO, key) for key in prefix}
       edges.add((Role.ACTION, Role.PROPRIO))
     return knockout_lib.Stack(
@@ -241,6 +243,7 @@ class Policy(base.Policy):
       edges=frozenset(edges),
       text=frozenset(text),
       cameras=self._robot.roles_by_name(),
+      action_tokens=frozenset(action_tokens),
     )
 
 

@@ -155,6 +155,9 @@ class Policy(Encoder):
     # Stored only where they apply, so that older run folders still match.
     optional = {"proprio": proprio} if proprio != "measured" else {}
     optional |= {"norm_stats": scalings.digest()} if any(scalings) else {}
+    of_robot = self.embodiment.described()
+    # The network's values are those of one arm.
+    of_robot["action_values"] = network.ACTION_WIDTH // 2
     self.description = dataclasses.replace(
       of_encoder,
       stack=_actor_stack(
@@ -183,9 +186,7 @@ class Policy(Encoder):
       actions_after_prefix=True,
       sites=sites.ALL,
       widths={**of_encoder.widths, **config.actor.site_widths("action")},
-      # The network's values are those of one arm.
-      **self.embodiment.described()
-      | {"action_values": network.ACTION_WIDTH // 2},
+      **of_robot,
     )
 
   def for_suite(self, suite: str) -> "Policy":

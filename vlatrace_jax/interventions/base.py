@@ -19,6 +19,7 @@ import numpy as np
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
+from vlatrace_jax import layouts
 from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sites
@@ -127,12 +128,18 @@ class Scene(NamedTuple):
     targets: The instances that the task is about.
     masks: Indices into `instances`, `[cameras, height, width]`, in the order of
       the frame's images.
+    objects: What the instances look like, in one of our own environments.
   """
 
   seed: Any = None
   instances: tuple[str, ...] = ()
   targets: tuple[str, ...] = ()
   masks: np.ndarray | None = None
+  objects: task_lib.SceneObjects | None = None
+
+  def episode_rng(self) -> np.random.Generator:
+    """Returns a generator that gives the same at every call of an episode."""
+    return np.random.default_rng(self.seed[:-1])  # The last counts the calls.
 
 
 class DeviceEdit(NamedTuple):
@@ -229,8 +236,15 @@ class Call(Protocol):
   def index(self) -> int | None:
     """The frame's place in `Resources.frames`, if it is one of those."""
 
+  @property
+  def scene(self) -> Scene:
+    """What else is known of the frame."""
+
   def tokens(self) -> alignment.Tokens:
     """Returns the tokens of what the policy is shown."""
+
+  def words(self) -> layouts.Words:
+    """Returns the words of the instruction that it is given."""
 
   def donor_tokens(self) -> alignment.Tokens:
     """Returns those of the condition's `Donor`."""
@@ -347,6 +361,10 @@ class Intervention(abc.ABC):
   def with_donor_label(self, label: str) -> Self:
     """Returns a copy that knows its donor's label, for `as_term`."""
     return self
+
+  def control(self) -> "Intervention | None":
+    """Returns one that changes as much, but something else, if there is one."""
+    return None
 
   # Where it acts.
 

@@ -23,6 +23,7 @@ from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import kinds
 from vlatrace_jax.interventions import knockouts
 from vlatrace_jax.interventions import labels
+from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.interventions import timing as timing_lib
 
 # A kind that overrides one of these methods must say that it has the need, or
@@ -281,6 +282,7 @@ def expand(
   heads: Sequence[str | int] = ("all",),
   *,
   resources: base.Resources = base.NO_RESOURCES,
+  controls: bool = False,
 ) -> list[Condition]:
   """Lists the conditions of a sweep, those at all layers first.
 
@@ -291,6 +293,7 @@ def expand(
     windows: `all` for every layer at once, and widths to try at each centre.
     heads: `all` for every head at once, and heads to try one at a time.
     resources: What else the sweep has.
+    controls: Whether each condition that has a matched control gets it.
 
   Returns:
     Each label once.
@@ -313,14 +316,26 @@ def expand(
       "--windows and --heads change nothing here: every condition is the "
       "baseline, has no knockout, or names its own layers."
     )
+  wanted = _with_controls(as_given + swept) if controls else as_given + swept
   by_label: dict[str, Condition] = {}
-  for condition in _build_all(as_given + swept, stack, resources):
+  for condition in _build_all(wanted, stack, resources):
     first = by_label.setdefault(condition.label, condition)
     if first is not condition and first.digest != condition.digest:
       raise errors.UserError(
         f"Two different conditions are called {first.label!r}. Rename one."
       )
   return list(by_label.values())
+
+
+def _with_controls(specs: Sequence[labels.Spec]) -> list[labels.Spec]:
+  """Puts each condition's matched control after it, if it has one."""
+  extended: list[labels.Spec] = []
+  for spec in specs:
+    extended.append(spec)
+    interventions = [term.intervention for term in labels.read(spec)]
+    if matched_control.can_be_added(interventions):
+      extended.append([matched_control.TERM, *labels.members(spec)])
+  return extended
 
 
 def _places(
@@ -376,6 +391,7 @@ def _build_all(
         one.with_donor_label(donor.label) for one in interventions
       )
     label = _label(spec, terms, interventions)
+    interventions = matched_control.resolve(interventions)
     timings = tuple(term.timing for term in terms)
     try:
       for term, intervention in zip(terms, interventions, strict=True):
@@ -432,9 +448,8 @@ def _check_timing(
 ) -> None:
   if timing.denoising_steps or (timing.steps and resources.max_steps):
     timing.check(resources.description, resources.max_steps)
-  if timing.denoising_steps and set(intervention.edited_sites) & set(
-    sites.PREFIX
-  ):
+  edits_prefix = not set(sites.PREFIX).isdisjoint(intervention.edited_sites)
+  if timing.denoising_steps and edits_prefix:
     raise timing_lib.prefix_error(timing)
 
 

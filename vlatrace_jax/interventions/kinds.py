@@ -9,8 +9,10 @@ from vlatrace_jax.interventions import hooking
 from vlatrace_jax.interventions import instructions
 from vlatrace_jax.interventions import knockouts
 from vlatrace_jax.interventions import masking
+from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.interventions import patching
 from vlatrace_jax.interventions import steering
+from vlatrace_jax.interventions import token_knockouts
 
 KINDS: list[type[base.Intervention]] = [
   knockouts.AttentionKnockout,
@@ -24,6 +26,8 @@ KINDS: list[type[base.Intervention]] = [
   steering.Steering,
   patching.Patch,
   hooking.Hook,
+  token_knockouts.TokenKnockout,
+  matched_control.MatchedControl,
 ]
 
 # The two tables below keep the digests in stored folders valid. A new kind goes

@@ -2,24 +2,27 @@
 
 from collections.abc import Callable
 import dataclasses
-import functools
+import re
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import signal
 
 from vlatrace_jax import devices
-from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import observations
 from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import regions
 
 REGIONS = ("target", "gripper", "robot", "arm", "background")
 FILLS = ("background", "black", "mosaic")
 NAMES = tuple(f"{region}_{fill}" for region in REGIONS for fill in FILLS)
 OF_THE_PAPER = tuple(name for name in NAMES if name != "background_background")
 
+_OF_AN_OBJECT = re.compile(r"mask=(?P<region>[\w.-]+)(?::fill=(?P<fill>.*))?")
 _RING_PIXELS = 8
 _BLOCK_PIXELS = 8
 
@@ -29,12 +32,12 @@ class VisualMask(base.Intervention):
   """Hides a region of every camera's image.
 
   Attributes:
-    region: One of `REGIONS`.
+    region: One of `REGIONS`, or another name that `regions` knows.
     fill: One of `FILLS`.
   """
 
   kind = "mask"
-  syntax = NAMES
+  syntax = (*NAMES, "mask=OBJECT:fill=FILL")
   once_per_condition = True
 
   region: str
@@ -43,10 +46,24 @@ class VisualMask(base.Intervention):
   @classmethod
   def parse(cls, term: str) -> Self | None:
     """See `Intervention`."""
-    if term not in NAMES:
+    if term in NAMES:
+      region, fill = term.split("_")
+      return cls(region, fill)
+    if not (match := _OF_AN_OBJECT.fullmatch(term)):
       return None
-    region, fill = term.split("_")
-    return cls(region, fill)
+    fill = "black" if match["fill"] is None else match["fill"]
+    if fill not in FILLS:
+      raise errors.unknown("fill", fill, FILLS)
+    return cls(match["region"], fill)
+
+  def bind(self, stack: knockout_lib.Stack, resources: base.Resources) -> Self:
+    """Refuses an object that a task lacks."""
+    regions.check(self.region, resources)
+    return self
+
+  def control(self) -> base.Intervention | None:
+    """See `Intervention`. The background is too large to fit elsewhere."""
+    return None if self.region == "background" else MovedMask(self)
 
   @property
   def needs(self) -> frozenset[base.Need]:
@@ -69,21 +86,68 @@ class VisualMask(base.Intervention):
 
   def on_device(self, scene: base.Scene) -> base.DeviceEdit:
     """Returns the mask as arrays, so that one program serves all masks."""
-    hidden = _hidden_instances(self.region, scene.instances, scene.targets)
+    return base.DeviceEdit(_hide, (self.hidden(scene), self.fill_index))
+
+  @property
+  def fill_index(self) -> np.int32:
+    """The place of its fill in `FILLS`."""
+    return np.int32(FILLS.index(self.fill))
+
+  def hidden(self, scene: base.Scene) -> np.ndarray:
+    """Returns which of a scene's instances it hides."""
+    hidden = regions.instances(self.region, scene)
     if not hidden.any():
       raise errors.UserError(
         f"{self.identity()} would hide nothing. Among 'instances', name the "
         "robot's parts arm, mount and gripper, and the rest background."
       )
-    return base.DeviceEdit(_hide, (hidden, np.int32(FILLS.index(self.fill))))
+    return hidden
 
 
-@functools.lru_cache(maxsize=1024)
-def _hidden_instances(
-  region: str, instances: tuple[str, ...], targets: tuple[str, ...]
-) -> np.ndarray:
-  names = targets if region == "target" else env.INSTANCES_OF_REGION[region]
-  return np.isin(instances, list(names))
+@dataclasses.dataclass(frozen=True)
+class MovedMask(base.Intervention):
+  """A mask's control, which hides a region of the same shape elsewhere."""
+
+  kind = "moved_mask"
+
+  mask: VisualMask
+
+  @property
+  def needs(self) -> frozenset[base.Need]:
+    """See `Intervention`."""
+    return self.mask.needs
+
+  def identity(self) -> str:
+    """See `Intervention`."""
+    return self.mask.identity()
+
+  def on_frame(
+    self, frame: observations.Frame, scene: base.Scene
+  ) -> observations.Frame:
+    """See `Intervention`."""
+    cameras, rng = list(frame.images), scene.episode_rng()
+    original = self.mask.hidden(scene)[scene.masks]
+    moved = np.array([_move(region, rng) for region in original], np.uint8)
+    arguments = (np.array([False, True]), self.mask.fill_index)
+    with devices.on_host():
+      images = np.asarray(_hide(frame.stacked(cameras), moved, arguments))
+    return frame.replace(images=dict(zip(cameras, images, strict=True)))
+
+
+def _move(region: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+  """Shifts a region, whole, to where it overlaps its old place the least."""
+  # Each place's rank is drawn for the whole episode. So the control stays put
+  # while it can, and does not flicker where the mask would not.
+  ranks, moved = rng.random(region.shape), np.zeros_like(region)
+  if not region.any():
+    return moved
+  rows, columns = np.nonzero(region)
+  box = region[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+  overlaps = signal.correlate(1.0 * region, 1.0 * box, "valid", "fft").round()
+  ranks = ranks[: overlaps.shape[0], : overlaps.shape[1]]
+  top, left = np.unravel_index(np.argmin(overlaps + ranks), overlaps.shape)
+  moved[top : top + box.shape[0], left : left + box.shape[1]] = box
+  return moved
 
 
 @jax.jit

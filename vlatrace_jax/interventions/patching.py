@@ -241,7 +241,7 @@ def aligned(
     lacks_partner = paired < counts
     if not stretch:
       lacks_partner |= paired < donor_counts
-    for role in np.flatnonzero(selected & lacks_partner):
+    for role in np.flatnonzero(selected & lacks_partner).tolist():
       call.report(
         f"At {site}, a frame has {counts[role]} {Role(role).name.lower()} "
         f"{what} and its donor {donor_counts[role]}. Only {paired[role]} are "

@@ -185,11 +185,7 @@ class SiteEdit(base.Intervention):
 
   def _chosen_roles(self, stack: knockout_lib.Stack) -> frozenset[Role]:
     transformer = self.transformer(stack)
-    present = frozenset(role for edge in transformer.edges for role in edge)
-    if self.site in sites.PREFIX:
-      present -= {Role.ACTION}
-    elif stack.encoder is None:  # The other tokens belong to the prefix.
-      present = frozenset({Role.ACTION})
+    present = stack.roles_in(self.site.partition(".")[0])
     chosen: frozenset[Role] = frozenset()
     for name in self.roles:
       if not (named := knockout_lib.roles_named(name, transformer) & present):

@@ -90,6 +90,39 @@ class Steering(site_edits.SiteEdit):
     """See `Intervention`."""
     return hooks.with_edit(self.edit(value=self.effect()))
 
+  def control(self) -> base.Intervention:
+    """See `Intervention`."""
+    return RandomSteering(self)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RandomSteering(base.Intervention):
+  """A steering's control: a vector as long, in each episode's own direction."""
+
+  kind = "random_steer"
+
+  steering: Steering
+
+  @property
+  def edited_sites(self) -> tuple[str, ...]:
+    """See `Intervention`."""
+    return self.steering.edited_sites
+
+  def identity(self) -> list[Any]:
+    """See `Intervention`."""
+    return self.steering.identity()
+
+  def on_call(self, hooks: sites.Hooks, call: base.Call) -> sites.Hooks:
+    """See `Intervention`."""
+    added = self.steering.effect()
+    drawn = call.scene.episode_rng().standard_normal(added.shape, np.float32)
+    # Along the last axis, so that each head keeps its own length.
+    length, drawn_length = np.linalg.norm(
+      [added, drawn], axis=-1, keepdims=True
+    )
+    value = drawn * (length / drawn_length)
+    return hooks.with_edit(self.steering.edit(value=value))
+
 
 def steer(
   site: str,

@@ -5,8 +5,11 @@ import dataclasses
 import functools
 from typing import Any
 
+from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import tokens
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
+from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.probes import base
 from vlatrace_jax.probes import chains
 from vlatrace_jax.probes.recordings import questions
@@ -31,7 +34,14 @@ _PAPER_CONDITIONS = (
 
 @dataclasses.dataclass(frozen=True)
 class Knockouts(base.Probe):
-  """Sweeps attention knockouts, and reports success rates with intervals."""
+  """Sweeps attention knockouts, and reports success rates with intervals.
+
+  Attributes:
+    prefill_directions: Whether `prefill` is joined, at all layers, by each of
+      its two directions alone.
+  """
+
+  prefill_directions: bool = False
 
   table_names = chains.TABLE_NAMES
   printed_tables = (
@@ -60,6 +70,32 @@ class Knockouts(base.Probe):
       )
     )
 
+  def sweeps(self, opened: opening.OpenedStudy) -> list[opening.OpenedStudy]:
+    """See `base.Probe`."""
+    if not (directions := self._directions(opened.study, opened.description)):
+      return [opened]
+    at_all_layers = opened.replace(
+      conditions=["baseline", *directions],
+      windows=["all"],
+      heads=["all"],
+      videos=0,
+    )
+    return [at_all_layers, opened]
+
+  def _directions(
+    self, study: study_lib.Study, description: policy_lib.Description
+  ) -> list[str]:
+    """Returns none for a causal model, whose prefill has only one."""
+    stack = description.stack.encoder or description.stack
+    has_both = any(
+      query in tokens.IMAGE and key == tokens.Role.INSTRUCTION
+      for query, key in stack.edges
+    )
+    is_wanted = self.prefill_directions and "prefill" in (
+      study.conditions or ()
+    )
+    return ["image:text", "text:image"] if is_wanted and has_both else []
+
   def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
     """See `base.Probe`."""
     study = opened.study
@@ -72,6 +108,8 @@ class Knockouts(base.Probe):
       heads=study.heads,
       resources=opened.resources,
     )
+    if directions := self._directions(study, opened.description):
+      conditions += conditions_lib.expand(directions, opened.description.stack)
     return questions.knockouts(opened, conditions)
 
   @classmethod
@@ -164,7 +202,8 @@ def _layer_findings(run: run_lib.Run) -> list[str]:
   # Rows of paired.csv by their middle layer, for each width, series and suite.
   by_curve: dict[tuple, dict[int, Any]] = collections.defaultdict(dict)
   for (label, suite), row in run.drops.items():
-    if point := labels_lib.curve_point(label):
+    is_control = label.startswith(matched_control.PREFIX)
+    if not is_control and (point := labels_lib.curve_point(label)):
       by_curve[point.width, point.series, suite][point.center] = row
   with_effect = {
     key: curve

@@ -7,8 +7,10 @@ import math
 
 from matplotlib import figure as figure_lib
 import numpy as np
+import pandas
 
 from vlatrace_jax.interventions import masking
+from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.probes import base
 from vlatrace_jax.probes.recordings import questions
 from vlatrace_jax.probes.recordings import study as data_study
@@ -20,8 +22,12 @@ from vlatrace_jax.report import wording
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import image_changes
 
 _COLUMNS = 5
+_CHANGE_COLUMNS = "condition suite episodes changed_pixels mean_change"
+# A mask that changes a smaller share of the pixels is pointed out.
+_NEXT_TO_NOTHING = 0.002
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +41,8 @@ class Masks(base.Probe):
   masks: Sequence[str] = masking.OF_THE_PAPER
 
   kinds = ("mask",)
-  printed_tables = ("masks", "mask_drops", "windows")
+  table_names = ("image_changes",)
+  printed_tables = ("masks", "mask_drops", "mask_changes", "windows")
   tabletop_suites = ("tabletop_goal",)
 
   def conditions(self, study: study_lib.Study) -> list[str]:
@@ -52,6 +59,21 @@ class Masks(base.Probe):
     return questions.inputs(opened)
 
   @classmethod
+  def tables(cls, run: run_lib.Run) -> base.Tables:
+    """See `base.Probe`."""
+    rows = []
+    for cell, entries in run.cells.items():
+      keys = [entry.key for entry in entries]
+      if episodes := image_changes.read(run.record.folder, keys):
+        means = [
+          np.concatenate([episode[name] for episode in episodes]).mean()
+          for name in ("changed_pixels", "mean_change")
+        ]
+        rows.append((*cell, len(episodes), *means))
+    table = pandas.DataFrame(rows, columns=_CHANGE_COLUMNS.split())
+    return {"image_changes": table} if rows else {}
+
+  @classmethod
   def sections(
     cls, run: run_lib.Run, tables: base.Tables
   ) -> list[page.Section]:
@@ -64,10 +86,15 @@ class Masks(base.Probe):
       comparisons.rates(run, labels, "masks", caption, folded=False),
       *comparisons.drops(run, labels, "mask_drops", folded=False),
     ]
+    findings = wording.overall(run.drops_of(labels), "Visual masks")
+    if "image_changes" in tables:
+      blocks.append(_changes(tables["image_changes"]))
+      findings += _faint_masks(tables["image_changes"], labels)
+    controls = [matched_control.PREFIX + label for label in labels]
     for suite in run.suites(labels):
       shown = [
         label
-        for label in (run_lib.BASELINE, *labels)
+        for label in (run_lib.BASELINE, *labels, *controls)
         if (label, suite) in run.cells
       ]
       blocks.append(_by_task(run, shown, suite))
@@ -76,11 +103,41 @@ class Masks(base.Probe):
       page.Section(
         "Visual masking",
         blocks,
-        findings=wording.overall(run.drops_of(labels), "Visual masks"),
+        findings=findings,
         panels=comparisons.panels(run, labels),
         stage=page.BEHAVIOUR,
       )
     ]
+
+
+def _changes(table: pandas.DataFrame) -> page.Table:
+  rows = [["condition", "suite", "pixels changed", "mean change"]] + [
+    [
+      str(row.condition),
+      str(row.suite),
+      f"{row.changed_pixels:.2%}",
+      f"{row.mean_change:.2f}",
+    ]
+    for row in table.itertuples()
+  ]
+  caption = (
+    "How much each mask changed the images in each task's first trial: the "
+    f"pixels that moved by over {image_changes.VISIBLE_LEVELS} levels of 255, "
+    "and the mean change of all pixels in those levels."
+  )
+  return page.Table("mask_changes", caption, rows)
+
+
+def _faint_masks(table: pandas.DataFrame, labels: list[str]) -> list[str]:
+  shares = table.groupby("condition", sort=False)["changed_pixels"].max()
+  faint = [label for label in labels if shares.get(label, 1) < _NEXT_TO_NOTHING]
+  if not faint:
+    return []
+  return [
+    f"Under {_NEXT_TO_NOTHING:.1%} of the pixels are visibly changed by "
+    f"{' and by '.join(faint)}. Success under such a mask does not show that "
+    "the region is unused."
+  ]
 
 
 def _first_images(

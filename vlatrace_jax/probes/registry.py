@@ -14,6 +14,7 @@ PROBES = {
   "screen": "vlatrace_jax.probes.screening.screen:Screen",
   "linear_probe": "vlatrace_jax.probes.readouts.probe:LinearProbe",
   "knockout": "vlatrace_jax.probes.knockouts:Knockouts",
+  "patch": "vlatrace_jax.probes.patching.probe:Patching",
   "localize": "vlatrace_jax.probes.attention.probe:Localization",
   "mask": "vlatrace_jax.probes.masks:Masks",
   "edit": "vlatrace_jax.probes.edits:Edits",

@@ -7,6 +7,8 @@ import pathlib
 
 from vlatrace_jax import errors
 from vlatrace_jax.interventions import labels as labels_lib
+from vlatrace_jax.interventions import matched_control
+from vlatrace_jax.probes import matched_controls
 from vlatrace_jax.probes import published
 from vlatrace_jax.probes import registry
 from vlatrace_jax.probes.recordings import folder as data_folder
@@ -29,7 +31,7 @@ Results = tables.Results
 
 def table_names() -> list[str]:
   """Returns the CSV files that a report may write, without their endings."""
-  names = ["tasks", "paired"]
+  names = ["tasks", "paired", matched_controls.TABLE]
   for probe in registry.load_all().values():
     names += probe.table_names
   return names
@@ -57,6 +59,7 @@ def refuse_overwriting(
 def results(run: run_lib.Run) -> Results:
   """Returns a run's results with all its tables, and writes nothing."""
   found = {"tasks": run.by_task, "paired": run.paired}
+  found |= matched_controls.tables(run)
   for probe in registry.load_all().values():
     own = probe.tables(run)
     if undeclared := own.keys() - set(probe.table_names):
@@ -199,6 +202,7 @@ def _run_report(run: run_lib.Run, found: Results) -> page.Content:
       notes += content.notes
     sections += probe.sections(run, found.tables)
   sections += _other_interventions(run)
+  sections += matched_controls.sections(run, found.tables)
   sections += published.sections(run, found.tables)
   sections += _videos(run)
   sections += provenance.sections(run)
@@ -209,6 +213,7 @@ def _other_interventions(run: run_lib.Run) -> list[page.Section]:
   """Returns a section on the kinds of intervention that no probe shows."""
   probes = registry.load_all().values()
   shown = {kind for probe in probes for kind in probe.kinds}
+  shown.add(matched_control.TERM)
   kinds = {
     kind for label in run.all_labels for kind in labels_lib.kinds_in(label)
   }

@@ -77,6 +77,16 @@ def sections(run: run_lib.Run) -> list[page.Section]:
   return [page.Section("How it was made", [*limits, made])]
 
 
+def settings_table(name: str, manifest: Mapping[str, Any]) -> page.Table:
+  """Returns how an open-loop probe's folder was made."""
+  facts = {
+    **{f"{what} from": origin for what, origin in manifest["origins"].items()},
+    **manifest["settings"],
+    "packages": host.describe(manifest["versions"]),
+  }
+  return page.facts(name, "The settings.", facts)
+
+
 def side_by_side(runs: Mapping[str, run_lib.Run]) -> page.Section:
   """Lays out the rates of several runs, and the settings that differ."""
   cells = dict.fromkeys(cell for run in runs.values() for cell in run.rates)

@@ -11,6 +11,7 @@ import pandas
 
 from vlatrace_jax import stats
 from vlatrace_jax.interventions import labels as labels_lib
+from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.runs import tables
 from vlatrace_jax.storage import store
 
@@ -62,13 +63,13 @@ class Run:
     """Returns those with an intervention of one of some kinds.
 
     Args:
-      *kinds: Values of `Intervention.kind`.
+      *kinds: Values of `Intervention.kind`. A control is of its own kind only.
       windowed: Whether to include those that are points of a layer curve.
     """
     return [
       label
       for label in self.all_labels
-      if not labels_lib.kinds_in(label).isdisjoint(kinds)
+      if not _kinds_of(label).isdisjoint(kinds)
       and (windowed or not labels_lib.curve_point(label))
     ]
 
@@ -83,10 +84,15 @@ class Run:
     return self.manifest.suites[suite].get("tasks", {}).get(str(task), {})
 
   def pairs(
-    self, label: str, suite: str
+    self, label: str, suite: str, against: str = BASELINE
   ) -> list[tuple[store.Entry, store.Entry]]:
     """Returns the baseline's episode beside each of a cell's, but no errors."""
-    baselines = self._baselines.get(suite, {})
+    baselines = {
+      (entry.task, entry.trial): entry
+      for entry in without_errors(self.cells.get((against, suite), ()))
+    }
+    if not baselines:
+      return []
     return [
       (baselines[entry.task, entry.trial], entry)
       for entry in without_errors(self.cells[label, suite])
@@ -98,7 +104,7 @@ class Run:
     """The rows of `paired.csv`. All its tests are corrected together."""
     digests = self.manifest.conditions
     counts_by_cell = {
-      (label, suite): _count_changes(pairs)
+      (label, suite): count_changes(pairs)
       for label, suite in self.cells
       if digests[label] != digests.get(BASELINE)
       and (pairs := self.pairs(label, suite))
@@ -157,16 +163,6 @@ class Run:
         rows.append((label, suite, task, len(episodes), successes, *rate))
     return pandas.DataFrame(rows, columns=_TASK_COLUMNS.split())
 
-  @functools.cached_property
-  def _baselines(self) -> dict[str, dict[tuple[int, int], store.Entry]]:
-    return {
-      suite: {
-        (entry.task, entry.trial): entry for entry in without_errors(entries)
-      }
-      for (label, suite), entries in self.cells.items()
-      if label == BASELINE
-    }
-
 
 def without_errors(entries: Iterable[store.Entry]) -> list[store.Entry]:
   """Returns the episodes that ended in success or failure."""
@@ -195,7 +191,7 @@ def rate_with_interval(count: int, total: int) -> tuple[float, float, float]:
   return count / total, *stats.wilson(count, total)
 
 
-class _Counts(NamedTuple):
+class Counts(NamedTuple):
   """Of a cell's pairs, how many successes were lost and gained."""
 
   lost: int
@@ -204,9 +200,10 @@ class _Counts(NamedTuple):
   tasks: int
 
 
-def _count_changes(pairs: Sequence[tuple[store.Entry, store.Entry]]) -> _Counts:
+def count_changes(pairs: Sequence[tuple[store.Entry, store.Entry]]) -> Counts:
+  """Counts the pairs whose second episode ended otherwise than the first."""
   changes = [succeeded(before) - succeeded(after) for before, after in pairs]
-  return _Counts(
+  return Counts(
     lost=changes.count(1),
     gained=changes.count(-1),
     pairs=len(pairs),
@@ -214,12 +211,17 @@ def _count_changes(pairs: Sequence[tuple[store.Entry, store.Entry]]) -> _Counts:
   )
 
 
-def _trials_needed(counts: _Counts, tests: int) -> float:
+def _trials_needed(counts: Counts, tests: int) -> float:
   """Returns the trials for each task that would decide an effect this large."""
   if counts.lost == counts.gained:
     return math.nan
   pairs = stats.pairs_needed(counts.lost, counts.gained, counts.pairs, tests)
   return math.ceil(max(pairs, counts.pairs + 1) / counts.tasks)
+
+
+def _kinds_of(label: str) -> set[str]:
+  kinds = labels_lib.kinds_in(label)
+  return {matched_control.TERM} if matched_control.TERM in kinds else kinds
 
 
 def _by_cell(table: pandas.DataFrame) -> dict[tuple[str, str], Any]:

@@ -14,6 +14,7 @@ from typing import Any
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.runs import tables
 from vlatrace_jax.storage import artifacts
+from vlatrace_jax.storage import image_changes
 from vlatrace_jax.storage import shards
 from vlatrace_jax.storage import store
 
@@ -95,6 +96,7 @@ class Bookkeeper:
       attention,
       viewed=artifacts.first_episodes(keys, attention.get("views", 0)),
     )
+    self._image_changes = image_changes.Writer(writer.folder)
     own_keys = keys if shard.total == 1 else list(filter(shard.holds, keys))
     self.total = len(own_keys)
     self.missing = [key for key in own_keys if key not in writer.entries]
@@ -107,7 +109,7 @@ class Bookkeeper:
   @property
   def artifact_writers(self) -> list[artifacts.ArtifactWriter]:
     """All that keep something of an episode beside its outcome."""
-    return [self.videos, self.stills, self.recordings]
+    return [self.videos, self.stills, self.recordings, self._image_changes]
 
   def lacks(self, key: store.Key) -> bool:
     """Returns whether an episode is missing, or its video or attention is."""

@@ -80,6 +80,7 @@ def prepare(
     windows=study.windows,
     heads=study.heads,
     resources=resources,
+    controls=study.controls,
   )
   episodes = plan_lib.count_episodes(parts, conditions)
   actors = acting.one_for_each(

@@ -49,6 +49,7 @@ class Study:
   conditions: Sequence[labels_lib.Spec] | None = None
   windows: Sequence[str | int] = ("all",)
   heads: Sequence[str | int] = ("all",)
+  controls: bool = False
   tasks: Sequence[int] | None = None
   trials: int = 20
   max_steps: int | None = None
@@ -67,6 +68,7 @@ class Study:
   def __post_init__(self) -> None:
     conditions = ["baseline"] if self.conditions is None else self.conditions
     labels_lib.check(conditions, self.windows, self.heads)
+    errors.check_switch("controls", self.controls)
     limits.check("trials", self.trials)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     errors.check_count("videos", self.videos, least=0)

@@ -223,6 +223,12 @@ def _notes(
     notes += _coverage_notes(manifest, suite, cells)
   notes += _baseline_notes(manifest, summary)
   notes += _edit_notes(manifest)
+  notes += [
+    sentence
+    for run in manifest.runs
+    for sentences in run.get("left_out", {}).values()
+    for sentence in sentences
+  ]
   causes = collections.Counter(entry.error for entry in record.entries.values())
   notes += [
     "Episodes that ended in an error are left out of the rates "

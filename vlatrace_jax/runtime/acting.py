@@ -125,6 +125,8 @@ class Query:
   @property
   def needs_images_on_host(self) -> bool:
     """Whether its frame cannot do without images."""
+    if self.active.acts_on_calls and self.active.needs_instance_masks:
+      return True  # The masks are fetched with them.
     if self.donor is not None:  # On the device, both would see the same.
       return self.active.changes_frames or self.donor.active.changes_frames
     return self.active.changes_frames and self.device_edit is None
@@ -181,8 +183,8 @@ class Row(NamedTuple):
 
   inputs: policy_lib.Inputs
   hooks: sites.Hooks
-  seed: np.ndarray | None
-  noise: np.ndarray | None
+  seed: Any
+  noise: Any
   donor_inputs: policy_lib.Inputs | None = None
   donor_hooks: sites.Hooks | None = None
 
@@ -399,6 +401,7 @@ class Actor:
       shared=self._shared,
       label=query.condition.label,
       index=query.index,
+      scene=query.seeded_scene,
       inputs=inputs,
       donor_inputs=donor_inputs,
     )

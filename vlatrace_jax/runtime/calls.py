@@ -30,13 +30,14 @@ class Shared:
 
   Attributes:
     policy: The policy.
+    layout: Says which token is where.
     left_out: What `Call.report` was told, by the condition's label.
   """
 
   def __init__(self, policy: Any, layout: layouts.Layouts, capture: Capture):
     self.policy = policy
     self.left_out: dict[str, set[str]] = collections.defaultdict(set)
-    self._layout, self._capture = layout, capture
+    self.layout, self._capture = layout, capture
     self._means: dict[tuple[str, str], base.RoleMeans] = {}
     self._warned: set[str] = set()
 
@@ -47,7 +48,7 @@ class Shared:
       ids = inputs.token_ids[inputs.text_roles == role]
       return self.policy.token_strings(ids)
 
-    return alignment.Tokens(self._layout(inputs), words)
+    return alignment.Tokens(self.layout(inputs), words)
 
   def role_means(self, site: str, frames: base.FrameSet) -> base.RoleMeans:
     """Returns a site's mean for each role, which is computed once."""
@@ -75,7 +76,7 @@ class Shared:
     sums: dict[int, Any] = collections.defaultdict(float)
     counts: collections.Counter[int] = collections.Counter()
     for inputs, activation in self._capture(frames, site):
-      roles = self._layout(inputs).tokens_at(site)
+      roles = self.layout(inputs).tokens_at(site)
       for role in np.unique(roles).tolist():
         own = activation.compress(roles == role, axis)
         sums[role] += own.sum(axis, dtype=np.float64)
@@ -95,6 +96,7 @@ class Call:
     shared: That of the policy.
     label: That of the condition.
     index: The frame's place in a list of them.
+    scene: What else is known of the frame.
     inputs: What the policy is given.
     donor_inputs: What the donor's pass is given, if there is one.
   """
@@ -102,6 +104,7 @@ class Call:
   shared: Shared
   label: str
   index: int | None
+  scene: base.Scene
   inputs: policy_lib.Inputs
   donor_inputs: policy_lib.Inputs | None
 
@@ -113,6 +116,10 @@ class Call:
   def tokens(self) -> alignment.Tokens:
     """See `base.Call`."""
     return self.shared.tokens(self.inputs)
+
+  def words(self) -> layouts.Words:
+    """See `base.Call`."""
+    return self.shared.layout.words(self.inputs)
 
   def donor_tokens(self) -> alignment.Tokens:
     """See `base.Call`."""

@@ -227,7 +227,7 @@ def attention_file(
   """Returns where an episode's `sums` or `view` is kept."""
   averaged = [settings[name] for name in ("layers", "heads", "denoising_steps")]
   digest = hashlib.sha256(json.dumps(averaged).encode()).hexdigest()[:8]
-  return folder / "attention" / digest / f"{_stem(key)}.{kind}.npz"
+  return folder / "attention" / digest / f"{stem(key)}.{kind}.npz"
 
 
 def read_arrays(file: pathlib.Path) -> dict[str, np.ndarray]:
@@ -241,9 +241,10 @@ def read_arrays(file: pathlib.Path) -> dict[str, np.ndarray]:
 
 
 def _stills_file(folder: pathlib.Path, key: store.Key) -> pathlib.Path:
-  return folder / "stills" / f"{_stem(key)}.jpg"
+  return folder / "stills" / f"{stem(key)}.jpg"
 
 
-def _stem(key: store.Key) -> str:
+def stem(key: store.Key) -> str:
+  """Returns what the names of an episode's files begin with."""
   suite = names.file_name(key.suite)
   return f"{suite}_task{key.task}_trial{key.trial}_{key.condition_digest}"

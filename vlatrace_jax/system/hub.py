@@ -3,6 +3,7 @@
 import os
 import pathlib
 import re
+from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax.system import files
@@ -39,7 +40,8 @@ def download(hub_id: str, *patterns: str, kind: str = "model") -> pathlib.Path:
     raise errors.UserError(f"{hub_id!r} is not a Hugging Face {kind}'s id.")
   inside = parts["folder"].lstrip("/")
   wanted = [f"{inside}/{pattern}".lstrip("/") for pattern in patterns]
-  repo, options = parts["repo"], {"revision": parts["at"]}
+  repo = parts["repo"]
+  options: dict[str, Any] = {"revision": parts["at"]}
   if kind != "model":
     options["repo_type"] = kind
   try:

@@ -5,7 +5,6 @@ import functools
 import math
 import pathlib
 
-import matplotlib
 from matplotlib import colors
 from matplotlib import figure as figure_lib
 import numpy as np
@@ -15,6 +14,7 @@ from PIL import ImageDraw
 from vlatrace_jax import localization
 from vlatrace_jax import patches
 from vlatrace_jax import tokens
+from vlatrace_jax.report import overlays
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import style
@@ -25,8 +25,6 @@ from vlatrace_jax.storage import videos
 
 View = Mapping[str, np.ndarray]
 Views = Mapping[str, View]  # By checkpoint, the earlier first.
-
-COLOUR_MAP = "inferno"
 
 _STILLS = 6
 _WORDS_PER_ROW = 8
@@ -97,33 +95,9 @@ def _blocks(run: run_lib.Run, key: store.Key, views: Views) -> list[page.Block]:
   ]
 
 
-def spread(
-  values: np.ndarray, edges: np.ndarray, shape: tuple[int, ...]
-) -> np.ndarray:
-  """Gives each pixel its patch's value, and NaN where the model saw none."""
-  grid = edges.shape[-1] - 1
-  framed = np.pad(values.reshape(grid, grid) * 1.0, 1, constant_values=np.nan)
-  rows, columns = (
-    np.searchsorted(line, np.arange(size) + 0.5)
-    for line, size in zip(edges, shape, strict=False)
-  )
-  return framed[np.ix_(rows, columns)]
-
-
 def _file(run: run_lib.Run, key: store.Key) -> pathlib.Path:
   settings = run.manifest.attention
   return artifacts.attention_file(run.record.folder, settings, key, "view")
-
-
-def overlay(
-  image: np.ndarray, heat: np.ndarray, edges: np.ndarray
-) -> np.ndarray:
-  """Tints an image by its patches' values, from 0 to 1."""
-  heat = spread(heat, edges, image.shape)
-  tint = matplotlib.colormaps[COLOUR_MAP](heat, bytes=True)[..., :3]
-  opacity = np.nan_to_num(0.2 + 0.55 * heat, nan=0.8)[..., None]
-  dimmed = 0.35 * (image + image.mean(axis=-1, keepdims=True))
-  return ((1 - opacity) * dimmed + opacity * tint).astype(np.uint8)
 
 
 def _overlay(
@@ -131,7 +105,9 @@ def _overlay(
 ) -> np.ndarray:
   heatmap = view["heatmaps"][frame, camera] if heatmap is None else heatmap
   heat = heatmap / (heatmap.max() or 1)
-  return overlay(view["images"][frame, camera], heat, view["edges"][camera])
+  return overlays.overlay(
+    view["images"][frame, camera], heat, view["edges"][camera]
+  )
 
 
 def _image_grid(
@@ -174,7 +150,7 @@ def _draw_iou(views: Views, camera: int, *, rule: int) -> figure_lib.Figure:
   veil = colors.ListedColormap([(0, 0, 0, 0.75), (0, 0, 0, 0)])
   for axes, (title, chosen) in zip(others, shown.items(), strict=True):
     axes.imshow(image, interpolation="nearest")
-    pixels = spread(chosen, view["edges"][camera], image.shape)
+    pixels = overlays.spread(chosen, view["edges"][camera], image.shape)
     axes.imshow(np.nan_to_num(pixels), veil, vmin=0, vmax=1)
     axes.set_title(title)
   return figure

@@ -1,9 +1,5 @@
 """Rolls out the baseline, and keeps frames beside what the simulator knows."""
 
-import contextlib
-import dataclasses
-import functools
-import logging
 import math
 from typing import Any, cast
 
@@ -11,13 +7,12 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax.probes import baseline_frames
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runtime import acting
-from vlatrace_jax.runtime import rollout
+from vlatrace_jax.storage import store
 
 _Row = dict[str, Any]
-
-_log = logging.getLogger(__name__)
 
 
 def observe(
@@ -34,52 +29,25 @@ def observe(
   (part,), (actor,) = plan.suites, plan.actors.values()
   replan_steps = actor.description.replan_steps
   stride = replan_steps * math.ceil(part.max_steps / replan_steps / frames)
-  keys = list(plan.keys())
-  _log.info("Recording %d baseline episodes.", len(keys))
   kept: dict[tuple[int, int], list[_Row]] = {}
 
   def keep(
-    environment: env.Env,
-    start: tuple[int, int],
-    step: int,
-    query: acting.Query,
+    key: store.Key, environment: env.Env, step: int, query: acting.Query
   ) -> None:
     if step % stride == 0:
-      row = _inputs(query, actor) | _truth(
-        part.suite, start[0], environment, query
-      )
-      kept.setdefault(start, []).append(row | {"step": step})
+      truth = _truth(part.suite, key.task, environment, query)
+      row = _inputs(query, actor) | truth | {"step": step}
+      kept.setdefault((key.task, key.trial), []).append(row)
 
-  for tasks in part.suite.group_by_scene(part.tasks):
-    environment = plan.open_environment(part, tasks, slots)
-    episodes = [
-      dataclasses.replace(
-        plan.episode(key),
-        observers=(
-          functools.partial(keep, environment, (key.task, key.trial)),
-        ),
-      )
-      for key in keys
-      if key.task in tasks
-    ]
-    with contextlib.closing(environment):
-      for finished, _ in rollout.run(
-        actor,
-        part.suite,
-        environment,
-        episodes,
-        seed=plan.settings["seed"],
-        max_steps=part.max_steps,
-      ):
-        for result in finished:
-          task, trial = result.episode.task, result.episode.trial
-          for row in kept.get((task, trial), ()):
-            row |= {
-              "task": task,
-              "trial": trial,
-              "outcome": result.outcome,
-              "episode_steps": result.steps,
-            }
+  for result in baseline_frames.roll_out(plan, slots, keep):
+    task, trial = result.episode.task, result.episode.trial
+    for row in kept.get((task, trial), ()):
+      row |= {
+        "task": task,
+        "trial": trial,
+        "outcome": result.outcome,
+        "episode_steps": result.steps,
+      }
   rows = [row for start in sorted(kept) for row in kept[start]]
   if not rows:
     raise errors.UserError(f"No episode of {part.name} could be started.")

@@ -6,7 +6,6 @@ import logging
 import pathlib
 
 import numpy as np
-import pandas
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
@@ -14,15 +13,17 @@ from vlatrace_jax import models
 from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sites as sites_lib
-from vlatrace_jax import tokens
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.models import opening as models_opening
 from vlatrace_jax.probes import base
+from vlatrace_jax.probes import baseline_frames
 from vlatrace_jax.probes.attention import probe as attention_probe
 from vlatrace_jax.probes.readouts import observing
 from vlatrace_jax.probes.readouts import scoring
 from vlatrace_jax.probes.readouts import sections
 from vlatrace_jax.probes.readouts import variables as variables_lib
+from vlatrace_jax.probes.recordings import questions
+from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import page
 from vlatrace_jax.runs import job
 from vlatrace_jax.runs import opening
@@ -34,15 +35,16 @@ from vlatrace_jax.runtime import captures
 from vlatrace_jax.runtime import capturing
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import folder as folder_lib
+from vlatrace_jax.storage import result_tables
 from vlatrace_jax.system import files
 from vlatrace_jax.system import host
 from vlatrace_jax.system import lists
 
 FORMAT_VERSION = 1
-OBSERVATIONS = "observations.npz"
 READ_OUTS = "read_outs.csv"
 DIRECTIONS = "directions"
 
+_KIND = "linear_probe"
 # Those with one vector for each token.
 _SITES = [
   site for site in sites_lib.ALL if not site.endswith(("attention", "head_out"))
@@ -123,20 +125,51 @@ class LinearProbe(base.Probe):
       )
       if not variables:
         raise errors.UserError(f"Nothing can be read out. {' '.join(left_out)}")
-      cameras, states = plan.description.cameras, {}
+      queries = _queries(seen, plan.description)
+      states: dict[scoring.Place, np.ndarray] = {}
       for label, actor in actors.items():
-        states |= _read_states(label, actor, reducers[label], seen, cameras)
-      _log.info("Fitting %d read-outs.", len(states) * len(variables))
+        states |= _read_states(label, actor, reducers[label], queries)
       scores = scoring.score(
         states, variables, seen, split=self.split, seed=study.seed
       )
-      # Without its table, a folder reads as unfinished, and never as a mixture.
-      (path / READ_OUTS).unlink(missing_ok=True)
-      _write_directions(path / DIRECTIONS, scores, checkpoint=name)
       folder.manifest |= {"split": self.split, "notes": notes + left_out}
-      folder.save()
-      lists.write(path / READ_OUTS, scores.table)
+      _store(folder, scores, checkpoint=name)
       page.publish(path, f"Read-outs: {path.name}", self.folder_report(path))
+
+  def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
+    """Reads out the recorded state and action."""
+    frames, study = opened.sample.frames, opened.study
+    steps = np.array([frame.step for frame in frames])
+    texts = [frame.instruction or "" for frame in frames]
+    seen = {
+      "task": np.unique(texts, return_inverse=True)[1],
+      "trial": np.array([frame.episode for frame in frames]),
+      # Sampled steps seldom repeat, so the control gets to know their decile.
+      "step": np.digitize(steps, np.quantile(steps, np.arange(1, 10) / 10)),
+    }
+    scoring.check_split(
+      self.split, scoring.units_of(seen, self.split).max() + 1
+    )
+    variables = variables_lib.of_recording(frames)
+    if not variables:
+      raise base.NotApplicableError("its state and action never change")
+    reducer, name = (
+      self._reducer(opened.actor),
+      study.checkpoint or models.DEFAULT,
+    )
+    baseline = conditions.parse("baseline", opened.description.stack)
+    queries = [opened.query(row, baseline) for row in range(len(frames))]
+
+    def work() -> None:
+      states = _read_states(name, opened.actor, reducer, queries)
+      scores = scoring.score(
+        states, variables, seen, split=self.split, seed=study.seed
+      )
+      folder = _open(study.folder / _KIND)
+      folder.manifest |= opened.facts() | {"split": self.split, "notes": []}
+      _store(folder, scores, checkpoint=name)
+
+    return work
 
   @classmethod
   def folder_report(cls, path: pathlib.Path) -> page.Content:
@@ -144,7 +177,11 @@ class LinearProbe(base.Probe):
     manifest = _open(path).manifest
     if not (path / READ_OUTS).exists():
       return page.Content([], [f"The read-outs in {path.name} are unfinished."])
-    table = pandas.read_csv(path / READ_OUTS, dtype={"checkpoint": str})
+    table = result_tables.read(
+      path / READ_OUTS,
+      columns=[*scoring.Place._fields, "variable", "score"],
+      text_columns=["checkpoint", "role"],
+    )
     return sections.content(table, manifest)
 
   def _other_actors(
@@ -152,7 +189,7 @@ class LinearProbe(base.Probe):
   ) -> dict[str, acting.Actor]:
     study, (suite,) = opened.study, opened.suites
     actors = {}
-    for given in self.other_checkpoints or [None]:
+    for given in self.other_checkpoints or [""]:
       name = attention_probe.earlier_checkpoint(study.checkpoint, given)
       if name is not None and name != own_name:
         policy = models_opening.open_earlier(
@@ -171,7 +208,7 @@ class LinearProbe(base.Probe):
     description = actor.description
     sites_lib.check(self.sites, description.sites)
     stack = description.stack.encoder or description.stack
-    in_prefix = {key for _, key in stack.edges} - {tokens.Role.ACTION}
+    in_prefix = description.stack.roles_in("prefix")
     for role in self.roles or [""]:
       if not knockout_lib.roles_named(role, stack) & in_prefix:
         raise errors.UserError(
@@ -190,24 +227,10 @@ class LinearProbe(base.Probe):
   def _observations(
     self, folder: folder_lib.Folder, plan: plan_lib.Plan, study: study_lib.Study
   ) -> variables_lib.Arrays:
-    (part,), file = plan.suites, folder.path / OBSERVATIONS
-    settings = {
-      **plan.settings,
-      **plan.suite_settings(part),
-      "suite": part.name,
-      "tasks": list(part.tasks),
-      "trials": part.trials,
-      "frames": self.frames,
-      "checkpoint": plan.policies[part.name].digest,
-    }
+    file = folder.path / baseline_frames.FILE
+    settings = baseline_frames.settings(plan, self.frames)
     if file.exists():
-      stored = folder.manifest["settings"]
-      if changed := errors.changed_flags(stored, settings):
-        raise errors.UserError(
-          f"{folder.path} holds observations that were made otherwise: "
-          f"{changed}. Restore that, or choose another "
-          f"{errors.option('output_dir')}."
-        )
+      baseline_frames.refuse_changes(folder, settings)
       return artifacts.read_arrays(file)
     (folder.path / READ_OUTS).unlink(missing_ok=True)
     folder.manifest |= {
@@ -224,7 +247,7 @@ class LinearProbe(base.Probe):
 def _open(path: pathlib.Path) -> folder_lib.Folder:
   return folder_lib.open_folder(
     path,
-    "linear_probe",
+    _KIND,
     FORMAT_VERSION,
     fields=("settings", "origins", "versions"),
     outputs=("*.csv", "*.html", "*.npz", DIRECTIONS),
@@ -248,20 +271,16 @@ def _without_errors(
   return {name: array[is_sound] for name, array in seen.items()}, [note]
 
 
-def _read_states(
-  checkpoint: str,
-  actor: acting.Actor,
-  reducer: captures.Reducer,
-  seen: variables_lib.Arrays,
-  cameras: Sequence[str],
-) -> Mapping[scoring.Place, np.ndarray]:
-  """Shows a checkpoint every frame, and then frees its weights."""
-  _log.info("%s: reading %d frames.", checkpoint, len(seen["step"]))
-  baseline = conditions.parse("baseline", actor.description.stack)
+def _queries(
+  seen: variables_lib.Arrays, description: policy_lib.Description
+) -> list[acting.Query]:
+  baseline = conditions.parse("baseline", description.stack)
   names = ("instruction", "images", "state", "noise_seed")
-  queries = [
+  return [
     acting.Query(
-      observations.Frame.from_stacked(str(text), cameras, images, state),
+      observations.Frame.from_stacked(
+        str(text), description.cameras, images, state
+      ),
       baseline,
       noise_seed,
     )
@@ -269,6 +288,16 @@ def _read_states(
       *(seen[name] for name in names), strict=True
     )
   ]
+
+
+def _read_states(
+  checkpoint: str,
+  actor: acting.Actor,
+  reducer: captures.Reducer,
+  queries: Sequence[acting.Query],
+) -> Mapping[scoring.Place, np.ndarray]:
+  """Shows a checkpoint every frame, and then frees its weights."""
+  _log.info("%s: reading %d frames.", checkpoint, len(queries))
   try:
     activations = capturing.run(actor, queries, reducer).activations
   finally:
@@ -288,6 +317,16 @@ def _read_states(
   return states
 
 
+def _store(
+  folder: folder_lib.Folder, scores: scoring.Scores, checkpoint: str
+) -> None:
+  # Without its table, a folder reads as unfinished, and never as a mixture.
+  (folder.path / READ_OUTS).unlink(missing_ok=True)
+  folder.save()
+  _write_directions(folder.path / DIRECTIONS, scores, checkpoint)
+  lists.write(folder.path / READ_OUTS, scores.table)
+
+
 def _write_directions(
   folder: pathlib.Path, scores: scoring.Scores, checkpoint: str
 ) -> None:
@@ -297,6 +336,8 @@ def _write_directions(
   for (place, value), direction in scores.directions.items():
     if place.checkpoint == checkpoint and direction.any():
       inner = folder / place.site / place.role / f"layer{place.layer}"
-      with files.replacing(inner / f"{value}.npy") as scratch:
-        with scratch.open("wb") as stream:
-          np.save(stream, direction)
+      with (
+        files.replacing(inner / f"{value}.npy") as scratch,
+        scratch.open("wb") as stream,
+      ):
+        np.save(stream, direction)

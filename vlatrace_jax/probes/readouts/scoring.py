@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas
-from scipy import stats as scipy_stats
 
 from vlatrace_jax import errors
 from vlatrace_jax import stats
@@ -45,9 +44,16 @@ def check_split(split: str, count: int) -> None:
   """Refuses too few episodes or tasks to hold some out."""
   if count < FEWEST_FOLDS:
     raise errors.UserError(
-      f"{errors.option('split')}={split} needs {FEWEST_FOLDS} or more {split}s, "
-      f"and there are {count}. Run more."
+      f"{errors.option('split')}={split} needs {FEWEST_FOLDS} or more "
+      f"{split}s, and there are {count}. Run more."
     )
+
+
+def units_of(seen: variables_lib.Arrays, split: str) -> np.ndarray:
+  """Numbers the episode or the task of each frame."""
+  if split == "task":
+    return np.unique(seen["task"], return_inverse=True)[1]
+  return variables_lib.episodes_of(seen)
 
 
 def score(
@@ -70,9 +76,7 @@ def score(
   Returns:
     The scores.
   """
-  units = variables_lib.episodes_of(seen)
-  if split == "task":
-    units = np.unique(seen["task"], return_inverse=True)[1]
+  units = units_of(seen, split)
   check_split(split, units.max() + 1)
   # Variables that have the same frames share the costly part of each fit.
   by_frames = collections.defaultdict(list)
@@ -112,7 +116,7 @@ class _Scorer:
     self._values = [variable.values[self._scored] for variable in variables]
     order = np.random.default_rng(seed).permutation(len(steps))
     self._shuffled = [values[order] for values in self._values]
-    clock = np.float32(steps[:, None] == np.unique(steps))
+    clock = (steps[:, None] == np.unique(steps)).astype(np.float32)
     self._from_time = fitting.fit(clock, self._values, self._folds)
 
   def read(
@@ -170,13 +174,8 @@ class _Scorer:
 
 def _p_of_gain(gains: np.ndarray, totals: np.ndarray) -> float:
   """Returns the two-sided p of `stats.ratio_interval`, or 1 for no gain."""
-  low, high = stats.ratio_interval(gains, totals)
-  if not (gains.sum() > 0 and np.isfinite(high - low)):
-    return 1.0
-  student = scipy_stats.t((totals > 0).sum() - 1)
-  with np.errstate(divide="ignore"):
-    t = student.isf(stats.ALPHA / 2) * (high + low) / (high - low)
-  return float(2 * student.sf(t))
+  p = float(stats.ratio_p(gains, totals))
+  return p if gains.sum() > 0 and np.isfinite(p) else 1.0
 
 
 def _balanced_accuracy(predicted: np.ndarray, values: np.ndarray) -> float:

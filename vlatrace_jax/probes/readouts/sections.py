@@ -9,15 +9,15 @@ from matplotlib import figure as figure_lib
 import pandas
 
 from vlatrace_jax.report import page
+from vlatrace_jax.report import provenance
 from vlatrace_jax.report import style
-from vlatrace_jax.system import host
 
 _READING = (
   "A score is the share of a variable's variance that a linear read-out "
-  "explains in {split}s that it was not fitted on: 1 is exact, and 0 is as good "
-  "as guessing the mean. One control is fitted on shuffled labels, and the "
-  "other knows only the time step. A read-out is above its controls if it beats "
-  "both and the mean, after correcting for all read-outs."
+  "explains in {split}s that it was not fitted on: 1 is exact, and 0 is as "
+  "good as guessing the mean. One control is fitted on shuffled labels, and "
+  "the other knows only the time step. A read-out is above its controls if it "
+  "beats both and the mean, after correcting for all read-outs."
 )
 _NOTE = (
   "That a variable can be read does not show that the policy uses it. To test "
@@ -57,20 +57,10 @@ def content(
   blocks.append(
     page.Table("all_read_outs", "Every read-out", _lay_out(table), folded=True)
   )
-  facts = {
-    **{f"{name} from": origin for name, origin in manifest["origins"].items()},
-    **manifest["settings"],
-    "split": manifest["split"],
-    "packages": host.describe(manifest["versions"]),
-  }
+  blocks.append(provenance.settings_table("read_outs_made", manifest))
   own = best[best["checkpoint"] == checkpoints[0]]
-  sections = [
-    page.Section("Linear read-outs", blocks, findings=_findings(own)),
-    page.Section(
-      "How it was made", [page.facts("made", "The settings.", facts)]
-    ),
-  ]
-  return page.Content(sections, notes=[*manifest["notes"], _NOTE])
+  section = page.Section("Linear read-outs", blocks, findings=_findings(own))
+  return page.Content([section], notes=[*manifest["notes"], _NOTE])
 
 
 def _findings(best: pandas.DataFrame) -> list[str]:
@@ -89,16 +79,17 @@ def _findings(best: pandas.DataFrame) -> list[str]:
 
 
 def _lay_out(table: pandas.DataFrame) -> list[list[str]]:
+  rows: Any = table.to_dict("records")
   headings = ["variable", "checkpoint", "site", "role", "layer"]
   return [[*headings, "score", "shuffled", "time only", "above controls"]] + [
     [
       *(str(row[heading]) for heading in headings),
-      f"{row['score']:z.2f} [{row['score_low']:z.2f}, {row['score_high']:z.2f}]",
+      "{score:z.2f} [{score_low:z.2f}, {score_high:z.2f}]".format_map(row),
       f"{row['shuffled']:z.2f}",
       f"{row['time_only']:z.2f}",
       "yes" if row["above_controls"] else "no",
     ]
-    for row in table.to_dict("records")
+    for row in rows
   ]
 
 

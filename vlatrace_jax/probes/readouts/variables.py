@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlatrace_jax import observations
 from vlatrace_jax import robot
-from vlatrace_jax.system import files
+from vlatrace_jax.system import names as names_lib
 
 NAMES = (
   "target_position",
@@ -58,6 +59,17 @@ def find(
   return found, notes
 
 
+def of_recording(frames: Sequence[observations.Frame]) -> list[Variable]:
+  """Returns a dataset's state and action, without the joints that are still."""
+  found = []
+  for name in ("state", "action"):
+    values = [getattr(frame, name) for frame in frames]
+    if values[0] is not None:
+      joints = [str(joint) for joint in range(len(values[0]))]
+      found.append(_vector(name, np.array(values, float), joints))
+  return [variable for variable in found if variable.columns]
+
+
 def episodes_of(seen: Arrays) -> np.ndarray:
   """Numbers each frame's episode, in the order of tasks and trials."""
   starts = np.stack([seen["task"], seen["trial"]], axis=1)
@@ -77,7 +89,7 @@ def _variable(seen: Arrays, name: str) -> Variable | None:
     classes = np.unique(seen["target"])
     return Variable(
       name=name,
-      columns=[f"{name}_{files.slug(target)}" for target in classes],
+      columns=[f"{name}_{names_lib.file_name(target)}" for target in classes],
       values=(seen["target"][:, None] == classes).astype(float),
       scored=np.ones(len(state), bool),
       is_class=True,
@@ -93,9 +105,11 @@ def _variable(seen: Arrays, name: str) -> Variable | None:
   return None
 
 
-def _vector(name: str, values: np.ndarray) -> Variable:
+def _vector(
+  name: str, values: np.ndarray, axes: Sequence[str] = "xyz"
+) -> Variable:
   varies = np.ptp(values, axis=0) > _LEAST_RANGE
-  columns = np.array([f"{name}_{axis}" for axis in "xyz"])[varies].tolist()
+  columns = np.array([f"{name}_{axis}" for axis in axes])[varies].tolist()
   return Variable(name, columns, values[:, varies], np.ones(len(values), bool))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas
 
 from vlatrace_jax.interventions import labels as labels_lib
-from vlatrace_jax.probes.attention import views
+from vlatrace_jax.report import overlays as overlays_lib
 from vlatrace_jax.report import style
 
 _MOVED = "movement (standard deviations)"
@@ -88,7 +88,7 @@ def shares(names: Sequence[str], bands: np.ndarray) -> figure_lib.Figure:
 def overlays(
   images: Mapping[str, np.ndarray],
   maps: np.ndarray,
-  edges: Sequence[np.ndarray],
+  edges: Sequence[np.ndarray] | np.ndarray,
   titles: Sequence[str],
   quantity: str,
 ) -> figure_lib.Figure:
@@ -110,13 +110,13 @@ def overlays(
       plain, tinted = grid[camera, 2 * frame : 2 * frame + 2]
       heat = np.nan_to_num(maps[frame, camera]) / most
       plain.imshow(image)
-      tinted.imshow(views.overlay(image, heat, edges[camera]))
+      tinted.imshow(overlays_lib.overlay(image, heat, edges[camera]))
       if not camera:
         plain.set_title(titles[frame], loc="left", fontsize="small")
     grid[camera, 0].set_ylabel(name)
   for axes in grid.flat:
     axes.set(xticks=[], yticks=[], frame_on=False)
-  scale = cm.ScalarMappable(colors.Normalize(0, most), views.COLOUR_MAP)
+  scale = cm.ScalarMappable(colors.Normalize(0, most), overlays_lib.COLOUR_MAP)
   figure.colorbar(
     scale, ax=grid, location="bottom", shrink=0.4, aspect=30, label=quantity
   )

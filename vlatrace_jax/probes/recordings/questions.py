@@ -23,6 +23,7 @@ _NEEDS_A_SIMULATOR = (
   base.Need.INSTANCE_MASKS,
   base.Need.EDITABLE_TASK,
   base.Need.SECOND_POLICY,
+  base.Need.GRASPS,
 )
 _UNRELATED = "Water the plant on the windowsill"
 _EDIT_COLUMNS = {"id": (), "original": (), "instruction": ()}
@@ -87,8 +88,8 @@ def instructions(opened: study_lib.DataStudy) -> Work:
     text: f"Could you please {text[:1].lower()}{text[1:]}" for text in recorded
   }
   if opened.study.edits is not None:
-    for name, texts in _read_edits(opened.study.edits, recorded).items():
-      edits[f"edit={name}", f"your edit {name}"] = texts
+    for name, own in _read_edits(opened.study.edits, recorded).items():
+      edits[f"edit={name}", f"your edit {name}"] = own
   comparisons = []
   for (label, title), texts in edits.items():
     rows = [
@@ -120,6 +121,13 @@ def instructions(opened: study_lib.DataStudy) -> Work:
   )
   opened.verify(comparisons)
   return functools.partial(opened.compare, comparisons)
+
+
+def other_instruction(opened: study_lib.DataStudy) -> base.Intervention:
+  """Returns what gives the next task's instruction, or an unrelated one."""
+  recorded = opened.sample.dataset.instructions
+  others = [*recorded[1:], recorded[0]] if len(recorded) > 1 else [_UNRELATED]
+  return changes.NewInstruction(dict(zip(recorded, others, strict=True)))
 
 
 def knockouts(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import functools
 import itertools
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from vlatrace_jax.plugins import policies
 from vlatrace_jax.probes.recordings import changes
 from vlatrace_jax.probes.recordings import folder as folder_lib
 from vlatrace_jax.probes.recordings import sample as sample_lib
-from vlatrace_jax.probes.screening import measuring
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import measuring
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.system import host
 
@@ -59,6 +59,7 @@ class DataStudy:
     study: Its checkpoint, conditions, seed and folder.
     source: Its dataset, as the user named it.
     policy: The model.
+    actor: What calls it.
     sample: The frames.
     folder: Where results are stored. Write to it only after `begin`.
   """
@@ -78,7 +79,7 @@ class DataStudy:
         "one that was trained on this dataset."
       )
     self.policy = policy_lib.resuming(policies.complete(policy), stored)
-    self._actor = acting.Actor(self.policy, study.policy_batch_size)
+    self.actor = acting.Actor(self.policy, study.policy_batch_size)
     self.sample = sample_lib.draw(dataset, source, self.description, study.seed)
 
   @property
@@ -89,7 +90,9 @@ class DataStudy:
   @property
   def resources(self) -> base.Resources:
     """What conditions are bound to."""
-    return base.Resources(policies={"data": self.policy})
+    return base.Resources(
+      policies={"data": self.policy}, frames=self.sample.frames
+    )
 
   def comparison(
     self,
@@ -194,8 +197,7 @@ class DataStudy:
         _log.info("%s, on %d frames.", comparison.label, len(comparison.rows))
         draw = int(comparison.label == folder_lib.OTHER_NOISE)
         queries = [
-          self._query(row, comparison.condition, draw)
-          for row in comparison.rows
+          self.query(row, comparison.condition, draw) for row in comparison.rows
         ]
         arrays = {"rows": comparison.rows, "actions": self._act(queries)}
         self.folder.write(name, arrays)
@@ -216,7 +218,7 @@ class DataStudy:
     views = range(len(self.sample.frames[:_VIEWS]))
     _log.info("An occluder, at %d places of each frame.", len(occluders))
     actions = self._act(
-      [self._query(row, occluder) for row in views for occluder in occluders]
+      [self.query(row, occluder) for row in views for occluder in occluders]
     )
     shape = (len(views), len(cameras), side * side, *actions.shape[1:])
     self.folder.write(folder_lib.OCCLUDER, {"actions": actions.reshape(shape)})
@@ -254,7 +256,7 @@ class DataStudy:
       rows = range(len(frames))[first:][:_QUERIES_AT_ONCE]
       actor.act(
         [
-          self._query(row, baseline).replace(
+          self.query(row, baseline).replace(
             listener=functools.partial(listen, row)
           )
           for row in rows
@@ -277,17 +279,29 @@ class DataStudy:
       },
     )
 
+  def query(
+    self, row: int, condition: conditions.Condition, draw: int = 0
+  ) -> acting.Query:
+    """Returns the request for a frame. Each `draw` has its own noise."""
+    frame = self.sample.frames[row]
+    return acting.Query(frame, condition, self._noise_seed(row, draw))
+
+  def facts(self) -> dict[str, Any]:
+    """Returns what a probe's subfolder keeps of the manifest, after `begin`."""
+    names = ("settings", "origins", "versions")
+    return {name: self.folder.manifest[name] for name in names}
+
   def release(self) -> None:
     """Frees the weights, until they are needed again."""
     vars(self).pop("_screener", None)
-    self._actor.release()
+    self.actor.release()
     self.policy.release()
 
   def _store_baseline(self) -> None:
     frames, baseline = self.sample.frames, self._parse("baseline")
     _log.info("The baseline, on %d frames.", len(frames))
     actions = self._act(
-      [self._query(row, baseline) for row in range(len(frames))]
+      [self.query(row, baseline) for row in range(len(frames))]
     )
     joints = self.sample.dataset.robot.action_width
     if actions.shape[-1] != joints:
@@ -318,7 +332,7 @@ class DataStudy:
     by_frame = []
     for row, frame in enumerate(self.sample.frames):
       pairs = self._screener.chunks(
-        self._actor.inputs(frame), self._noise_seed(row), knockouts
+        self.actor.inputs(frame), self._noise_seed(row), knockouts
       )
       by_frame.append(
         [
@@ -339,7 +353,7 @@ class DataStudy:
 
   @functools.cached_property
   def _screener(self) -> measuring.Screener:
-    return measuring.Screener(self.policy, self._actor.batch_size)
+    return measuring.Screener(self.policy, self.actor.batch_size)
 
   def _parse(self, spec: labels.Spec) -> conditions.Condition:
     return conditions.parse(spec, self.description.stack, self.resources)
@@ -350,18 +364,12 @@ class DataStudy:
       self.study.seed, suite="data", task=draw, trial=episode, replan=step
     )
 
-  def _query(
-    self, row: int, condition: conditions.Condition, draw: int = 0
-  ) -> acting.Query:
-    frame = self.sample.frames[row]
-    return acting.Query(frame, condition, self._noise_seed(row, draw))
-
   def _act(self, queries: Sequence[acting.Query]) -> np.ndarray:
     chunks = []
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
       # Copies, since a query holds on to its changed images once it has run.
       some = [query.replace() for query in queries[first:][:_QUERIES_AT_ONCE]]
-      chunks += self._actor.act(some)
+      chunks += self.actor.act(some)
     return _finite(np.stack(chunks))
 
 

@@ -120,11 +120,11 @@ def untrained_like(checkpoints: Sequence[Checkpoint], seed: int) -> Checkpoint:
     )
   if last.open is None or factories.is_factory(last.address):
     raise errors.UserError(
-      f"{option} needs the network of {last.label}, which is a bank, is deleted "
-      "or is your own. Put a checkpoint of a built-in family last, or add one "
-      "with random weights yourself."
+      f"{option} needs the network of {last.label}, which is a bank, is "
+      "deleted or is your own. Put a checkpoint of a built-in family last, or "
+      "add one with random weights yourself."
     )
-  open_last = last.open
+  open_last: Any = last.open
   return Checkpoint(
     label=folder_lib.UNTRAINED,
     address=f"random weights of seed {seed} in the shape of {last.address}",

@@ -104,6 +104,7 @@ class Representations(base.Probe):
     samples: Their sources. By default the study's suites.
     sample_count: How many from each.
     frames: Which frames of a suite: `rollouts` or `first`.
+    controls: Whether to add an untrained network.
   """
 
   stages: Sequence[str] = ()
@@ -111,6 +112,7 @@ class Representations(base.Probe):
   samples: Sequence[str] = ()
   sample_count: int | None = None
   frames: str | None = None
+  controls: bool = False
 
   has_own_folder = True
 
@@ -161,6 +163,7 @@ class Representations(base.Probe):
       data_cameras=list(opened.sample.cameras.values())[:1],
       output_dir=study.folder / "cka",
       sample_count=self.sample_count,
+      controls=self.controls,
       seed=study.seed,
       dtype=study.checkpoint_options.get("dtype"),
       tokenizer=study.checkpoint_options.get("tokenizer"),
@@ -192,6 +195,7 @@ class Representations(base.Probe):
       samples=samples,
       output_dir=study.output_dir,
       sample_count=self.sample_count,
+      controls=self.controls,
       frames=self.frames,
       seed=study.seed,
       dtype=study.checkpoint_options.get("dtype"),
@@ -367,7 +371,7 @@ def _suites(
 ) -> tuple[list[env.Suite], str]:
   """Opens one of `_SUITES`, and says which of its frames are usual."""
   names = tabletop_catalog.FINE_TUNING if source == _TABLETOP else [source]
-  suites = [
+  suites: list[env.Suite] = [
     envs.load(
       name,
       libero_root=options.libero_root,

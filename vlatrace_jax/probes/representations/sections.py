@@ -19,8 +19,8 @@ _READING = (
   "Layer l is the output of the l-th block, counted from 0. Bands and brackets "
   "are 95% jackknife intervals over groups of samples. A floor is the 95th "
   f"percentile of {comparing.DRAWS} permutations of whole groups: a value at "
-  "or below it is no more than sharing a task explains. Random weights "
-  "can score far above it; --controls adds an untrained network to show how far."
+  "or below it is no more than sharing a task explains. Random weights can "
+  "score far above it, and --controls adds an untrained network as a baseline."
 )
 
 

@@ -1,7 +1,6 @@
 """Records baseline observations once, and ranks conditions on them."""
 
 from collections.abc import Mapping, Sequence
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -13,16 +12,15 @@ import pandas
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import stats
 from vlatrace_jax.interventions import base as interventions_base
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import base
+from vlatrace_jax.probes import baseline_frames
 from vlatrace_jax.probes.recordings import questions
 from vlatrace_jax.probes.recordings import study as data_study
-from vlatrace_jax.probes.screening import measuring
 from vlatrace_jax.probes.screening import sections
 from vlatrace_jax.report import page
 from vlatrace_jax.runs import job
@@ -31,10 +29,8 @@ from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runs import suite_names
-from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
-from vlatrace_jax.runtime import rollout
-from vlatrace_jax.runtime import subsample
+from vlatrace_jax.runtime import measuring
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.storage import result_tables
@@ -44,7 +40,7 @@ from vlatrace_jax.system import lists
 
 FORMAT_VERSION = 1
 METHODS = ("exact", "gradient")
-OBSERVATIONS = "observations.npz"
+OBSERVATIONS = baseline_frames.FILE
 CHANGES = "changes.npz"
 RANKING = "ranking.csv"
 
@@ -119,7 +115,7 @@ class Screen(base.Probe):
     ).replace(conditions=["baseline"], windows=["all"], heads=["all"])
     plan = planning.prepare(baseline, stored={})
     (actor,) = plan.actors.values()
-    screened = _expand(study, plan, each_head=self.each_head)
+    screened = _expand(study, plan.resources, each_head=self.each_head)
     for condition in screened:
       if methods[0] == "gradient" and not condition.is_only_knockout:
         raise errors.UserError(
@@ -134,7 +130,7 @@ class Screen(base.Probe):
       screener = measuring.Screener(
         actor.policy, batch_size or actor.batch_size
       )
-      changes = _measure(path, actor, screener, seen, screened, methods)
+      changes = _measure(path, plan, screener, seen, screened, methods)
       ranking = _rank(screened, methods, changes, seen)
       lists.write(path / RANKING, ranking)
       page.publish(path, f"Screen: {path.name}", self.folder_report(path))
@@ -145,26 +141,15 @@ class Screen(base.Probe):
   ) -> _Arrays:
     """Returns the folder's observations, which are recorded if it has none."""
     (part,) = plan.suites
-    settings = {
-      **plan.settings,
-      **plan.suite_settings(part),
-      "suite": part.name,
-      "tasks": list(part.tasks),
-      "trials": part.trials,
-      "frames": self.frames,
-      "checkpoint": plan.policies[part.name].digest,
-    }
+    settings = baseline_frames.settings(plan, self.frames)
     folder, seen = _open(path), _read_if_present(path / OBSERVATIONS)
     stored = folder.manifest.get("settings", {})
     if not seen:
       folder.manifest[suite_names.AS_TYPED] = True
     elif suite_names.AS_TYPED not in folder.manifest:
       settings["suite"] = suite_names.kept(part.suite, stored.get("suite"))
-    if seen and (changed := errors.changed_flags(stored, settings)):
-      raise errors.UserError(
-        f"{path} holds observations that were made otherwise: {changed}. "
-        f"Restore that, or choose another {errors.option('output_dir')}."
-      )
+    if seen:
+      baseline_frames.refuse_changes(folder, settings)
     folder.manifest |= {
       "settings": settings,
       "origins": plan.origins,
@@ -173,7 +158,7 @@ class Screen(base.Probe):
     folder.save()
     if not seen:
       (path / CHANGES).unlink(missing_ok=True)
-      seen = _observe(plan, self.frames, slots)
+      seen = baseline_frames.observe(plan, self.frames, slots)
       files.write_arrays(path / OBSERVATIONS, seen, compressed=True)
     return seen
 
@@ -183,7 +168,7 @@ class Screen(base.Probe):
       conditions=opened.study.conditions or _CONDITIONS
     )
     _check_conditions(study.conditions or ())
-    screened = _expand(study, opened.policy, each_head=self.each_head)
+    screened = _expand(study, opened.resources, each_head=self.each_head)
     return questions.knockouts(opened, screened)
 
   @classmethod
@@ -293,14 +278,17 @@ def _check_conditions(conditions: Sequence[labels_lib.Spec]) -> None:
 
 
 def _expand(
-  study: study_lib.Study, plan: plan_lib.Plan, *, each_head: bool
+  study: study_lib.Study,
+  resources: interventions_base.Resources,
+  *,
+  each_head: bool,
 ) -> list[conditions_lib.Condition]:
   """Returns one condition for each effect."""
-  stack, specs = plan.description.stack, study.conditions or ()
+  stack, specs = resources.description.stack, study.conditions or ()
   expand = functools.partial(
     conditions_lib.expand,
     stack=stack,
-    resources=plan.resources,
+    resources=resources,
   )
   conditions = expand(specs, windows=study.windows, heads=study.heads)
   for spec in specs if each_head else ():
@@ -311,49 +299,9 @@ def _expand(
   return list(plan_lib.first_of_each_digest(conditions).values())
 
 
-def _observe(
-  plan: plan_lib.Plan, frames: int, slots: int | None
-) -> dict[str, np.ndarray]:
-  """Rolls out the baseline, and keeps some frames of each episode."""
-  (part,), (actor,) = plan.suites, plan.actors.values()
-  keys = list(plan.keys())
-  _log.info("Recording %d baseline episodes.", len(keys))
-  kept: list[dict[int, acting.Query]] = [{} for _ in keys]
-  for tasks in part.suite.group_by_scene(part.tasks):
-    episodes = [
-      dataclasses.replace(
-        plan.episode(key),
-        observers=(functools.partial(subsample.keep, by_step, most=frames),),
-      )
-      for key, by_step in zip(keys, kept, strict=True)
-      if key.task in tasks
-    ]
-    environment = plan.open_environment(part, tasks, slots)
-    with contextlib.closing(environment):
-      rounds = rollout.run(
-        actor,
-        part.suite,
-        environment,
-        episodes,
-        seed=plan.settings["seed"],
-        max_steps=part.max_steps,
-      )
-      for _ in rounds:
-        pass
-  cameras = actor.description.cameras
-  queries = [query for by_step in kept for query in by_step.values()]
-  return {
-    "instruction": np.array([query.frame.instruction for query in queries]),
-    "images": np.array([query.frame.stacked(cameras) for query in queries]),
-    "state": np.array([query.frame.state for query in queries]),
-    # The file format's name for a noise seed.
-    "moment": np.array([query.noise_seed for query in queries]),
-  }
-
-
 def _measure(
   path: pathlib.Path,
-  actor: acting.Actor,
+  plan: plan_lib.Plan,
   screener: measuring.Screener,
   seen: _Arrays,
   screened: Sequence[conditions_lib.Condition],
@@ -363,17 +311,8 @@ def _measure(
   count, file = len(seen["moment"]), path / CHANGES
   changes, saved_at = _read_if_present(file), time.monotonic()
   _log.info("Screening %d conditions on %d observations.", len(screened), count)
-  baseline = conditions_lib.parse("baseline", actor.description.stack)
-  for row in range(count):
-    frame = observations.Frame.from_stacked(
-      str(seen["instruction"][row]),
-      actor.description.cameras,
-      seen["images"][row],
-      seen["state"][row],
-    )
-    replan = int(seen["moment"][row][-1])
-    frame = frame.replace(step=replan * actor.description.replan_steps)
-    query = acting.Query(frame, baseline, seen["moment"][row])
+  (actor,) = plan.actors.values()
+  for row, query in enumerate(baseline_frames.queries(seen, plan)):
     for method in methods:
       stored = {
         condition: changes.setdefault(
@@ -404,9 +343,8 @@ def _rank(
   table = pandas.DataFrame(
     {"condition": [condition.label for condition in screened]}
   )
-  # All but the last number of a noise seed name the episode.
-  _, episodes = np.unique(seen["moment"][:, :-1], axis=0, return_inverse=True)
-  membership = np.eye(episodes.max() + 1)[episodes.ravel()].T
+  episodes = baseline_frames.episodes_of(seen["moment"])
+  membership = np.eye(episodes.max() + 1)[episodes].T
   for method in methods:
     columns = [
       changes[f"{method}_{condition.digest}"] for condition in screened

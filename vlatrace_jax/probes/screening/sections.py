@@ -11,8 +11,8 @@ import pandas
 
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.report import page
+from vlatrace_jax.report import provenance
 from vlatrace_jax.report import style
-from vlatrace_jax.system import host
 
 _NOTE = (
   "These results are open-loop: how far a condition moves the actions on the "
@@ -48,15 +48,10 @@ def content(
     f"Open-loop, {label} moves the actions most of {len(ranking)} conditions, "
     f"by {change}."
   )
-  facts = {
-    **{f"{name} from": origin for name, origin in manifest["origins"].items()},
-    **manifest["settings"],
-    "packages": host.describe(manifest["versions"]),
-  }
   sections = [
     page.Section("Open-loop screening", blocks, findings=[finding]),
     page.Section(
-      "How it was made", [page.facts("made", "The settings.", facts)]
+      "How it was made", [provenance.settings_table("made", manifest)]
     ),
   ]
   return page.Content(sections, notes=[_NOTE])

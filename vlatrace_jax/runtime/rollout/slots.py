@@ -148,6 +148,7 @@ class Slots:
       scene = base.Scene(
         instances=tuple(self.environment.instances),
         targets=env.targets(self._suite, task, edited),
+        objects=env.probed(self._suite).scenery(task),
       )
     slot = Slot(
       owner=self,

@@ -1,0 +1,105 @@
+"""Tests each intervention against its matched control, on the same starts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas
+
+from vlatrace_jax import stats
+from vlatrace_jax.interventions import matched_control
+from vlatrace_jax.report import comparisons
+from vlatrace_jax.report import page
+from vlatrace_jax.report import run as run_lib
+from vlatrace_jax.report import wording
+
+TABLE = "matched_controls"
+
+_READING = (
+  "A drop from the baseline does not show that the thing removed mattered: any "
+  "change of that size might do the same. A control changes as much, but "
+  "something else. These drops are from the control, on the same starts, and "
+  "are corrected together."
+)
+
+
+def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
+  """Returns `matched_controls.csv`, if a condition has its control."""
+  rows = []
+  for label, suite in run.cells:
+    pairs = run.pairs(label, suite, against=matched_control.PREFIX + label)
+    if not pairs:
+      continue
+    counts = run_lib.count_changes(pairs)
+    drop, low, high, p = stats.paired(counts.lost, counts.gained, counts.pairs)
+    controls, own = zip(*pairs, strict=True)
+    rows.append(
+      {
+        "condition": label,
+        "suite": suite,
+        "pairs": counts.pairs,
+        "successes": sum(map(run_lib.succeeded, own)),
+        "control_successes": sum(map(run_lib.succeeded, controls)),
+        "drop": drop,
+        "drop_low": low,
+        "drop_high": high,
+        "p": p,
+      }
+    )
+  if not rows:
+    return {}
+  table = pandas.DataFrame(rows)
+  table["p_holm"] = stats.holm(table["p"].tolist())
+  table["decided"] = table["p_holm"] < stats.ALPHA
+  return {TABLE: table}
+
+
+def sections(
+  run: run_lib.Run, found: Mapping[str, pandas.DataFrame]
+) -> list[page.Section]:
+  """Returns the section on controls, if the run has any."""
+  controls = run.labels(matched_control.TERM, windowed=False)
+  blocks: list[page.Block] = []
+  findings = []
+  if TABLE in found:
+    rows: list[Any] = list(found[TABLE].itertuples())
+    blocks += [_READING, _lay_out(rows)]
+    findings.append(_finding(rows))
+  if controls:
+    caption = "The controls' own success."
+    blocks.append(
+      comparisons.rates(run, controls, "control_rates", caption, folded=True)
+    )
+  panels = comparisons.panels(run, controls)
+  section = page.Section("Matched controls", blocks, findings, panels)
+  return [section] if blocks else []
+
+
+def _lay_out(rows: list[Any]) -> page.Table:
+  texts = [["condition", "suite", "successes", "with its control", "drop"]] + [
+    [
+      row.condition,
+      row.suite,
+      f"{row.successes} of {row.pairs}",
+      f"{row.control_successes} of {row.pairs}",
+      wording.drop(row),
+    ]
+    for row in rows
+  ]
+  caption = "The drop from the control in points, with its paired interval."
+  return page.Table(TABLE, caption, texts)
+
+
+def _finding(rows: list[Any]) -> str:
+  worse = [row for row in rows if row.decided and row.drop > 0]
+  if not worse:
+    return (
+      "Matched controls: no intervention clearly lowers success more than its "
+      f"control does, of {len(rows)} compared."
+    )
+  top = wording.strongest(worse)
+  return (
+    f"Matched controls: of {len(rows)} compared, {len(worse)} clearly did more "
+    f"harm than the control. The largest, {top.condition}, succeeds in "
+    f"{top.successes} of {top.pairs} episodes of {top.suite}, against "
+    f"{top.control_successes} with its control."
+  )

@@ -1,0 +1,1 @@
+"""Activation patching: which sites carry the difference between conditions."""
