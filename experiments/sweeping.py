@@ -43,9 +43,9 @@ _SWEEP_FLAGS = {
     "then _black, _background or _mosaic. Also edit=ID, vision_only, "
     "language_only, guidance=WEIGHT and guidance_va=WEIGHT. Hidden states: "
     "ablate=SITE, steer=SITE:vector=FILE and patch=SITE:from=CONDITION. One "
-    "object or word: mask=NAME, action:object=NAME and action:word=WORD. Times: "
-    "@steps10-19, @before_grasp, @after_grasp and @denoise7-9. Join any of them "
-    "with +.",
+    "object or word: mask=NAME, action:object=NAME and action:word=WORD. "
+    "Times: @steps10-19, @before_grasp, @after_grasp and @denoise7-9. Join any "
+    "of them with +.",
   ),
   "windows": _Flag(
     list,

@@ -1,5 +1,4 @@
-"""Knockouts of one object or word, without renormalizing, and their controls."""
-
+"""Knockouts of an object or a word, or after the softmax, and controls."""
 
 import numpy as np
 import pytest

@@ -90,14 +90,8 @@ def members(spec: Spec) -> list[str | base.Intervention]:
 
 def read(spec: Spec) -> list[Term]:
   """Returns a condition's terms, and refuses those that do not go together."""
-  terms: list[Term] = []
-  for member in members(spec):
-    if isinstance(member, str):
-      terms += _read_label(member)
-    else:
-      terms.append(Term("", member, member.is_open, member.timing))
   kept: list[Term] = []
-  for term in terms:
+  for term in _terms(spec):
     if not _repeats(term, kept, spec):
       kept.append(term)
   interventions = [term.intervention for term in kept]
@@ -187,7 +181,7 @@ def tidy(label: str) -> str:
 
 def open_interventions(spec: Spec) -> list[base.Intervention]:
   """Returns those that a sweep moves over layers and heads."""
-  return [term.intervention for term in read(spec) if term.is_open]
+  return [term.intervention for term in _terms(spec) if term.is_open]
 
 
 def moved(spec: Spec, place: str) -> Spec:
@@ -239,6 +233,17 @@ def curve_point(label: str) -> CurvePoint | None:
       series += base.Place(heads=place.heads).suffix
       return CurvePoint(series, place.center, place.width)
   return None
+
+
+def _terms(spec: Spec) -> list[Term]:
+  """Returns the terms of a condition, or of a part of one."""
+  terms: list[Term] = []
+  for member in members(spec):
+    if isinstance(member, str):
+      terms += _read_label(member)
+    else:
+      terms.append(Term("", member, member.is_open, member.timing))
+  return terms
 
 
 def _read_label(label: str) -> list[Term]:

@@ -95,7 +95,7 @@ class Patching(base.Probe):
     return study.replace(suites=suites)
 
   def for_trace(self, traced: opening.OpenedStudy) -> opening.OpenedStudy:
-    """Takes the first suite. A map stays as it is when its trace is added to."""
+    """Takes the first suite. Adding to a trace leaves its map as it is."""
     _require_sites(traced.description)
     suite = traced.suites[0]
     if len({task.instruction for task in suite.tasks}) < 2:
@@ -113,7 +113,7 @@ class Patching(base.Probe):
       shard=None,
     )
 
-
+  def run(
     self,
     opened: opening.OpenedStudy,
     sweeps: Sequence[opening.OpenedStudy],
@@ -137,7 +137,9 @@ class Patching(base.Probe):
       _store(folder, table, actor)
       if table is not None and self.confirm:
         tasks = list(plan.suites[0].tasks)
-        self._confirm(opened.replace(tasks=tasks), folder, mapper, table, report)
+        self._confirm(
+          opened.replace(tasks=tasks), folder, mapper, table, report
+        )
       page.publish(path, f"Patching: {path.name}", self.folder_report(path))
 
   def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
@@ -151,7 +153,9 @@ class Patching(base.Probe):
     questions.refuse_simulated([recipient, donor])
     mapper = self._mapper(recipient, donor, opened.resources)
     frames, path = opened.sample.frames, opened.study.folder / KIND
-    queries = [opened.query(row, mapper.recipient) for row in range(len(frames))]
+    queries = [
+      opened.query(row, mapper.recipient) for row in range(len(frames))
+    ]
     episodes = np.array([frame.episode for frame in frames])
 
     def work() -> None:
@@ -172,8 +176,12 @@ class Patching(base.Probe):
     if manifest.get("has_no_difference"):
       return sections.no_difference(manifest)
     if not (path / MAP).exists():
-      return page.Content([], [f"The patching map in {path.name} is unfinished."])
-    table = result_tables.read(path / MAP, columns=sections.COLUMNS, text_columns=["role", "head"])
+      return page.Content(
+        [], [f"The patching map in {path.name} is unfinished."]
+      )
+    table = result_tables.read(
+      path / MAP, columns=sections.COLUMNS, text_columns=["role", "head"]
+    )
     rollouts = None
     if manifest.get("confirmed"):
       rollouts = run_lib.Run(store.read(path / ROLLOUTS))
@@ -197,8 +205,13 @@ class Patching(base.Probe):
   ) -> tuple[plan_lib.Plan, mapping.Mapper]:
     """Plans the baseline in those tasks that both conditions apply to."""
     recipient, donor = self.compared or _USUAL
-    both = planning.prepare(opened.replace(conditions=[recipient, donor]), stored)
-    mapper, (part,) = self._mapper(recipient, donor, both.resources), both.suites
+    both = planning.prepare(
+      opened.replace(conditions=[recipient, donor]), stored
+    )
+    mapper, (part,) = (
+      self._mapper(recipient, donor, both.resources),
+      both.suites,
+    )
     tasks = [
       task
       for task in part.tasks
