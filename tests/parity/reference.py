@@ -53,6 +53,12 @@ def size_of(states):
   return np.maximum(1, np.abs(states).max(axis=-1, keepdims=True) / 10)
 
 
+def assert_states(ours, theirs, atol, stored):
+  """Compares hidden states, in proportion to their size if they are trained."""
+  scale = size_of(theirs) if stored.get("is_trained") else 1
+  assert_close(ours / scale, theirs / scale, atol)
+
+
 def check_pooled(policy, inputs, stored, atol, text=tokens.TEXT):
   """The views pooled inside the layer scan are the recorded means."""
   taps = policy_lib.Taps(pooled=(tokens.IMAGE, text))
@@ -60,8 +66,12 @@ def check_pooled(policy, inputs, stored, atol, text=tokens.TEXT):
   _, record = jax.jit(policy.encode, static_argnames="taps")(
     policy.weights, inputs, nothing, taps=taps
   )
-  assert_close(record["pooled"][:, 0], stored["hidden_image_mean"], atol)
-  assert_close(record["pooled"][:, 1], stored["hidden_text_mean"], atol)
+  assert_states(
+    record["pooled"][:, 0], stored["hidden_image_mean"], atol, stored
+  )
+  assert_states(
+    record["pooled"][:, 1], stored["hidden_text_mean"], atol, stored
+  )
 
 
 def listed(manifest):

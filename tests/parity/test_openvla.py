@@ -98,10 +98,11 @@ class Case:
     ]:
       assert_close(ours, np.atleast_2d(stored[prefix + name]), atol)
     for part in ("image", "text"):
-      assert_close(
+      reference.assert_states(
         record["hidden"][:, self.at(part)].mean(axis=1, dtype=np.float64),
         stored[f"{prefix}hidden_{part}_mean"],
         HIDDEN,
+        stored,
       )
     if not self.is_oft:
       ids, logits = record["token_ids"], record["logits"]
@@ -183,7 +184,9 @@ def test_tokens_with_the_checkpoints_own_tokenizer(case):
 def test_vision_features(case):
   features = jax.jit(lambda it, images: jax.vmap(it.backbone.features)(images))
   ours = np.concatenate(features(case.policy.weights, case.inputs.images))
-  assert_close(ours[::16], case.stored["vision_features_sub"], HIDDEN)
+  reference.assert_states(
+    ours[::16], case.stored["vision_features_sub"], HIDDEN, case.stored
+  )
 
 
 def test_roles_and_edges(case):
@@ -205,10 +208,14 @@ def test_every_layer_the_attention_and_the_actions(case):
   result = actions, record = case.run()
   case.check_outputs(result)
   stored, probe = case.stored, case.at("probe")
-  assert_close(record["hidden"][:, probe], stored["hidden_probe"], HIDDEN)
-  assert_close(record["final"][probe], stored["final_probe"], HIDDEN)
-  assert_close(
-    record["final"][case.at("readout")], stored["final_readout"], HIDDEN
+  reference.assert_states(
+    record["hidden"][:, probe], stored["hidden_probe"], HIDDEN, stored
+  )
+  reference.assert_states(
+    record["final"][probe], stored["final_probe"], HIDDEN, stored
+  )
+  reference.assert_states(
+    record["final"][case.at("readout")], stored["final_readout"], HIDDEN, stored
   )
   assert not record["attention"][..., case.roles == Role.PADDING].any()
   assert_close(

@@ -59,7 +59,7 @@ def test_inputs_every_layer_the_attention_and_the_actions(file):
     (expert["hidden"][0], "action_hidden_first_step"),
     (expert["final"], "action_final"),
   ]:
-    assert_close(mine, stored[name], openpi.HIDDEN)
+    reference.assert_states(mine, stored[name], openpi.HIDDEN, stored)
   first, mean = stored["attn_action_first_step"], stored["attn_action_mean"]
   assert_close(seen[0], first[..., theirs], openpi.ATTENTION)
   assert_close(seen.mean(axis=2), mean[..., theirs], openpi.ATTENTION)

@@ -95,10 +95,11 @@ class Case:
       ACTIONS,
     )
     for part in ("image", "text"):
-      assert_close(
+      reference.assert_states(
         record["hidden"][:, self.at(part)].mean(axis=1, dtype=np.float64),
         self.stored[f"{prefix}hidden_{part}_mean"],
         HIDDEN,
+        self.stored,
       )
 
   def stored_mask(self, name):
@@ -176,13 +177,18 @@ def test_every_layer_of_the_prefix_and_the_actions(case):
   result = _, record, _ = case.run()
   case.check_outputs(result)
   probe = case.at("probe")
-  assert_close(record["hidden"][:, probe], case.stored["hidden_probe"], HIDDEN)
-  assert_close(record["final"][probe], case.stored["final_probe"], HIDDEN)
+  reference.assert_states(
+    record["hidden"][:, probe], case.stored["hidden_probe"], HIDDEN, case.stored
+  )
+  reference.assert_states(
+    record["final"][probe], case.stored["final_probe"], HIDDEN, case.stored
+  )
   for part in ("image", "text"):
-    assert_close(
+    reference.assert_states(
       record["final"][case.at(part)].mean(axis=0, dtype=np.float64),
       case.stored[f"final_{part}_mean"],
       HIDDEN,
+      case.stored,
     )
 
 
@@ -191,10 +197,15 @@ def test_every_layer_and_step_of_the_expert(case):
   assert_close(record["time"], case.stored["flow_times"], 1e-6)
   assert_close(record["conditioning"], case.stored["time_cond"], ACTIONS)
   assert_close(record["noisy_actions"], case.stored["flow_x"], ACTIONS)
-  assert_close(
-    record["hidden"][0], case.stored["action_hidden_first_step"], HIDDEN
+  reference.assert_states(
+    record["hidden"][0],
+    case.stored["action_hidden_first_step"],
+    HIDDEN,
+    case.stored,
   )
-  assert_close(record["final"], case.stored["action_final"], HIDDEN)
+  reference.assert_states(
+    record["final"], case.stored["action_final"], HIDDEN, case.stored
+  )
 
 
 def test_attention(case):

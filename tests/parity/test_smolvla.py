@@ -86,8 +86,7 @@ def test_tokens_every_layer_the_actions_and_knockouts(file):
   theirs = np.concatenate(
     [stored["prefix_embeddings"][None], stored["prefix_states"]]
   )[:, stored["prefix_mask"]]
-  scale = reference.size_of(theirs) if stored.get("is_trained") else 1
-  assert_close(ours / scale, theirs / scale, STATES)
+  reference.assert_states(ours, theirs, STATES, stored)
   assert_close(expert["velocity"][0], stored["first_velocity"], ACTIONS)
   assert_close(actions, stored["normalized_actions"], ACTIONS)
   if "attn_action_first_step" in stored:

@@ -134,7 +134,7 @@ def test_every_layer_of_both_stacks_and_the_actions(case):
     (first[:, stored["policy_idx_image"]].mean(1), "policy_hidden_image_mean"),
     (first[:, words].mean(1), "policy_hidden_text_mean"),
   ]:
-    assert_close(ours, stored[name], HIDDEN)
+    reference.assert_states(ours, stored[name], HIDDEN, stored)
   assert_close(
     actor["attention"][0], stored["attn_action_first_step"], ATTENTION
   )

@@ -28,6 +28,11 @@ def parser(description, observation=_LIBERO_OBSERVATION):
   flags.add_argument(
     "--observation", help=f"{observation} By default they are made up."
   )
+  flags.add_argument(
+    "--random_weights",
+    action="store_true",
+    help="Holds states to absolute tolerances, as befits small random ones.",
+  )
   return flags
 
 
@@ -89,14 +94,17 @@ def knocked_out(name, depth, blocked, results):
   return {f"ko.{name}.{key}": value for key, value in fields.items()}
 
 
-def write(home, fields):
+def write(home, fields, flags):
   """Adds a case to a folder, and never replaces one."""
   names = sorted({key.split(".")[1] for key in fields if key[:3] == "ko."})
   for number in itertools.count():
     file = home / f"case_{number}.npz"
     if not file.exists():
       partial = home / "partial.npz"
-      np.savez_compressed(partial, ko_names=names, **fields)
+      is_trained = not flags.random_weights
+      np.savez_compressed(
+        partial, ko_names=names, is_trained=is_trained, **fields
+      )
       partial.rename(file)
       print(
         f"Wrote {file}. In vlatrace's environment, run:\n"

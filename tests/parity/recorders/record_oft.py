@@ -64,7 +64,9 @@ def main():
       "Attention is causal here. Install the fork of `transformers` that OFT "
       "asks for."
     )
-  cases.write(home, {"images_raw": raw, "state": state, **stages, **fields})
+  cases.write(
+    home, {"images_raw": raw, "state": state, **stages, **fields}, flags
+  )
 
 
 if __name__ == "__main__":

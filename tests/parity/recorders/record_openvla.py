@@ -43,7 +43,7 @@ def main():
     }
 
   fields = llama_case.record(flags, model, processor, act, proprio=False)
-  cases.write(home, {"images_raw": raw, **stages, **fields})
+  cases.write(home, {"images_raw": raw, **stages, **fields}, flags)
 
 
 if __name__ == "__main__":

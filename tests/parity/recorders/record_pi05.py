@@ -69,7 +69,8 @@ def watch(policy, observation, noise, blocked=None):
     result = embed(model, inputs, noisy, time)
     note("flow_x", noisy)
     note("flow_times", time)
-    note("time_cond", result[-1])
+    if result[-1] is not None:  # π0 has none.
+      note("time_cond", result[-1])
     return result
 
   jax.clear_caches()
@@ -156,7 +157,7 @@ def main():
     results, seen = watch(policy, observation, noise, blocked)
     results |= cases.means(np.stack(seen["prefix"]), image, text)
     fields |= cases.knocked_out(name, depth, blocked, results)
-  cases.write(home, fields)
+  cases.write(home, fields, flags)
 
 
 if __name__ == "__main__":

@@ -215,7 +215,7 @@ def main():
   home = cases.folder(flags, "smolvla_lerobot")
   observation = dict(np.load(flags.observation)) if flags.observation else None
   fields = record(str(home / "checkpoint"), flags.prompt, observation)
-  cases.write(home, fields | {"is_trained": True})
+  cases.write(home, fields, flags)
 
 
 if __name__ == "__main__":

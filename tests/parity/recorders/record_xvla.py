@@ -134,7 +134,7 @@ def main():
       "blocked_encoder": np.stack([in_encoder] * (len(hidden) - 1)),
     }
     fields |= cases.knocked_out(name, len(first) - 1, in_actor, results)
-  cases.write(home, fields)
+  cases.write(home, fields, flags)
 
 
 if __name__ == "__main__":
