@@ -120,7 +120,7 @@ class TokenKnockout(base.Intervention):
     """See `Intervention`."""
     blocked = self._blocked
     # Queries that lose the same roles share an edit.
-    rows = blocked.any(axis=(0, 1))
+    rows = np.asarray(blocked.any(axis=(0, 1)))
     stage = sites.BEFORE_SOFTMAX if self.renormalize else sites.AFTER_SOFTMAX
     for site in self.sites_of_queries:
       key_roles = call.tokens().layout.keys_at(site)
@@ -210,4 +210,4 @@ class TokenKnockout(base.Intervention):
         "so nothing is blocked there."
       )
     places = np.flatnonzero(roles == Role.INSTRUCTION)
-    return [(places, words.tokens[found].any(axis=0))]
+    return [(places, words.tokens[found].sum(axis=0) > 0)]
