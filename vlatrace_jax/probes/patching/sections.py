@@ -25,6 +25,11 @@ _READING = (
   "those of {1}: 0% for not at all, and 100% for all the way. It is open-loop, "
   "and shares need not add up, since one signal passes many places."
 )
+_UNPAIRED = (
+  "In patching, some frames have another number of tokens than their donor, "
+  "and only those that could be paired are replaced. So the shares of those "
+  "roles may be too low. The report's section lists them."
+)
 _SHOWN_OF_EACH_SITE = 5
 _MOST_NUMBERED_LAYERS = 12
 
@@ -76,11 +81,13 @@ def content(
     confirmation, finding = _confirmation(rollouts, manifest)
     blocks.append(confirmation)
     findings.append(finding)
-  # They qualify this section alone, so they stay out of the page's notes.
-  blocks += manifest.get("notes", ())
+  notes = list(rollouts.results.notes if rollouts else ())
+  if unpaired := manifest.get("notes"):
+    blocks += unpaired
+    notes.append(_UNPAIRED)
   blocks.append(provenance.settings_table("patching_made", manifest))
   section = page.Section(_TITLE, blocks, findings, stage=page.PATHWAYS)
-  return page.Content([section], rollouts.results.notes if rollouts else ())
+  return page.Content([section], notes)
 
 
 def _finding(
