@@ -40,16 +40,22 @@ def _define(values: flags.FlagValues) -> None:
     "libero,batched,padded,scaling",
     "Any of libero, batched, padded, scaling, serve, tabletop, "
     "tabletop_memory, cka, attention, libero_attention, trace, report, screen, "
-    "ablation, "
-    "and for a family at full size full_size (π0.5), full_size_openvla and "
-    "full_size_xvla. Those write random weights, need up to 16 GB of disk and "
-    "20 GB of memory, and run in bfloat16 unless --dtype is given.",
+    "ablation, sampling, and for a family at full size full_size (π0.5), "
+    "full_size_openvla and full_size_xvla. Those write random weights, need up "
+    "to 16 GB of disk and 20 GB of memory, and run in bfloat16 unless --dtype "
+    "is given.",
     flag_values=values,
   )
   flags.DEFINE_string(
     "ckatorch_python",
     None,
     "An interpreter that has ckatorch, for the cka part to compare with.",
+    flag_values=values,
+  )
+  flags.DEFINE_list(
+    "data",
+    None,
+    "LeRobot datasets of different sizes, for the sampling part to compare.",
     flag_values=values,
   )
   common_flags.define_policy(values)
@@ -142,6 +148,12 @@ def _tabletop_memory(_: flags.FlagValues) -> None:
   print(f"The host's last to first: {rows[-1][1] / rows[0][1]:.2f}x")
 
 
+def _sampling(values: flags.FlagValues) -> None:
+  from vlatrace_jax.experiments.benchmarks import sampling
+
+  print(*sampling.lines(values.data), sep="\n")
+
+
 def _full_size(family: str, values: flags.FlagValues) -> None:
   from vlatrace_jax import precision
   from vlatrace_jax.experiments.benchmarks import full_size
@@ -200,6 +212,7 @@ def _main(values: flags.FlagValues) -> int:
     "tabletop_memory": _tabletop_memory,
     "cka": _cka,
     "padded": _padded,
+    "sampling": _sampling,
     **{
       name: functools.partial(_print_lines, module, function)
       for name, (module, function) in _IN_LINES.items()
@@ -216,6 +229,10 @@ def _main(values: flags.FlagValues) -> int:
     used.add("dtype")
   if "cka" in values.parts:
     used.add("ckatorch_python")
+  if "sampling" in values.parts:
+    used.add("data")
+    if not values.data:
+      raise errors.UserError("--parts=sampling needs --data=SMALL,LARGE.")
   unused = command.typed(values).keys() - used
   if unused and "libero" not in values.parts:
     raise errors.UserError(f"--{min(unused)} applies to none of these --parts.")

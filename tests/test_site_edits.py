@@ -1,11 +1,13 @@
 """`ablate`, `steer`, `patch` and `hook` on frames, in every family."""
 
 import functools
+import pathlib
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests import cases
 from tests import families
 from tests import toy
 import vlatrace_jax as vt
@@ -18,10 +20,13 @@ Role, UserError = vt.tokens.Role, vt.errors.UserError
 # The output projection of the transformer that the `action` stack is in.
 PROJECTIONS = {
   "pi05": "expert/out",
+  "pi0": "expert/out",
+  "smolvla": "expert/out",
   "openvla": "backbone/language/out",
   "openvla_oft": "backbone/language/out",
   "xvla": "actor/out/kernel",
 }
+PI0 = pathlib.Path(__file__).parent / "fixtures/pi0_openpi"
 LAST = "action.resid_post"
 TEXT, AS_LONG = "put the bowl on the plate", "put the plate on the bowl"
 LONGER = "put the black bowl and the butter on the plate"
@@ -57,13 +62,26 @@ def openers(checkpoint, tmp_path_factory):
   def of(family):
     if family == "pi05":
       return functools.partial(toy.load_policy, checkpoint)
+    if family == "pi0":
+      return functools.partial(
+        vt.models.load,
+        PI0 / "checkpoint",
+        openpi_config="pi0_libero",
+        tokenizer=PI0 / "tokenizer.model",
+      )
     folder = families.WRITERS[family](tmp_path_factory.mktemp(family))
     return functools.partial(vt.models.load, folder)
 
   return of
 
 
-@pytest.mark.parametrize("family", PROJECTIONS)
+@pytest.mark.parametrize(
+  "family",
+  [
+    family if family in ("pi05", "openvla") else cases.lengthy(family)
+    for family in PROJECTIONS
+  ],
+)
 def test_every_family_makes_the_edits_and_no_others(family, openers):
   policy, frames = openers(family)(), [frame_of()]
   described = policy.description

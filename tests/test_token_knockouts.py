@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests import cases
 from tests import families
 import vlatrace_jax as vt
 from vlatrace_jax import open_loop
@@ -109,7 +110,7 @@ def test_a_word_is_blocked_wherever_it_occurs(policy, usual):
     "pi05",
     "openvla",
     *(
-      pytest.param(name, marks=pytest.mark.lengthy)
+      cases.lengthy(name)
       for name in families.WRITERS
       if name not in ("pi05", "openvla")
     ),

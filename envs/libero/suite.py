@@ -31,16 +31,16 @@ from vlatrace_jax.envs.rendering import renderers
 from vlatrace_jax.system import files
 
 _PUBLISHED_VERSIONS = {"mujoco": "3.2.3", "robosuite": "1.4.1"}
-# The figures are those that `tests/parity/test_libero.py` prints.
+_MEASURED = 'see "Closed-loop agreement" in docs/measurements.md'
 _APPROXIMATE_PHYSICS = (
-  "its physics is approximate (--physics=mjx simplifies collision shapes; "
-  "replays of six of the original's episodes kept their outcomes, with the "
-  "hand up to 2.8 mm off)"
+  "its physics is approximate (--physics=mjx simplifies collision shapes; with "
+  "pi05-tiny-libero, 30 of 30 episodes ended as on mujoco, and the hand's "
+  f"paths were a median of 1.3 mm apart; {_MEASURED})"
 )
 _APPROXIMATE_PICTURES = (
-  "its images are approximate (with --renderer=warp, 36 of the original's "
-  "frames were up to 7.2 grey levels of 255 off, against 0.5 with gl, and a "
-  "policy may act differently on them)"
+  "its images are approximate (with --renderer=warp and pi05-tiny-libero, 29 "
+  "of 30 episodes ended as with gl, and the hand's paths were a median of 7 mm "
+  f"apart; another policy may be more sensitive; {_MEASURED})"
 )
 
 

@@ -20,9 +20,19 @@ _STATISTICS = (
   "effect is called decided at 5% after Holm's correction for all {} "
   "comparisons of this run. Undecided does not mean absent."
 )
+_MEASURED = 'See "Closed-loop agreement" in docs/measurements.md.'
 _OF_LIBERO = (
   "LIBERO runs on MuJoCo 4.2, not the 3.2.3 of published results, and episodes "
-  "can part from the original's by millimetres on contact."
+  "can part from the original's on contact. With pi05-tiny-libero, 99 of 100 "
+  f"ended as there. {_MEASURED}"
+)
+_OF_BFLOAT16 = (
+  "In bfloat16, actions differ slightly from those in float32. With "
+  f"pi05-tiny-libero, 29 of 30 episodes ended alike. {_MEASURED}"
+)
+_OF_WARP = (
+  "Warp's physics is in float32. With pi05-tiny-libero and Warp on a CPU, 30 "
+  f"of 30 episodes ended as on mujoco. {_MEASURED}"
 )
 _OF_CLIENTS = (
   "A client simulated these episodes and reported their outcomes. Conditions "
@@ -72,7 +82,9 @@ def sections(run: run_lib.Run) -> list[page.Section]:
     limits.append(_OF_LIBERO)
   limits += [_OF_TABLETOP] if "tabletop" in benchmarks else []
   if run.manifest.settings.get("dtype") == "bfloat16":
-    limits.append("In bfloat16, actions differ slightly from the original's.")
+    limits.append(_OF_BFLOAT16)
+  if run.manifest.settings.get("physics") == "warp":
+    limits.append(_OF_WARP)
   made = page.facts("made", "All of it is in manifest.json.", _facts(run))
   return [page.Section("How it was made", [*limits, made])]
 

@@ -30,6 +30,7 @@ _UNPAIRED = (
   "and only those that could be paired are replaced. So the shares of those "
   "roles may be too low. The report's section lists them."
 )
+_PARTLY = " Some of its tokens had no partner in the donor, and were left out."
 _SHOWN_OF_EACH_SITE = 5
 _MOST_NUMBERED_LAYERS = 12
 
@@ -73,8 +74,10 @@ def content(
     ),
     page.Table("all_places", "Every place", _lay_out(table), folded=True),
   ]
+  unpaired = manifest.get("notes", ())
   findings = [
     _finding(str(site), rows, recipient, donor)
+    + (_PARTLY if any(str(site) in note for note in unpaired) else "")
     for site, rows in table.groupby("site", sort=False)
   ]
   if rollouts is not None:
@@ -82,7 +85,7 @@ def content(
     blocks.append(confirmation)
     findings.append(finding)
   notes = list(rollouts.results.notes if rollouts else ())
-  if unpaired := manifest.get("notes"):
+  if unpaired:
     blocks += unpaired
     notes.append(_UNPAIRED)
   blocks.append(provenance.settings_table("patching_made", manifest))
