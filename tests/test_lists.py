@@ -98,3 +98,8 @@ def test_labels_of_other_suites_and_tasks_are_named(tmp_path, caplog):
 def test_labels_of_a_misspelled_suite_are_refused(tmp_path):
   with pytest.raises(errors.UserError, match=r"line 3 .* Write own_My tasks"):
     labelled(tmp_path / "labels.csv", "own_My tasks,0", "own-my-tasks,1")
+
+
+def test_accents_are_composed_but_an_id_stays_as_typed():
+  row = lists.Row("", {"id": "cafe\u0301", "instruction": "cafe\u0301"})
+  assert (row.text("id"), row.text("instruction")) == ("cafe\u0301", "caf\xe9")

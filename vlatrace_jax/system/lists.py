@@ -14,6 +14,7 @@ import pathlib
 import re
 import reprlib
 from typing import Any
+import unicodedata
 
 from vlatrace_jax import errors
 from vlatrace_jax.system import files
@@ -52,7 +53,8 @@ class Row:
     text = " ".join(str(value).split())
     if re.search(r"[\x00-\x1f\ud800-\udfff]", text):
       raise self.error(f"{name} holds a control character: {text!r}.")
-    return text
+    # A tokenizer reads `e` and a combining accent otherwise than `é`.
+    return text if name == "id" else unicodedata.normalize("NFC", text)
 
   def number_or_name(self, name: str) -> str:
     """Returns a cell in lower case. A spreadsheet may have made 3.0 of 3."""
