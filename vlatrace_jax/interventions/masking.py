@@ -8,7 +8,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import signal
 
 from vlatrace_jax import devices
 from vlatrace_jax import errors
@@ -136,6 +135,8 @@ class MovedMask(base.Intervention):
 
 def _move(region: np.ndarray, rng: np.random.Generator) -> np.ndarray:
   """Shifts a region, whole, to where it overlaps its old place the least."""
+  from scipy import signal  # It takes a second, and few runs need it.
+
   # Each place's rank is drawn for the whole episode. So the control stays put
   # while it can, and does not flicker where the mask would not.
   ranks, moved = rng.random(region.shape), np.zeros_like(region)
