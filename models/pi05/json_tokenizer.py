@@ -1,12 +1,10 @@
 """PaliGemma's tokenizer as lerobot saves it, in Hugging Face's JSON."""
 
-import hashlib
 import pathlib
 from typing import Any
 
-import tokenizers
-
 from vlatrace_jax import errors
+from vlatrace_jax.models import tokenizer_files
 
 
 class Processor:
@@ -17,17 +15,11 @@ class Processor:
   """
 
   def __init__(self, file: pathlib.Path):
-    content = file.read_bytes()
-    try:
-      self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
-    except Exception:  # The library raises no narrower kind.
-      raise errors.UserError(
-        f"{file} is not a Hugging Face tokenizer. Pass PaliGemma's as "
-        f"{errors.option('tokenizer')}."
-      ) from None
+    self._tokenizer, self.digest = tokenizer_files.read(
+      file, fix=f"Pass PaliGemma's as {errors.option('tokenizer')}."
+    )
     self._tokenizer.no_padding()
     self._tokenizer.no_truncation()
-    self.digest = hashlib.sha256(content).hexdigest()
 
   def bos_id(self) -> int:
     """Returns the one token that it adds to a text, or else -1."""

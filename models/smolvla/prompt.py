@@ -1,15 +1,14 @@
 """SmolVLA's prompt: the task and a newline, with no template and no BOS."""
 
-import hashlib
 import logging
 import pathlib
 
 import numpy as np
-import tokenizers
 
 from vlatrace_jax import errors
 from vlatrace_jax import tokens
 from vlatrace_jax.models import pieces
+from vlatrace_jax.models import tokenizer_files
 from vlatrace_jax.models.checkpoints import tensors
 
 Role = tokens.Role
@@ -29,13 +28,7 @@ class Tokenizer:
   def __init__(self, file: pathlib.Path, vocabulary: int):
     self.file = file
     self._fix = f"Pass SmolVLM2's {FILE_NAME} as {errors.option('tokenizer')}."
-    content = file.read_bytes()
-    try:
-      self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
-    except Exception:  # The library raises no narrower kind.
-      raise errors.UserError(
-        f"{file} is not a Hugging Face tokenizer. {self._fix}"
-      ) from None
+    self._tokenizer, self.digest = tokenizer_files.read(file, fix=self._fix)
     self._tokenizer.no_padding()
     self._tokenizer.no_truncation()
     if self._tokenizer.num_special_tokens_to_add(False):
@@ -45,7 +38,6 @@ class Tokenizer:
     pieces.check_size(file, self._tokenizer.get_vocab_size(), vocabulary)
     self._keeps_end = _keeps_end(file.with_name(SETTINGS_NAME))
     self._already_cut: set[str] = set()
-    self.digest = hashlib.sha256(content).hexdigest()
 
   def special_id(self, token: str) -> int:
     """Returns the id of a token such as `AROUND_IMAGE`."""

@@ -1,14 +1,13 @@
 """X-VLA's prompt: the bare instruction in BART's tokens, at a fixed length."""
 
-import hashlib
 import pathlib
 
 import numpy as np
-import tokenizers
 
 from vlatrace_jax import errors
 from vlatrace_jax import tokens
 from vlatrace_jax.models import pieces
+from vlatrace_jax.models import tokenizer_files
 
 Role = tokens.Role
 
@@ -23,14 +22,9 @@ class Tokenizer:
   """
 
   def __init__(self, file: pathlib.Path, vocabulary: int, length: int):
-    content = file.read_bytes()
-    try:
-      self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
-    except Exception:  # The library raises no narrower kind.
-      raise errors.UserError(
-        f"{file} is not a Hugging Face tokenizer. Pass BART's {FILE_NAME} as "
-        f"{errors.option('tokenizer')}."
-      ) from None
+    self._tokenizer, self.digest = tokenizer_files.read(
+      file, fix=f"Pass BART's {FILE_NAME} as {errors.option('tokenizer')}."
+    )
     self._special = list(
       map(self._tokenizer.token_to_id, ("<s>", "</s>", "<pad>"))
     )
@@ -43,7 +37,6 @@ class Tokenizer:
     self._tokenizer.no_truncation()
     pieces.check_size(file, self._tokenizer.get_vocab_size(), vocabulary)
     self._length = length
-    self.digest = hashlib.sha256(content).hexdigest()
 
   def token_string(self, token_id: int) -> str:
     """Returns a token as a text."""

@@ -46,13 +46,18 @@ def read_numbers(text: str) -> tuple[int, ...]:
 
 def write_numbers(numbers: Iterable[int]) -> str:
   """Undoes `read_numbers`."""
-  ranges: list[list[int]] = []  # Each is its first number, and any last one.
+  return "_".join("-".join(map(str, ends)) for ends in ranges_of(numbers))
+
+
+def ranges_of(numbers: Iterable[int]) -> list[list[int]]:
+  """Returns each run of numbers as its first one, and any last one."""
+  ranges: list[list[int]] = []
   for number in sorted(numbers):
     if ranges and ranges[-1][-1] == number - 1:
       ranges[-1][1:] = [number]
     else:
       ranges.append([number])
-  return "_".join("-".join(map(str, ends)) for ends in ranges)
+  return ranges
 
 
 def check_numbers(name: str, given: object) -> tuple[int, ...]:

@@ -155,6 +155,17 @@ def default_suites(
   )
 
 
+def one_suite(study: study_lib.Study, tabletop: Sequence[str]) -> Sequence[str]:
+  """Does what `default_suites` does, for a probe that takes only one."""
+  suites = default_suites(study, tabletop)
+  if len(set(suites)) > 1:
+    raise errors.UserError(
+      f"This probe takes one {errors.option('suite')}. Give each its own "
+      f"{errors.option('output_dir')}."
+    )
+  return suites
+
+
 def require_described_objects(traced: opening.OpenedStudy) -> None:
   """Leaves a probe out of a trace whose suites do not describe their scenes."""
   for suite in traced.suites:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from vlatrace_jax import stats
+from vlatrace_jax.interventions import notation
 
 
 def percent(value: float, low: float = math.nan, high: float = math.nan) -> str:
@@ -63,10 +64,5 @@ def overall(rows: Sequence[Any], what: str) -> list[str]:
 
 def span(numbers: Iterable[int]) -> str:
   """Returns numbers as `0 to 3, 5`."""
-  ranges: list[list[int]] = []  # Each is its first number, and any last one.
-  for number in sorted(numbers):
-    if ranges and ranges[-1][-1] == number - 1:
-      ranges[-1][1:] = [number]
-    else:
-      ranges.append([number])
+  ranges = notation.ranges_of(numbers)
   return ", ".join(" to ".join(map(str, ends)) for ends in ranges)

@@ -86,12 +86,7 @@ class Patching(base.Probe):
 
   def with_defaults(self, study: study_lib.Study) -> study_lib.Study:
     """See `base.Probe`."""
-    suites = base.default_suites(study, self.tabletop_suites)
-    if len(set(suites)) > 1:
-      raise errors.UserError(
-        f"A patching map takes one {errors.option('suite')}. Give each its own "
-        f"{errors.option('output_dir')}."
-      )
+    suites = base.one_suite(study, self.tabletop_suites)
     return study.replace(suites=suites)
 
   def for_trace(self, traced: opening.OpenedStudy) -> opening.OpenedStudy:

@@ -93,12 +93,7 @@ class LinearProbe(base.Probe):
 
   def with_defaults(self, study: study_lib.Study) -> study_lib.Study:
     """See `base.Probe`."""
-    suites = base.default_suites(study, self.tabletop_suites)
-    if len(set(suites)) > 1:
-      raise errors.UserError(
-        f"Read-outs take one {errors.option('suite')}. Give each its own "
-        f"{errors.option('output_dir')}."
-      )
+    suites = base.one_suite(study, self.tabletop_suites)
     return study.replace(suites=suites, conditions=["baseline"])
 
   def run(

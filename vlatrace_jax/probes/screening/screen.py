@@ -86,11 +86,7 @@ class Screen(base.Probe):
 
   def with_defaults(self, study: study_lib.Study) -> study_lib.Study:
     """See `base.Probe`."""
-    suites = base.default_suites(study, self.tabletop_suites)
-    if len(set(suites)) > 1:
-      raise errors.UserError(
-        f"A screen takes one {errors.option('suite')}. Give each its own."
-      )
+    suites = base.one_suite(study, self.tabletop_suites)
     conditions = study.conditions or _CONDITIONS
     _check_conditions(conditions)
     return study.replace(suites=suites, conditions=conditions)
