@@ -178,7 +178,8 @@ def test_xvlas_views_are_named_as_what_they_are(policies, suite, wrists):
   inputs = policy.prepare("a", images, np.zeros(20))
   roles = policy.roles(inputs).tolist()
   each = roles.count(Role.MAIN_IMAGE)
-  assert roles.count(Role.WRIST_IMAGE) == wrists * each
+  assert roles.count(Role.WRIST_IMAGE) == (each if wrists >= 1 else 0)
+  assert roles.count(Role.CAMERA_3) == (each if wrists == 2 else 0)
   assert roles.count(Role.EMPTY_IMAGE) == (2 - wrists) * each
   images[:] = 0
   images[:, :6, -8:] = 255  # No camera is turned, and none is padded.

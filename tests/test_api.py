@@ -283,7 +283,6 @@ def frame_with(**images):
     ({"frames": frame_with()}, "has no images"),
     ({"frames": frame_with(main=RGB)}, "reads the camera 'wrist'"),
     ({"frames": frame_with(main=RGB, wrist=RGB / 255)}, "float64"),
-    ({"frames": frame_with(main=RGB, wrist=RGB[:4])}, "to one size"),
     ({"condition": "gen_no_imag"}, "Did you mean"),
     ({"condition": "gen_no_image@3"}, "from 0 to 2"),
     ({"condition": "target_black"}, "needs instance masks"),
@@ -296,3 +295,8 @@ def frame_with(**images):
 def test_bad_input_to_run_is_refused(policy, frames, options, message):
   with pytest.raises(UserError, match=message):
     vt.run(**{"policy": policy, "frames": frames, **options})
+
+
+def test_two_sizes_are_refused_by_a_policy_that_takes_one_array():
+  with pytest.raises(UserError, match="to one size"):
+    vt.run(vt.models.load("pi05-tiny"), frame_with(main=RGB, wrist=RGB[:4]))

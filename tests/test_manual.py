@@ -65,6 +65,8 @@ def workplace(tmp_path, monkeypatch, checkpoint):
       "caption": "bowl " * (number + 1),
     }
     stored["annotations"].append(caption)
+  rows = [f"coco/val2017/{number}.jpg,bowl {number}" for number in range(5)]
+  (tmp_path / "frames.csv").write_text("\n".join(["image,instruction", *rows]))
   (tmp_path / "coco/annotations").mkdir()
   (tmp_path / "coco/annotations/captions_val2017.json").write_text(
     json.dumps(stored)
@@ -107,6 +109,8 @@ def run_small(name, arguments, *more):
       if not (reference.ROOT and (reference.ROOT / "libero_cf").is_dir()):
         return
       small += [f"--libero_cf_root={reference.ROOT}/libero_cf", "--tasks=2"]
+    if name == "linear_probe":  # It splits its episodes three ways.
+      small += ["--trials=3", "--max_steps=10"]
     if name == "trace":
       small += ["--masks=arm_black", "--windows=all"]
       # Other tests run the probes that take long to compile.

@@ -48,8 +48,11 @@ class Tokenizer:
 
   def token_string(self, token_id: int) -> str:
     """Returns a token as people can read it."""
-    text = self._tokenizer.decode([token_id], skip_special_tokens=False)
-    return text.strip(" ").replace("\n", "\\n") or "(blank)"
+    return self.decode([token_id]).strip(" ").replace("\n", "\\n") or "(blank)"
+
+  def decode(self, token_ids: list[int]) -> str:
+    """Returns the text that some tokens spell together."""
+    return self._tokenizer.decode(token_ids, skip_special_tokens=False)
 
   def encode(
     self, instruction: str, slots: int
