@@ -7,7 +7,7 @@ import numpy as np
 from tests import torch_files
 from vlatrace_jax import observations
 from vlatrace_jax.envs.libero import catalog
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models.checkpoints import random_shards
 from vlatrace_jax.models.openvla import oft
@@ -15,7 +15,7 @@ from vlatrace_jax.models.openvla import stored
 from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.smolvla import synthetic as smolvla
 from vlatrace_jax.models.xvla import synthetic as xvla
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 
 replace = dataclasses.replace
 
@@ -120,10 +120,10 @@ def query(policy, label="baseline", text="open the drawer", seed=0):
 
 def query_of(policy, label, text, images, state, seed=(0, "", 0, 0, 0)):
   described = policy.description
-  return acting.Query(
+  return querying.Query(
     observations.Frame.from_stacked(text, described.cameras, images, state),
-    conditions.parse(label, described.stack),
-    acting.noise_seed(*seed),
+    building.parse(label, described.stack),
+    querying.noise_seed(*seed),
   )
 
 

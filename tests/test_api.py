@@ -24,7 +24,7 @@ from vlatrace_jax import layouts
 from vlatrace_jax import open_loop
 from vlatrace_jax import sites
 from vlatrace_jax.interventions import base
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 
 Role, UserError = vt.tokens.Role, vt.errors.UserError
 
@@ -188,8 +188,8 @@ def test_noise_depends_on_the_seed_and_the_place_unless_it_is_given(
   np.testing.assert_array_equal(first, baseline.actions[0])
   assert np.abs(first - second).max() > 0.01
   assert np.abs(first - actions(seed=1)[0]).max() > 0.01
-  seed = acting.noise_seed(0, suite="", task=0, trial=1, replan=0)
-  noise = acting.noise(seed, policy.description.noise_shape)
+  seed = querying.noise_seed(0, suite="", task=0, trial=1, replan=0)
+  noise = querying.noise(seed, policy.description.noise_shape)
   given = actions(noise=[noise, noise], seed=5)
   np.testing.assert_allclose(given, [second, second], atol=1e-5)
 

@@ -5,7 +5,7 @@ import pytest
 
 from vlatrace_jax import errors
 from vlatrace_jax import knockout
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.tokens import Role
 
@@ -25,7 +25,7 @@ STACK = knockout.Stack(
 
 
 def blocked(label):
-  return conditions.parse(label, STACK).knockout.blocked
+  return building.parse(label, STACK).knockout.blocked
 
 
 def places(label):
@@ -93,7 +93,7 @@ def test_every_swept_label_parses_back_to_its_own_mask():
     "action:wrist",
     "prefill@2w1",
   ]
-  swept = conditions.expand(labels, STACK, [7, "all", "1"], ["all", 3])
+  swept = building.expand(labels, STACK, [7, "all", "1"], ["all", 3])
   assert [c.label for c in swept[:4]] == labels
   assert len(swept) == 2 + 2 * 2 * (1 + 18 + 18)
   for condition in swept:
@@ -102,20 +102,20 @@ def test_every_swept_label_parses_back_to_its_own_mask():
 
 
 def test_windows_without_all_leave_out_the_all_layer_condition():
-  swept = conditions.expand(["baseline", "prefill"], STACK, [1])
+  swept = building.expand(["baseline", "prefill"], STACK, [1])
   assert [c.label for c in swept] == ["baseline"] + [
     f"prefill@{i}w1" for i in range(18)
   ]
 
 
 def test_windows_that_change_nothing_are_reported(caplog):
-  conditions.expand(["baseline", "prefill@1w1"], STACK, [3])
+  building.expand(["baseline", "prefill@1w1"], STACK, [3])
   assert "change nothing" in caplog.text
 
 
 def test_equal_masks_share_a_digest():
   def digest(label):
-    return conditions.parse(label, STACK).knockout.digest()
+    return building.parse(label, STACK).knockout.digest()
 
   assert digest("gen_no_image") == digest("action:wrist+action:main@9w35")
   assert digest("gen_no_image") != digest("gen_no_image@9w17")
@@ -152,4 +152,4 @@ def test_curve_points():
 )
 def test_bad_labels(label, message):
   with pytest.raises(errors.UserError, match=message):
-    conditions.parse(label, STACK)
+    building.parse(label, STACK)

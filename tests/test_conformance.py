@@ -24,7 +24,7 @@ from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.conformance import knockout_parts
 from vlatrace_jax.conformance import test_inputs
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.plugins import policies
 from vlatrace_jax.plugins import suites
 from vlatrace_jax.probes.screening import screen
@@ -42,7 +42,7 @@ def samples():
 
 
 def require(policy, *labels, **use):
-  parsed = [conditions.parse(it, policy.description.stack) for it in labels]
+  parsed = [building.parse(it, policy.description.stack) for it in labels]
   gate.require(policy, parsed, samples, **use)
 
 
@@ -123,7 +123,7 @@ def test_an_honest_policy_passes_even_with_a_silent_head(one_program):
     "gen_no_structure",
     "prefill+gen_no_text",
   ]
-  every = conditions.expand(labels, STACK, ["all", 1, 3], ["all", 0, 1])
+  every = building.expand(labels, STACK, ["all", 1, 3], ["all", 0, 1])
   policy = Faulty()
   policy.weights["layers"][1, 3, : own.WIDTH // 2] = 0
   require(policy, "prefill@2", "language_only", *(it.label for it in every))
@@ -250,7 +250,7 @@ def test_each_family_passes_wrapped_unless_it_drops_the_prefill(
     policy = models.load(families.WRITERS[family](tmp_path))
   stack = policy.description.stack
   labels = ["prefill", "gen_no_text", "language_only"]
-  every = conditions.expand(labels, stack, ["all", 1], ["all", 1])
+  every = building.expand(labels, stack, ["all", 1], ["all", 1])
   gate.require(Rewrapper(policy).for_suite("libero_spatial"), every)
   with pytest.raises(errors.UserError, match="does not carry out prefill"):
     gate.require(Forgetful(policy).for_suite("libero_spatial"), every)

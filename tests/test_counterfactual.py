@@ -21,7 +21,7 @@ from vlatrace_jax.envs.tabletop import expert
 from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models.openvla import images as images_lib
 from vlatrace_jax.probes import counterfactuals
 from vlatrace_jax.runtime import acting
@@ -123,7 +123,7 @@ def test_guidance_runs_from_the_policy_without_language_to_the_plain_one(pair):
   labels = [f"guidance{va}={weight}" for va in ("", "_va") for weight in "102"]
   guided = [
     plain.replace(condition=condition)
-    for condition in conditions.expand(
+    for condition in building.expand(
       labels, policy.description.stack, resources=resources
     )
   ]

@@ -12,8 +12,8 @@ import pytest
 from tests import toy
 import vlatrace_jax as vt
 from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import code_digest
-from vlatrace_jax.interventions import conditions
 from vlatrace_jax.interventions import labels
 
 UserError = vt.errors.UserError
@@ -28,7 +28,7 @@ def expand(policy):
     policies={"toy": policy}, tasks=[(toy.Suite(), [0])], max_steps=17
   )
   return functools.partial(
-    conditions.expand, stack=policy.description.stack, resources=resources
+    building.expand, stack=policy.description.stack, resources=resources
   )
 
 

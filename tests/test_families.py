@@ -22,7 +22,7 @@ from vlatrace_jax import sweep
 from vlatrace_jax import tokens
 from vlatrace_jax.envs.libero import scene
 from vlatrace_jax.experiments import cli
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.xvla import policy as xvla_policy
 from vlatrace_jax.runtime import acting
@@ -133,7 +133,7 @@ def test_a_broken_network_gives_no_action(folders):
 
 def test_a_window_counts_the_layers_of_its_own_stack(folders):
   stack = models.load(folders["xvla"]).description.stack
-  swept = conditions.expand(
+  swept = building.expand(
     ["prefill", "gen_no_image", "prefill+gen_no_text"], stack, [1]
   )
   assert [it.label.partition("@")[2] for it in swept] == [
@@ -141,7 +141,7 @@ def test_a_window_counts_the_layers_of_its_own_stack(folders):
   ]
   assert len({it.knockout.digest() for it in swept}) == len(swept)
   with pytest.raises(errors.UserError, match="from 0 to 1"):
-    conditions.parse("prefill@2", stack)
+    building.parse("prefill@2", stack)
 
 
 def test_a_tokenizer_beyond_the_vocabulary_is_refused(folders, tmp_path):

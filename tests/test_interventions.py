@@ -17,7 +17,7 @@ from vlatrace_jax import sites
 from vlatrace_jax import sweep
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import edit_lists
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.interventions import kinds
@@ -26,6 +26,7 @@ from vlatrace_jax.interventions import labels
 from vlatrace_jax.interventions import masking
 from vlatrace_jax.probes.screening import screen
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server
 from vlatrace_jax.storage import store
@@ -166,7 +167,7 @@ def test_no_two_different_conditions_share_a_digest(stack):
   ]
   specs.append([objects[0], "arm_black"])
 
-  digests = [conditions.parse(spec, stack).digest for spec in specs]
+  digests = [building.parse(spec, stack).digest for spec in specs]
 
   assert len(set(digests)) == len(specs)
 
@@ -181,12 +182,12 @@ def test_the_same_effect_has_the_same_digest_however_it_is_written(stack):
       Anything(np.ones(3)),
     ],
   ]
-  assert len({conditions.parse(spec, stack).digest for spec in specs}) == 1
+  assert len({building.parse(spec, stack).digest for spec in specs}) == 1
 
 
 def test_the_label_of_a_list_reads_back_as_the_same_condition(stack):
-  condition = conditions.parse(["prefill", "arm_black", "gen_no_text@1"], stack)
-  assert conditions.parse(condition.label, stack).digest == condition.digest
+  condition = building.parse(["prefill", "arm_black", "gen_no_text@1"], stack)
+  assert building.parse(condition.label, stack).digest == condition.digest
 
 
 class ForgetsItsNeed(Anything):
@@ -208,7 +209,7 @@ class ForgetsItsNeed(Anything):
 )
 def test_bad_objects(stack, specs, message):
   with pytest.raises(errors.UserError, match=message):
-    conditions.expand(specs, stack)
+    building.expand(specs, stack)
 
 
 class ZeroesASite(Anything):
@@ -227,9 +228,9 @@ def test_hooks_that_a_policy_might_ignore_are_refused(policy, stack):
   )
   resources = base.Resources(policies={"": bare})
   with pytest.raises(errors.UserError, match="declares no sites"):
-    conditions.parse(ZeroesASite(), stack, resources)
+    building.parse(ZeroesASite(), stack, resources)
   with pytest.raises(errors.UserError, match="blocks single tokens"):
-    conditions.parse(BlocksTokens(), stack, resources)
+    building.parse(BlocksTokens(), stack, resources)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -266,11 +267,11 @@ def test_a_new_kind_is_swept_over_layers_in_one_program(
   policy, stack, monkeypatch
 ):
   monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, SkipsMlps])
-  traces, noise = [], acting.noise
+  traces, noise = [], querying.noise
   monkeypatch.setattr(
     acting, "noise", lambda *given: traces.append(1) or noise(*given)
   )
-  swept = conditions.expand(["no_mlp"], stack, windows=[1])
+  swept = building.expand(["no_mlp"], stack, windows=[1])
   query = families.query(policy).replace(capture=("action.mlp_out",))
 
   outputs = acting.Actor(policy, 1).run(
@@ -302,7 +303,7 @@ def test_a_kind_can_run_two_passes_in_one_program(policy, stack):
   text = "turn on the stove"
   plain, donor = families.query(policy), families.query(policy, text=text)
   patched = plain.replace(
-    condition=conditions.parse(TakesAnotherPrefix(text), stack)
+    condition=building.parse(TakesAnotherPrefix(text), stack)
   )
 
   own, donors, found = acting.Actor(policy, 1).act([plain, donor, patched])
@@ -316,7 +317,7 @@ def test_a_kind_can_run_two_passes_in_one_program(policy, stack):
 def test_given_noise_takes_the_place_of_the_seeds(policy):
   seeded = families.query(policy)
   drawn = np.asarray(
-    acting.noise(seeded.noise_seed, policy.description.noise_shape)
+    querying.noise(seeded.noise_seed, policy.description.noise_shape)
   )
   queries = [seeded, seeded.replace(noise=drawn), seeded.replace(noise=-drawn)]
 

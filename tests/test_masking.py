@@ -14,7 +14,7 @@ from vlatrace_jax import models
 from vlatrace_jax import observations
 from vlatrace_jax import sweep
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.interventions import masking
 from vlatrace_jax.storage import artifacts
@@ -67,16 +67,16 @@ def test_the_paper_has_fourteen_settings():
 
 def test_probes_compose_with_knockouts_and_with_sweeps(policy):
   stack = policy.description.stack
-  found = conditions.expand(
+  found = building.expand(
     ["target_black", "gen_no_image+arm_mosaic+guidance=1.50"], stack, ["all", 1]
   )
   assert [it.label for it in found[2:]] == [
     f"gen_no_image+arm_mosaic+guidance=1.50@{layer}w1" for layer in range(3)
   ]
-  same = conditions.parse("guidance=1.5+arm_mosaic+gen_no_image@2w1", stack)
+  same = building.parse("guidance=1.5+arm_mosaic+gen_no_image@2w1", stack)
   digests = [it.digest for it in found]
   assert len(set(digests)) == 5 and same.digest == digests[-1]
-  plain = conditions.parse("gen_no_image@2w1", stack)
+  plain = building.parse("gen_no_image@2w1", stack)
   assert same.knockout.digest() == plain.digest != same.digest
 
 

@@ -15,7 +15,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import models
 from vlatrace_jax import sweep
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import edit_ids
 from vlatrace_jax.probes import edits
 from vlatrace_jax.probes.representations import folder as study_folder
@@ -71,9 +71,7 @@ def test_distinct_ids_stay_distinct_edits(policy, tmp_path):
     edits=write_moves(tmp_path / "moves.csv", ids),
   )
   labels = [edit_ids.label(name, ids, stored=()) for name in ids]
-  found = conditions.expand(
-    labels, policy.description.stack, resources=resources
-  )
+  found = building.expand(labels, policy.description.stack, resources=resources)
   assert [condition.label for condition in found] == labels
   for number, condition in enumerate(found, start=1):
     ((edited, _),) = condition.interventions[0].tasks.values()

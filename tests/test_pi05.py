@@ -12,6 +12,7 @@ from tests import toy
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.tokens import Role
 
 STATE = np.linspace(-2, 5, 8)
@@ -41,7 +42,7 @@ def act(policy, *arguments, **options):
 
 def forward(policy, inputs, label="baseline", **options):
   asked = query(policy, label)
-  noise = acting.noise(asked.noise_seed, policy.description.noise_shape)
+  noise = querying.noise(asked.noise_seed, policy.description.noise_shape)
   context, _ = policy.encode(
     policy.weights, inputs, asked.condition.knockout, **options
   )
@@ -110,18 +111,18 @@ def test_a_mixed_batch_equals_single_calls(policy):
 
 def test_noise_is_pinned_and_every_part_of_the_moment_matters():
   moment = (0, "libero_10", 1, 2, 3)
-  drawn = acting.noise(acting.noise_seed(*moment), (3,))
+  drawn = querying.noise(querying.noise_seed(*moment), (3,))
   # Stored runs can be extended only while these stay as they are.
   np.testing.assert_allclose(
     drawn, [-0.3835692, 0.5719537, 0.7374516], atol=1e-6
   )
   with jax.threefry_partitionable(False), jax.default_prng_impl("rbg"):
     np.testing.assert_array_equal(
-      acting.noise(acting.noise_seed(*moment), (3,)), drawn
+      querying.noise(querying.noise_seed(*moment), (3,)), drawn
     )
   for index, other in enumerate((1, "libero_goal", 2, 1, 4)):
-    changed = acting.noise_seed(*moment[:index], other, *moment[index + 1 :])
-    assert (acting.noise(changed, (3,)) != drawn).all()
+    changed = querying.noise_seed(*moment[:index], other, *moment[index + 1 :])
+    assert (querying.noise(changed, (3,)) != drawn).all()
 
 
 def test_bfloat16_is_close_and_really_half_the_size(checkpoint, policy):

@@ -15,7 +15,7 @@ from vlatrace_jax import devices
 from vlatrace_jax import envs
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
 from vlatrace_jax.runtime import rollout
@@ -56,7 +56,7 @@ def actor(policy):
 def play(actor, sizes, slots, *, in_parts=True, can_overlap=True):
   suite, log = toy.Suite(), []
   actor.log = log
-  baseline = conditions.parse("baseline", actor.description.stack)
+  baseline = building.parse("baseline", actor.description.stack)
 
   @contextlib.contextmanager
   def opened():

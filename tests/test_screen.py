@@ -15,10 +15,11 @@ from vlatrace_jax import models
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments.benchmarks import probes
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.probes.screening import screen
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import measuring
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import rollout
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
@@ -37,7 +38,7 @@ def family(request, policy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("family") / "step"
     policy = models.load(families.WRITERS[request.param](folder))
   stack = policy.description.stack
-  knockouts = [conditions.parse(it, stack).knockout for it in LABELS]
+  knockouts = [building.parse(it, stack).knockout for it in LABELS]
   return policy, measuring.Screener(policy, 1), knockouts
 
 
@@ -66,14 +67,14 @@ def test_slopes_are_those_of_a_slightly_soft_mask(family):
   found = screener.slopes(inputs, query.noise_seed, knockouts)
   assert (found > 0).all()
   if policy.description.family != "openvla":  # Whose actions move in jumps.
-    noise = acting.noise(query.noise_seed, policy.description.noise_shape)
+    noise = querying.noise(query.noise_seed, policy.description.noise_shape)
     act = jax.jit(lambda it: screener.act((policy.weights, inputs), it, noise))
     for knockout, slope in zip(knockouts, found, strict=True):
       less, more = (
         act(jax.tree.map(lambda x, s=s: np.float32(s * x), knockout))
         for s in (-0.03, 0.03)
       )
-      signs = np.sign(acting.noise([*query.noise_seed, 1], more.shape))
+      signs = np.sign(querying.noise([*query.noise_seed, 1], more.shape))
       expected = np.abs(((more - less) / 0.06 * signs).sum()) / more.size**0.5
       assert slope == pytest.approx(expected, rel=0.03, abs=3e-5)
 

@@ -8,9 +8,9 @@ from tests import families
 import vlatrace_jax as vt
 from vlatrace_jax import open_loop
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.report import page
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 
 Role, UserError = vt.tokens.Role, vt.errors.UserError
 
@@ -35,14 +35,14 @@ def scene_of(seed=(0, 0, 0, 0, 0)):
 
 def parse(policy, label):
   resources = base.Resources(policies={"any": policy})
-  return conditions.parse(label, policy.description.stack, resources)
+  return building.parse(label, policy.description.stack, resources)
 
 
 def run_in_scene(policy, label, seed=(0, 0, 0, 0, 0)):
   actor, _ = open_loop.prepare(
     policy, [frame_of()], "baseline", noise=None, seed=0
   )
-  query = acting.Query(
+  query = querying.Query(
     frame_of(), parse(policy, label), np.uint32(seed), scene_of()
   )
   return open_loop.answer(actor, [query], [SITE])

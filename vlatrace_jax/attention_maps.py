@@ -18,6 +18,7 @@ from vlatrace_jax.report import style
 from vlatrace_jax.report import wording
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import captures
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
 
 _PANELS_IN_A_ROW = 7
@@ -98,7 +99,7 @@ def _choose(kind: str, chosen: Sequence[int] | None, size: int) -> list[int]:
 
 
 def _attention(
-  actor: acting.Actor, query: acting.Query, word: str | None
+  actor: acting.Actor, query: querying.Query, word: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
   """Returns the mean over queries, `[layers, heads, keys]`, and keys' roles."""
   if word is None:

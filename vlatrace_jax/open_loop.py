@@ -12,12 +12,13 @@ from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import labels
 from vlatrace_jax.plugins import policies
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import captures as captures_lib
 from vlatrace_jax.runtime import capturing
+from vlatrace_jax.runtime import querying
 
 _NEEDS_A_SWEEP = (
   base.Need.INSTANCE_MASKS,
@@ -99,7 +100,7 @@ def prepare(
   *,
   noise: Any,
   seed: int,
-) -> tuple[acting.Actor, list[acting.Query]]:
+) -> tuple[acting.Actor, list[querying.Query]]:
   """Checks the arguments of `run`, and returns a query for each frame."""
   frames = _check_frames(frames)
   errors.check_count("seed", seed, least=0, most=2**32 - 1)
@@ -110,14 +111,14 @@ def prepare(
     condition = "baseline"
   labels.refuse_needs([condition], _NEEDS_A_SWEEP, "run on frames alone")
   resources = base.Resources(policies={"frames": actor.policy}, frames=frames)
-  parsed = conditions.parse(condition, described.stack, resources)
+  parsed = building.parse(condition, described.stack, resources)
   gate.require(actor.policy, [parsed], lambda: frames)
 
   queries = [
-    acting.Query(
+    querying.Query(
       frame=frame,
       condition=parsed,
-      noise_seed=acting.noise_seed(
+      noise_seed=querying.noise_seed(
         seed, suite="", task=0, trial=index, replan=0
       ),
       noise=None if noise is None else noise[index],
@@ -130,7 +131,7 @@ def prepare(
 
 def answer(
   actor: acting.Actor,
-  queries: Sequence[acting.Query],
+  queries: Sequence[querying.Query],
   capture: Sequence[str | captures_lib.Capture],
 ) -> Output:
   """Runs what `prepare` returned."""

@@ -17,6 +17,7 @@ from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.envs.rendering import renderers
 from vlatrace_jax.experiments.agreement_study import comparison
 from vlatrace_jax.experiments.agreement_study import trajectories
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.storage import folder as folder_lib
@@ -84,7 +85,7 @@ def run(
   if tasks is None:
     tasks = policy.description.tasks.get(suite.name)
   tasks = env.choose_tasks(suite, tasks)
-  parsed = conditions.parse(condition, policy.description.stack)
+  parsed = building.parse(condition, policy.description.stack)
   _check(policy, suite, parsed, variants, tasks, trials)
   path = files.user_path("output_dir", output_dir)
 

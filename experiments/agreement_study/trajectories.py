@@ -13,6 +13,7 @@ from vlatrace_jax.envs.libero.original import launcher
 from vlatrace_jax.envs.physics import engines
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server as server_lib
@@ -55,10 +56,10 @@ def roll_out_here(
   if actor.description.absolute_actions:
     suite = suite.with_absolute_actions()
   hands: list[list[np.ndarray]] = [[] for _ in range(episodes.trials)]
-  first_queries: dict[int, acting.Query] = {}
+  first_queries: dict[int, querying.Query] = {}
 
   def episode(trial: int) -> rollout.Episode:
-    def observe(_: int, query: acting.Query) -> None:
+    def observe(_: int, query: querying.Query) -> None:
       first_queries.setdefault(trial, query)
       hands[trial].append(np.array(query.frame.state[:3]))
 

@@ -18,12 +18,13 @@ from vlatrace_jax import observations
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import process
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models.openvla import synthetic as openvla
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
 from vlatrace_jax.models.xvla import synthetic as xvla
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.system import files
 
 # What writes each family's checkpoint, its sizes, and its bytes on disk.
@@ -87,10 +88,10 @@ def load_and_act(folder: pathlib.Path, options: dict[str, Any]) -> Cost:
     images=np.random.RandomState(0).randint(0, 256, shape, np.uint8),
     state=np.zeros(8),
   )
-  query = acting.Query(
+  query = querying.Query(
     frame=frame,
-    condition=conditions.parse("gen_no_image@0", policy.description.stack),
-    noise_seed=acting.noise_seed(0, "", 0, 0, 0),
+    condition=building.parse("gen_no_image@0", policy.description.stack),
+    noise_seed=querying.noise_seed(0, "", 0, 0, 0),
   )
   actor = acting.Actor(policy, 1)
   actor.act([query])

@@ -15,7 +15,7 @@ from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.envs.libero.original import launcher
 from vlatrace_jax.envs.rendering import pool
 from vlatrace_jax.experiments.benchmarks import stages
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
 
@@ -93,7 +93,7 @@ def without_cameras(python: pathlib.Path, suite: suite_lib.Suite) -> Comparison:
 def _one_for_each_slot(
   suite: suite_lib.Suite, slots: int, policy: policy_lib.Policy
 ) -> list[rollout.Episode]:
-  baseline = conditions.parse("baseline", policy.description.stack)
+  baseline = building.parse("baseline", policy.description.stack)
   trials = suite.trials(TASK)
   return [
     rollout.Episode(baseline, TASK, slot % trials) for slot in range(slots)

@@ -29,7 +29,7 @@ from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments import report as report_command
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import process
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models import base
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import synthetic
@@ -165,7 +165,7 @@ def screening_flops() -> tuple[int, int]:
 def invent_run(folder: pathlib.Path, trials: int) -> int:
   """Writes a folder like the paper's layer sweep of four suites."""
   stack = dataclasses.replace(models.load().description.stack, depth=25)
-  swept = conditions.expand(["baseline", *_SERIES], stack, [1, 3])
+  swept = building.expand(["baseline", *_SERIES], stack, [1, 3])
   suites, rng = (
     [f"suite_{letter}" for letter in "abcd"],
     np.random.default_rng(0),

@@ -15,8 +15,9 @@ from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import observations
 from vlatrace_jax.experiments.benchmarks import flops
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import rollout
 
 # Dense bfloat16 TFLOP/s of one JAX device, as NVIDIA and Google state them.
@@ -111,7 +112,7 @@ def baseline_query(
   instruction: str,
   images: np.ndarray,
   state: np.ndarray,
-) -> acting.Query:
+) -> querying.Query:
   """Returns a request for actions, with no intervention."""
   frame = observations.Frame.from_stacked(
     instruction=instruction,
@@ -119,20 +120,20 @@ def baseline_query(
     images=images,
     state=state,
   )
-  return acting.Query(
+  return querying.Query(
     frame=frame,
-    condition=conditions.parse("baseline", actor.description.stack),
-    noise_seed=acting.noise_seed(0, "", 0, 0, 0),
+    condition=building.parse("baseline", actor.description.stack),
+    noise_seed=querying.noise_seed(0, "", 0, 0, 0),
   )
 
 
-def arithmetic(actor: acting.Actor, query: acting.Query) -> int:
+def arithmetic(actor: acting.Actor, query: querying.Query) -> int:
   """Returns the FLOPs of one episode's call."""
   policy, knockout = actor.policy, query.condition.knockout
 
   def call(weights: Any, inputs: Any) -> jax.Array:
     context, _ = policy.encode(weights, inputs, knockout)
-    noise = acting.noise(query.noise_seed, actor.description.noise_shape)
+    noise = querying.noise(query.noise_seed, actor.description.noise_shape)
     return policy.decode(weights, context, noise, knockout)[0]
 
   return flops.count(call, policy.weights, actor.inputs(query.shown))

@@ -14,7 +14,7 @@ from vlatrace_jax import models
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments.benchmarks import process
 from vlatrace_jax.experiments.benchmarks import stages
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
 
@@ -41,7 +41,7 @@ def batched(
   stack = models.load().description.stack
   distinct = {
     condition.digest: condition.label
-    for condition in conditions.expand(names, stack, WINDOWS, ["all"])
+    for condition in building.expand(names, stack, WINDOWS, ["all"])
   }
   labels = list(distinct.values())
   yield (
@@ -114,9 +114,7 @@ def measure(jobs: Sequence[Sequence[str]], options: dict[str, Any]) -> Cost:
 
 def _profile(labels: Sequence[str]) -> str:
   policy, suite = models.load(), envs.load(SUITE)
-  parsed = [
-    conditions.parse(label, policy.description.stack) for label in labels
-  ]
+  parsed = [building.parse(label, policy.description.stack) for label in labels]
   tasks = range(len(suite.tasks))
   with contextlib.closing(suite.open(tasks, physics="auto")) as environment:
     episodes = [

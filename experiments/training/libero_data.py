@@ -26,11 +26,12 @@ from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.experiments.training import datasets
 from vlatrace_jax.experiments.training import libero_losses
 from vlatrace_jax.experiments.training import settings as settings_lib
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models import base
 from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.models.tiny import pi05
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.system import files
 
 _RECORDINGS = "recordings"
@@ -213,9 +214,9 @@ def _act(
 ) -> np.ndarray:
   """Implements `demonstrations.Driver`, given the first two arguments."""
   description = actor.description
-  baseline = conditions.parse("baseline", description.stack)
+  baseline = building.parse("baseline", description.stack)
   queries = [
-    acting.Query(
+    querying.Query(
       frame=observations.Frame.from_stacked(
         instruction, description.cameras, images, state
       ),

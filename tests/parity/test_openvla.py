@@ -13,7 +13,7 @@ from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models import pieces
 from vlatrace_jax.models.openvla import images as images_lib
 from vlatrace_jax.models.openvla import network
@@ -245,7 +245,7 @@ def test_named_knockouts_are_the_stored_masks_and_act_alike(case):
     pytest.skip(f"{reference.ABSENT} named knockouts for this case")
   for name, (readout, label, but_for_bos) in mapped.items():
     stack = case.load(readout=readout).description.stack
-    removed = conditions.parse(label, stack).knockout
+    removed = building.parse(label, stack).knockout
     theirs = case.stored[f"ko.{name}.blocked"][:, None]
     differs = removed.expand(case.roles[case.real]) != theirs
     differs &= case.stored["base_mask"]

@@ -13,7 +13,7 @@ from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models.pi05 import network
 from vlatrace_jax.models.pi05 import openpi_weights
 
@@ -239,7 +239,7 @@ def test_named_knockouts_are_the_stored_masks_and_act_alike(case):
     pytest.skip(f"{reference.ABSENT} named knockouts for this case")
   for name, label in labels.items():
     if label is not None:
-      removed = conditions.parse(label, case.stack).knockout
+      removed = building.parse(label, case.stack).knockout
       expanded = removed.expand(case.roles[case.ours])
       assert (expanded == case.stored_mask(name)[:, None]).all(), name
       case.check_outputs(case.run(removed), f"ko.{name}.")

@@ -13,7 +13,7 @@ import vlatrace_jax as vt
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sites
 from vlatrace_jax import tokens
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models.smolvla import sizes
 from vlatrace_jax.models.smolvla import stored as stored_lib
 from vlatrace_jax.models.smolvla import synthetic
@@ -74,7 +74,7 @@ def test_tokens_every_layer_the_actions_and_knockouts(file):
   assert_close(state, stored["normalized_state"], 1e-5)
 
   def run(label):
-    knockout = conditions.parse(label, described.stack).knockout
+    knockout = building.parse(label, described.stack).knockout
     prefix, actions, expert = jax.device_get(
       forward(policy.weights, inputs, stored["noise"], knockout)
     )

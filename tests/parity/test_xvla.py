@@ -13,7 +13,7 @@ from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models.xvla import policy as xvla_policy
 from vlatrace_jax.models.xvla import stored as stored_lib
 from vlatrace_jax.models.xvla import synthetic
@@ -172,7 +172,7 @@ def test_named_knockouts_are_the_stored_masks_and_act_alike(case):
   for name, (in_encoder, in_actor, actions) in named.items():
     label, _, where = name.rpartition("_")
     label += f"@{case.stack.of(label).depth // 2}" if where == "mid" else ""
-    removed = conditions.parse(label, case.stack).knockout
+    removed = building.parse(label, case.stack).knockout
     roles = case.policy.roles(case.inputs)
     assert (removed.expand(roles) == in_actor[:, None]).all(), name
     roles = case.policy.encoder_roles(case.inputs)

@@ -20,7 +20,7 @@ from vlatrace_jax.conformance import knockout_parts
 from vlatrace_jax.conformance import knockouts
 from vlatrace_jax.conformance import test_inputs
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.plugins import policies
 from vlatrace_jax.plugins import problems
 from vlatrace_jax.plugins import proxy
@@ -211,7 +211,7 @@ def _conditions(stack: knockout.Stack) -> list[gate.Use]:
   return [
     gate.Use(
       label=label,
-      knockout=conditions.parse(label, stack).knockout,
+      knockout=building.parse(label, stack).knockout,
       needs=demanding if label in knockout.NAMES else frozenset(),
     )
     for label in labels

@@ -14,9 +14,9 @@ from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import observations
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.runs import plan as plan_lib
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.runtime import subsample
 from vlatrace_jax.storage import folder as folder_lib
@@ -26,7 +26,7 @@ FILE = "observations.npz"
 
 Arrays = Mapping[str, np.ndarray]
 # Takes an episode's key and environment, the step, and the query at that step.
-Observer = Callable[[store.Key, env.Env, int, acting.Query], None]
+Observer = Callable[[store.Key, env.Env, int, querying.Query], None]
 
 _log = logging.getLogger(__name__)
 
@@ -102,9 +102,11 @@ def observe(
 ) -> dict[str, np.ndarray]:
   """Returns the arrays of `FILE`: some frames, spread over each episode."""
   keys = list(plan.keys())
-  kept: dict[store.Key, dict[int, acting.Query]] = {key: {} for key in keys}
+  kept: dict[store.Key, dict[int, querying.Query]] = {key: {} for key in keys}
 
-  def keep(key: store.Key, _: env.Env, step: int, query: acting.Query) -> None:
+  def keep(
+    key: store.Key, _: env.Env, step: int, query: querying.Query
+  ) -> None:
     subsample.keep(kept[key], step, query, most=frames)
 
   roll_out(plan, slots, keep)
@@ -125,10 +127,10 @@ def observe(
   return arrays
 
 
-def queries(seen: Arrays, plan: plan_lib.Plan) -> Iterator[acting.Query]:
+def queries(seen: Arrays, plan: plan_lib.Plan) -> Iterator[querying.Query]:
   """Yields the baseline's query for each frame that `observe` returned."""
   (part,), description = plan.suites, plan.description
-  baseline = conditions.parse("baseline", description.stack)
+  baseline = building.parse("baseline", description.stack)
   for row, noise_seed in enumerate(seen["moment"]):
     task, _, replan = noise_seed[-3:].tolist()
     frame = observations.Frame.from_stacked(
@@ -145,7 +147,7 @@ def queries(seen: Arrays, plan: plan_lib.Plan) -> Iterator[acting.Query]:
         masks=seen["masks"][row],
         objects=env.probed(part.suite).scenery(task),
       )
-    yield acting.Query(frame, baseline, noise_seed, scene=scene)
+    yield querying.Query(frame, baseline, noise_seed, scene=scene)
 
 
 def episodes_of(noise_seeds: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
-from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.probes import base
@@ -101,7 +101,7 @@ class Knockouts(base.Probe):
     study = opened.study
     specs = study.conditions or _PAPER_CONDITIONS
     questions.refuse_simulated(specs)
-    conditions = conditions_lib.expand(
+    conditions = building.expand(
       specs,
       opened.description.stack,
       windows=study.windows,
@@ -109,7 +109,7 @@ class Knockouts(base.Probe):
       resources=opened.resources,
     )
     if directions := self._directions(study, opened.description):
-      conditions += conditions_lib.expand(directions, opened.description.stack)
+      conditions += building.expand(directions, opened.description.stack)
     return questions.knockouts(opened, conditions)
 
   @classmethod

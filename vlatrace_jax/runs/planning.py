@@ -10,6 +10,7 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.plugins import policies as user_policies
 from vlatrace_jax.plugins import suites as user_suites
@@ -74,7 +75,7 @@ def prepare(
     second_policy=second_policy,
     max_steps=max(part.max_steps for part in parts),
   )
-  conditions = conditions_lib.expand(
+  conditions = building.expand(
     study.conditions or (),
     description.stack,
     windows=study.windows,

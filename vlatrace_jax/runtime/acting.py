@@ -6,11 +6,8 @@ applies their conditions.
 
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
-import copy
-import dataclasses
 import functools
 from typing import Any, NamedTuple, cast
-import zlib
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +20,14 @@ from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sites
 from vlatrace_jax.interventions import base
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.runtime import batching
 from vlatrace_jax.runtime import calls as calls_lib
 from vlatrace_jax.runtime import device_images
 from vlatrace_jax.runtime import donors
-
-# Takes a query's inputs, and its action queries' attention, `[layers, keys]`.
-Listener = Callable[[policy_lib.Inputs, np.ndarray], None]
-# Shrinks a batch's record on the device, given each row's inputs.
-Reduce = Callable[[policy_lib.Record, Sequence[policy_lib.Inputs]], Any]
+from vlatrace_jax.runtime import querying
 
 _ATTENTION = "attention"  # The key of that tap in a record.
-_EMPTY_SCENE = base.Scene()
 
 
 class AttentionAverage(NamedTuple):
@@ -56,126 +48,6 @@ class AttentionAverage(NamedTuple):
       heads=tuple(settings.get("heads", ())),
       steps=tuple(settings.get("denoising_steps", ())),
     )
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Query:
-  """One request for actions.
-
-  Attributes:
-    frame: The observation, before the condition acts on it. It has no images if
-      they are on the device; see `Actor.start_on_device`.
-    condition: What is done to it and to the policy.
-    noise_seed: What `noise_seed` returns.
-    scene: Its instance masks, if the condition needs them.
-    noise: The policy's noise, in place of what the seed would give.
-    capture: The sites whose activations are returned.
-    listener: Receives its attention, if that is wanted.
-    slot: Where its episode is in an environment, for observers.
-    replica: Which of `Actor.devices` runs it, if that matters.
-    reduce: Shrinks its captures before they are fetched. Queries that capture
-      the same sites in one call must share it.
-    index: The frame's place in `Resources.frames`, if it is one of those.
-    has_grasped: Whether its episode has, if the condition needs to know.
-    donor_instruction: The task's text under the condition's donor, if that may
-      differ from the frame's.
-  """
-
-  frame: observations.Frame
-  condition: conditions.Condition
-  noise_seed: np.ndarray
-  scene: base.Scene = _EMPTY_SCENE
-  noise: np.ndarray | None = None
-  capture: tuple[str, ...] = ()
-  listener: Listener | None = None
-  slot: int | None = None
-  replica: int | None = None
-  reduce: Reduce | None = None
-  index: int | None = None
-  has_grasped: bool | None = None
-  donor_instruction: str | None = None
-
-  @functools.cached_property
-  def active(self) -> conditions.Condition:
-    """What is left of the condition at this point of the episode."""
-    return self.condition.at(self.frame.step, self.has_grasped)
-
-  @functools.cached_property
-  def shown(self) -> observations.Frame:
-    """The frame as the condition leaves it, which is what the policy sees."""
-    return self.active.show(self.frame, self.seeded_scene)
-
-  @functools.cached_property
-  def donor(self) -> "Query | None":
-    """The query whose activations it takes, if any."""
-    if self.active.donor is None:
-      return None
-    frame = self.frame
-    if (frames := self.active.donor_frames) is not None:
-      frame = donors.draw(frames, frame, self.noise_seed)
-    elif self.donor_instruction is not None:
-      frame = frame.replace(instruction=self.donor_instruction)
-    return self.replace(frame=frame, condition=self.active.donor)
-
-  @functools.cached_property
-  def device_edit(self) -> base.DeviceEdit | None:
-    """How its images are changed on the device, if they are and can be."""
-    return self.active.device_edit(self.seeded_scene)
-
-  @property
-  def needs_images_on_host(self) -> bool:
-    """Whether its frame cannot do without images."""
-    if self.active.acts_on_calls and self.active.needs_instance_masks:
-      return True  # The masks are fetched with them.
-    if self.donor is not None:  # On the device, both would see the same.
-      return self.active.changes_frames or self.donor.active.changes_frames
-    return self.active.changes_frames and self.device_edit is None
-
-  @property
-  def seeded_scene(self) -> base.Scene:
-    """The scene, with the seed that interventions draw from."""
-    return self.scene._replace(seed=self.noise_seed)
-
-  def replace(self, **changes: Any) -> "Query":
-    """Returns a copy with some fields changed."""
-    return dataclasses.replace(self, **changes)
-
-  def with_shown(self, shown: observations.Frame) -> "Query":
-    """Returns a copy for observers, in which another frame is `shown`."""
-    other = copy.copy(self)
-    vars(other)["shown"] = shown
-    return other
-
-
-class Output(NamedTuple):
-  """The answer to one query.
-
-  Attributes:
-    actions: The whole chunk in the environment's units, `[horizon, values]`.
-    activations: What was captured, by site.
-    inputs: What the policy was given.
-  """
-
-  actions: np.ndarray
-  activations: dict[str, np.ndarray]
-  inputs: policy_lib.Inputs
-
-
-def noise_seed(
-  seed: int, suite: str, task: int, trial: int, replan: int
-) -> np.ndarray:
-  """Names a call. Conditions are left out, so that they share their noise."""
-  suite_number = zlib.crc32(suite.encode())
-  return np.array([seed, suite_number, task, trial, replan], np.uint32)
-
-
-def noise(seed: Any, shape: tuple[int, ...]) -> jax.Array:
-  """Draws the noise of a `noise_seed`, whatever JAX's random settings are."""
-  with jax.threefry_partitionable(True):
-    key = jax.random.key(0, impl="threefry2x32")
-    for part in seed:
-      key = jax.random.fold_in(key, part)
-    return jax.random.normal(key, shape, np.float32)
 
 
 class Row(NamedTuple):
@@ -286,20 +158,22 @@ class Actor:
     if self._second_actor:
       self._second_actor.release()
 
-  def act(self, queries: Sequence[Query]) -> list[np.ndarray]:
+  def act(self, queries: Sequence[querying.Query]) -> list[np.ndarray]:
     """Returns each query's chunk of actions, in the environment's units."""
     return self.start(queries)() if queries else []
 
-  def run(self, queries: Sequence[Query]) -> list[Output]:
+  def run(self, queries: Sequence[querying.Query]) -> list[querying.Output]:
     """Does what `act` does, and returns what the queries capture as well."""
     return self._start_on_host(queries)() if queries else []
 
-  def normalized_actions(self, queries: Sequence[Query]) -> np.ndarray:
+  def normalized_actions(self, queries: Sequence[querying.Query]) -> np.ndarray:
     """Returns chunks as `decode` gives them, `[queries, horizon, values]`."""
     launched = self._launch(dict(enumerate(queries)), images=None)
     return self._chunks(launched, _gather_on_host)
 
-  def start(self, queries: Sequence[Query]) -> Callable[[], list[np.ndarray]]:
+  def start(
+    self, queries: Sequence[querying.Query]
+  ) -> Callable[[], list[np.ndarray]]:
     """Begins what `act` does, and returns a function that finishes it."""
     finish = self._start_on_host(queries)
     return lambda: [output.actions for output in finish()]
@@ -315,7 +189,7 @@ class Actor:
 
   def start_on_device(
     self,
-    queries: Mapping[int, Query],
+    queries: Mapping[int, querying.Query],
     images: jax.Array,
     instance_masks: jax.Array | None = None,
   ) -> Callable[[], jax.Array]:
@@ -369,7 +243,7 @@ class Actor:
       return dropper.without_language(inputs)
     return inputs
 
-  def row(self, query: Query) -> Row:
+  def row(self, query: querying.Query) -> Row:
     """Returns the arguments of a query's first pass."""
     inputs, donor_inputs, donor_hooks = self.inputs(query.shown), None, None
     if query.donor is not None:
@@ -384,13 +258,13 @@ class Actor:
     seed = query.noise_seed if query.noise is None else None
     return Row(inputs, hooks, seed, query.noise, donor_inputs, donor_hooks)
 
-  def attend_from_words(self, query: Query) -> jax.Array:
+  def attend_from_words(self, query: querying.Query) -> jax.Array:
     """Returns the prompt's attention, `[layers, slots, keys]`."""
     return self._word_attention(self.policy.weights, self.row(query))
 
   def _hooks(
     self,
-    query: Query,
+    query: querying.Query,
     inputs: policy_lib.Inputs,
     donor_inputs: policy_lib.Inputs | None,
   ) -> sites.Hooks:
@@ -411,9 +285,14 @@ class Actor:
     self, frames: Sequence[observations.Frame], site: str
   ) -> Iterator[tuple[policy_lib.Inputs, np.ndarray]]:
     """Implements `calls.Capture`, a batch at a time."""
-    baseline = conditions.parse("baseline", self.description.stack)
+    baseline = building.parse("baseline", self.description.stack)
     queries = [
-      Query(frame, baseline, noise_seed(0, "", 0, index, 0), capture=(site,))
+      querying.Query(
+        frame,
+        baseline,
+        querying.noise_seed(0, "", 0, index, 0),
+        capture=(site,),
+      )
       for index, frame in enumerate(frames)
     ]
     size = self.batch_size * len(self.devices)
@@ -422,16 +301,16 @@ class Actor:
         yield output.inputs, output.activations[site]
 
   def _start_on_host(
-    self, queries: Sequence[Query]
-  ) -> Callable[[], list[Output]]:
+    self, queries: Sequence[querying.Query]
+  ) -> Callable[[], list[querying.Output]]:
     by_index = dict(enumerate(queries))
     launched = self._launch(by_index, images=None)
 
-    def finish() -> list[Output]:
+    def finish() -> list[querying.Output]:
       activations = _deliver_records(by_index, launched)
       chunks = self._chunks(launched, _gather_on_host)
       return [
-        Output(
+        querying.Output(
           # An intervention may mislead the policy about the state, but actions
           # are converted with the real one.
           actions=self.policy.to_env(chunks[index], query.frame.state),
@@ -443,7 +322,9 @@ class Actor:
 
     return finish
 
-  def _launch(self, queries: Mapping[int, Query], images: Any) -> _Launched:
+  def _launch(
+    self, queries: Mapping[int, querying.Query], images: Any
+  ) -> _Launched:
     """Sorts the queries' passes by program, and starts each program."""
     for query in queries.values() if images is None else ():
       if not query.frame.images:
@@ -564,7 +445,11 @@ class Actor:
     return base.Pass(weights, row.inputs, hooks)
 
   def _noise(self, seed: Any, given: jax.Array | None) -> jax.Array:
-    return noise(seed, self.description.noise_shape) if given is None else given
+    return (
+      querying.noise(seed, self.description.noise_shape)
+      if given is None
+      else given
+    )
 
   def _requested(
     self, record: policy_lib.Record, hooks: sites.Hooks
@@ -619,7 +504,7 @@ def _gather_on_host(calls: Sequence[batching.Call], count: int) -> np.ndarray:
 
 
 def _deliver_records(
-  queries: Mapping[int, Query], launched: _Launched
+  queries: Mapping[int, querying.Query], launched: _Launched
 ) -> dict[int, dict[str, np.ndarray]]:
   """Calls the listeners, and returns each query's captures if it has any."""
   records: dict[int, Any] = {}

@@ -186,7 +186,7 @@ class Reduction:
 
 
 class Reducer:
-  """All the captures of one run, as `acting.Query.reduce` takes them.
+  """All the captures of one run, as `querying.Query.reduce` takes them.
 
   Attributes:
     by_site: Their reductions.

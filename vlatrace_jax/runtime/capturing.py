@@ -12,6 +12,7 @@ from vlatrace_jax import errors
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
 from vlatrace_jax.runtime import captures
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.system import host
 
 # Whole sites stay on the device until they are reduced, so few batches queue.
@@ -27,13 +28,13 @@ class Captured(NamedTuple):
     activations: The captures by site, with a first axis of queries.
   """
 
-  outputs: list[acting.Output]
+  outputs: list[querying.Output]
   activations: dict[str, np.ndarray]
 
 
 def run(
   actor: acting.Actor,
-  queries: Sequence[acting.Query],
+  queries: Sequence[querying.Query],
   reducer: captures.Reducer,
 ) -> Captured:
   """Answers queries, and captures the same of each."""
@@ -45,7 +46,7 @@ def run(
     ]
     at_once = devices.fitting(at_once, _check_size(actor, queries, reducer))
   at_once *= len(actor.devices)
-  outputs: list[acting.Output] = []
+  outputs: list[querying.Output] = []
   for first in range(0, len(queries), at_once):
     outputs += actor.run(queries[first : first + at_once])
   activations = {
@@ -60,7 +61,7 @@ def run(
 
 def _check_size(
   actor: acting.Actor,
-  queries: Sequence[acting.Query],
+  queries: Sequence[querying.Query],
   reducer: captures.Reducer,
 ) -> int:
   """Refuses what cannot fit, and returns the bytes of a frame's whole sites."""

@@ -13,6 +13,7 @@ from vlatrace_jax import tokens
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
+from vlatrace_jax.runtime import querying
 
 Knockout = knockout_lib.Knockout
 
@@ -43,12 +44,12 @@ class Screener:
       self._runner.compile, (self._generate, self._from_inputs)
     )
     self._slopes = jax.jit(self._find_slopes, static_argnames="shared")
-    self._noise = jax.jit(acting.noise, static_argnames="shape")
+    self._noise = jax.jit(querying.noise, static_argnames="shape")
 
   def measure(
     self,
     actor: acting.Actor,
-    baseline: acting.Query,
+    baseline: querying.Query,
     chosen: Sequence[conditions.Condition],
     method: str,
   ) -> Iterator[tuple[conditions.Condition, float]]:
@@ -175,14 +176,14 @@ class Screener:
   def _find_slopes(
     self, weights: Any, inputs: Any, noise_seed: Any, *, shared: bool
   ) -> Knockout:
-    noise = acting.noise(noise_seed, self._description.noise_shape)
+    noise = querying.noise(noise_seed, self._description.noise_shape)
     act, given = self._from_inputs, inputs
     if shared:
       act, given = self._generate, self.prefix(weights, inputs)
 
     def projected(soft: Knockout) -> jax.Array:
       actions = self._executed(act((weights, given), soft, noise))
-      signs = jnp.sign(acting.noise([*noise_seed, 1], actions.shape))
+      signs = jnp.sign(querying.noise([*noise_seed, 1], actions.shape))
       return (actions * signs).sum() / actions.size**0.5
 
     return jax.grad(projected)(jax.tree.map(jnp.float32, self._no_knockout))

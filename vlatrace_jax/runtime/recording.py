@@ -16,6 +16,7 @@ from vlatrace_jax import patches
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import subsample
 
 # The axes of `sums`, between which lie the layers, cameras and `patches.RULES`.
@@ -110,7 +111,7 @@ class Recorder:
     self._geometry = actor.description.patches
     self._cameras = actor.description.cameras
     self._replans: list[_Replan] = []
-    self._queries: dict[int, acting.Query] = {}
+    self._queries: dict[int, querying.Query] = {}
     self.set_objects(instances, subgoals)
 
   def set_objects(
@@ -155,7 +156,7 @@ class Recorder:
       )
     )
 
-  def observe(self, step: int, query: acting.Query) -> None:
+  def observe(self, step: int, query: querying.Query) -> None:
     """Implements `rollout.Observer`, for an episode that will be viewed."""
     subsample.keep(self._queries, step, query, _MOST_FRAMES)
 

@@ -9,13 +9,14 @@ import time
 import numpy as np
 
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 
 # A call costs the same however full it is, so a request waits a little for
 # others: this share of the last call's time, up to a limit.
 _WAIT_SHARE = 0.5
 _LONGEST_WAIT_SECONDS = 0.05
 
-_Request = tuple[acting.Query, futures.Future]
+_Request = tuple[querying.Query, futures.Future]
 
 
 class Batcher:
@@ -35,7 +36,7 @@ class Batcher:
     self._thread = threading.Thread(target=self._work, daemon=True)
     self._thread.start()
 
-  def act(self, query: acting.Query) -> np.ndarray:
+  def act(self, query: querying.Query) -> np.ndarray:
     """Waits for a query's chunk. Any thread may call it."""
     _ = (
       query.shown

@@ -11,7 +11,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import observations as observations_lib
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.interventions import base
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import batcher as batcher_lib
 from vlatrace_jax.serving import ledger as ledger_lib
@@ -124,10 +124,10 @@ class Episode:
     def listen(inputs: policy_lib.Inputs, attention: np.ndarray) -> None:
       recorded.append((inputs, attention))
 
-    query = acting.Query(
+    query = querying.Query(
       frame=frame,
       condition=claim.condition,
-      noise_seed=acting.noise_seed(
+      noise_seed=querying.noise_seed(
         seed=ledger.seed,
         suite=claim.key.suite,
         task=claim.key.task,
@@ -151,7 +151,7 @@ class Episode:
   def _record(
     self,
     scene: observations.Segmentation,
-    query: acting.Query,
+    query: querying.Query,
     inputs: policy_lib.Inputs,
     weights: np.ndarray,
   ) -> None:

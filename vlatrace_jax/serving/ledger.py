@@ -10,7 +10,7 @@ from vlatrace_jax import errors
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.runs import bookkeeping
 from vlatrace_jax.runs import plan
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.storage import store
@@ -38,7 +38,7 @@ class Claim(NamedTuple):
   needs_masks: bool
   may_need_masks: bool
   viewed: bool
-  observers: Sequence[Callable[[int, acting.Query], None]]
+  observers: Sequence[Callable[[int, querying.Query], None]]
 
 
 class Ledger:

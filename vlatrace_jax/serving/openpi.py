@@ -11,7 +11,7 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import batcher as batcher_lib
 from vlatrace_jax.serving import observations
@@ -67,7 +67,7 @@ class Session:
     def listen(inputs: policy_lib.Inputs, attention: np.ndarray) -> None:
       recorded.append((inputs, attention))
 
-    query = acting.Query(
+    query = querying.Query(
       frame=observations_lib.Frame.from_stacked(
         instruction=message.text("prompt"),
         cameras=self._description.cameras,
@@ -75,7 +75,9 @@ class Session:
         state=message.vector("observation/state"),
       ),
       condition=self._condition,
-      noise_seed=acting.noise_seed(self._seed, self._suite, *episode, replans),
+      noise_seed=querying.noise_seed(
+        self._seed, self._suite, *episode, replans
+      ),
       scene=scene,
       listener=listen if self._attention else None,
     )

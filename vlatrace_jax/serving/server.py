@@ -17,12 +17,14 @@ from vlatrace_jax import errors
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import reporting
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.serving import batcher as batcher_lib
@@ -276,7 +278,7 @@ def _conditions(
   adapter: adapter_lib.Adapter, labels: Sequence[labels_lib.Spec], *places: Any
 ) -> list[conditions_lib.Condition]:
   check(labels, *places)
-  return conditions_lib.expand(
+  return building.expand(
     labels,
     adapter.policy.description.stack,
     *places,
@@ -332,10 +334,10 @@ def _warm_up(
     for phase in condition.phases
   }
   queries = [
-    acting.Query(
+    querying.Query(
       frame=frames[0],
       condition=condition.without(base.Need.INSTANCE_MASKS),
-      noise_seed=acting.noise_seed(0, "", 0, 0, 0),
+      noise_seed=querying.noise_seed(0, "", 0, 0, 0),
       listener=(lambda *_: None) if attention else None,
     )
     for condition in by_program.values()

@@ -15,6 +15,7 @@ from PIL import Image
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.runtime import subsample
@@ -117,14 +118,14 @@ class Stills(ArtifactWriter):
 
   def observers(
     self, key: store.Key
-  ) -> tuple[Callable[[int, acting.Query], None], ...]:
+  ) -> tuple[Callable[[int, querying.Query], None], ...]:
     """Returns what must be called at each replan of an episode."""
     if key not in self._keys:
       return ()
     by_step: dict[int, np.ndarray] = {}
     self._running[key] = by_step
 
-    def observe(step: int, query: acting.Query) -> None:
+    def observe(step: int, query: querying.Query) -> None:
       still = np.concatenate(list(query.shown.images.values()))
       subsample.keep(by_step, step, still, _MAX_STILLS)
 

@@ -6,7 +6,7 @@ import pathlib
 
 import numpy as np
 
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import store
@@ -32,7 +32,7 @@ class Writer(artifacts.ArtifactWriter):
     by_call: list[np.ndarray] = []
     self._running[key] = by_call
 
-    def observe(step: int, query: acting.Query) -> None:
+    def observe(step: int, query: querying.Query) -> None:
       by_camera = [
         _measure(image, query.shown.images[camera])
         for camera, image in query.frame.images.items()

@@ -20,10 +20,12 @@ from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import sites as sites_lib
 from vlatrace_jax import stats
 from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.interventions import labels
 from vlatrace_jax.interventions import patching
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.system import files
 
@@ -93,8 +95,8 @@ class Mapper:
   ):
     """Builds the conditions, and refuses those that cannot be run."""
     stack = resources.description.stack
-    self.recipient = conditions.parse(recipient, stack, resources)
-    self.donor = conditions.parse(donor, stack, resources)
+    self.recipient = building.parse(recipient, stack, resources)
+    self.donor = building.parse(donor, stack, resources)
     if self.recipient.digest == self.donor.digest:
       raise errors.UserError(
         f"{self.recipient.label} and {self.donor.label} do the same, so there "
@@ -103,14 +105,14 @@ class Mapper:
     others = [one for one in labels.members(recipient) if one != "baseline"]
     self.specs = {cell: [*others, _patch(cell, donor)] for cell in cells}
     self.patched = {
-      cell: conditions.parse(spec, stack, resources)
+      cell: building.parse(spec, stack, resources)
       for cell, spec in self.specs.items()
     }
 
   def measure(
     self,
     actor: acting.Actor,
-    queries: Sequence[acting.Query],
+    queries: Sequence[querying.Query],
     episodes: np.ndarray,
     file: pathlib.Path,
   ) -> pandas.DataFrame | None:
@@ -188,7 +190,7 @@ def _patch(cell: Place, donor: labels.Spec) -> base.Intervention:
 
 def _actions(
   actor: acting.Actor,
-  queries: Sequence[acting.Query],
+  queries: Sequence[querying.Query],
   condition: conditions.Condition,
 ) -> np.ndarray:
   """Returns the normalized actions that would be executed, a row a frame."""

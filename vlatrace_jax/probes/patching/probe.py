@@ -28,6 +28,7 @@ from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.storage import result_tables
@@ -293,7 +294,7 @@ def _require_sites(description: policy_lib.Description) -> None:
 
 def _queries(
   seen: baseline_frames.Arrays, plan: plan_lib.Plan, mapper: mapping.Mapper
-) -> list[acting.Query]:
+) -> list[querying.Query]:
   """Gives each frame the instruction that each condition's task would have."""
   queries, suite = [], plan.suites[0].suite
   for query in baseline_frames.queries(seen, plan):

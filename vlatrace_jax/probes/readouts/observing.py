@@ -10,6 +10,7 @@ from vlatrace_jax import errors
 from vlatrace_jax.probes import baseline_frames
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.storage import store
 
 _Row = dict[str, Any]
@@ -32,7 +33,7 @@ def observe(
   kept: dict[tuple[int, int], list[_Row]] = {}
 
   def keep(
-    key: store.Key, environment: env.Env, step: int, query: acting.Query
+    key: store.Key, environment: env.Env, step: int, query: querying.Query
   ) -> None:
     if step % stride == 0:
       truth = _truth(part.suite, key.task, environment, query)
@@ -54,7 +55,7 @@ def observe(
   return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
-def _inputs(query: acting.Query, actor: acting.Actor) -> _Row:
+def _inputs(query: querying.Query, actor: acting.Actor) -> _Row:
   return {
     "instruction": query.frame.instruction,
     "images": query.frame.stacked(actor.description.cameras),
@@ -64,7 +65,7 @@ def _inputs(query: acting.Query, actor: acting.Actor) -> _Row:
 
 
 def _truth(
-  suite: env.Suite, task: int, environment: env.Env, query: acting.Query
+  suite: env.Suite, task: int, environment: env.Env, query: querying.Query
 ) -> _Row:
   """Returns what the simulator knows of a query's frame."""
   assert query.slot is not None

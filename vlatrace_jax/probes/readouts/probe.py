@@ -13,7 +13,7 @@ from vlatrace_jax import models
 from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import sites as sites_lib
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.models import opening as models_opening
 from vlatrace_jax.probes import base
 from vlatrace_jax.probes import baseline_frames
@@ -33,6 +33,7 @@ from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import captures
 from vlatrace_jax.runtime import capturing
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.storage import result_tables
@@ -152,7 +153,7 @@ class LinearProbe(base.Probe):
       self._reducer(opened.actor),
       study.checkpoint or models.DEFAULT,
     )
-    baseline = conditions.parse("baseline", opened.description.stack)
+    baseline = building.parse("baseline", opened.description.stack)
     queries = [opened.query(row, baseline) for row in range(len(frames))]
 
     def work() -> None:
@@ -268,11 +269,11 @@ def _without_errors(
 
 def _queries(
   seen: variables_lib.Arrays, description: policy_lib.Description
-) -> list[acting.Query]:
-  baseline = conditions.parse("baseline", description.stack)
+) -> list[querying.Query]:
+  baseline = building.parse("baseline", description.stack)
   names = ("instruction", "images", "state", "noise_seed")
   return [
-    acting.Query(
+    querying.Query(
       observations.Frame.from_stacked(
         str(text), description.cameras, images, state
       ),
@@ -289,7 +290,7 @@ def _read_states(
   checkpoint: str,
   actor: acting.Actor,
   reducer: captures.Reducer,
-  queries: Sequence[acting.Query],
+  queries: Sequence[querying.Query],
 ) -> Mapping[scoring.Place, np.ndarray]:
   """Shows a checkpoint every frame, and then frees its weights."""
   _log.info("%s: reading %d frames.", checkpoint, len(queries))

@@ -14,6 +14,7 @@ from vlatrace_jax import tokens
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.datasets import dataset as dataset_lib
 from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.interventions import labels
 from vlatrace_jax.plugins import policies
@@ -24,6 +25,7 @@ from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import measuring
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.system import host
 
@@ -281,10 +283,10 @@ class DataStudy:
 
   def query(
     self, row: int, condition: conditions.Condition, draw: int = 0
-  ) -> acting.Query:
+  ) -> querying.Query:
     """Returns the request for a frame. Each `draw` has its own noise."""
     frame = self.sample.frames[row]
-    return acting.Query(frame, condition, self._noise_seed(row, draw))
+    return querying.Query(frame, condition, self._noise_seed(row, draw))
 
   def facts(self) -> dict[str, Any]:
     """Returns what a probe's subfolder keeps of the manifest, after `begin`."""
@@ -356,15 +358,15 @@ class DataStudy:
     return measuring.Screener(self.policy, self.actor.batch_size)
 
   def _parse(self, spec: labels.Spec) -> conditions.Condition:
-    return conditions.parse(spec, self.description.stack, self.resources)
+    return building.parse(spec, self.description.stack, self.resources)
 
   def _noise_seed(self, row: int, draw: int = 0) -> np.ndarray:
     episode, step = self.sample.dataset.place(self.sample.indices[row])
-    return acting.noise_seed(
+    return querying.noise_seed(
       self.study.seed, suite="data", task=draw, trial=episode, replan=step
     )
 
-  def _act(self, queries: Sequence[acting.Query]) -> np.ndarray:
+  def _act(self, queries: Sequence[querying.Query]) -> np.ndarray:
     chunks = []
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
       # Copies, since a query holds on to its changed images once it has run.

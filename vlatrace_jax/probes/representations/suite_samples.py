@@ -19,11 +19,12 @@ import numpy as np
 from vlatrace_jax import env
 from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
-from vlatrace_jax.interventions import conditions
+from vlatrace_jax.interventions import building
 from vlatrace_jax.plugins import policies
 from vlatrace_jax.probes.representations import folder as folder_lib
 from vlatrace_jax.probes.representations import samples
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.system import files
@@ -239,7 +240,7 @@ def _record(
   """Rolls out baseline episodes of one scene, and stores frames of each."""
   checkpoint = actor.description.origins["checkpoint"]
   _log.info("%s: %d rollouts of %s.", suite.name, len(starts), checkpoint)
-  baseline = conditions.parse("baseline", actor.description.stack)
+  baseline = building.parse("baseline", actor.description.stack)
   draws, episodes = {}, []
   for frames, trial in starts:
     draw = _Draw(frames.file(trial), seed=[seed, frames.task, trial])
@@ -272,7 +273,7 @@ class _Draw:
     self._file, self._rng = file, np.random.default_rng(seed)
     self._kept: list[tuple[float, int, np.ndarray]] = []
 
-  def offer(self, step: int, query: acting.Query) -> None:
+  def offer(self, step: int, query: querying.Query) -> None:
     """Gives a frame a random rank, and keeps those that rank lowest."""
     image = np.array(query.shown.images["main"])
     self._kept.append((self._rng.random(), step, image))

@@ -15,6 +15,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import stats
 from vlatrace_jax.interventions import base as interventions_base
+from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import base
@@ -282,7 +283,7 @@ def _expand(
   """Returns one condition for each effect."""
   stack, specs = resources.description.stack, study.conditions or ()
   expand = functools.partial(
-    conditions_lib.expand,
+    building.expand,
     stack=stack,
     resources=resources,
   )

@@ -11,10 +11,10 @@ from vlatrace_jax import env
 from vlatrace_jax import policy
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import conditions
-from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 
 Viewer = Callable[[np.ndarray], None]
-Observer = Callable[[int, acting.Query], None]
+Observer = Callable[[int, querying.Query], None]
 Listener = Callable[[int, np.ndarray, policy.Inputs, np.ndarray], None]
 
 
@@ -31,7 +31,7 @@ class Episode:
     observers: At each replan they receive the step, and the policy's query,
       whose `shown` frame is on the host.
     listener: At each replan it receives the step, the instance masks, and what
-      an `acting.Listener` does.
+      an `querying.Listener` does.
   """
 
   condition: conditions.Condition

@@ -14,6 +14,7 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import base
 from vlatrace_jax.runtime import acting
+from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime.rollout import episodes
 
 
@@ -171,7 +172,7 @@ class Slots:
       return self._render_on_device(slots)
     return self._render_on_host(slots)
 
-  def query(self, slot: Slot, rendered: Rendered) -> acting.Query:
+  def query(self, slot: Slot, rendered: Rendered) -> querying.Query:
     """Returns a slot's request, and shows it to the episode's observers."""
     episode = slot.episode
     if self.on_device:
@@ -266,15 +267,15 @@ class Slots:
 
   def _query(
     self, slot: Slot, frame: observations.Frame, masks: np.ndarray | None
-  ) -> acting.Query:
+  ) -> querying.Query:
     episode, has_grasped = slot.episode, None
     if base.Need.GRASPS in episode.condition.needs:
       environment = cast(env.GraspingEnv, self.environment)
       has_grasped = environment.has_grasped(slot.index)
-    return acting.Query(
+    return querying.Query(
       frame=frame,
       condition=episode.condition,
-      noise_seed=acting.noise_seed(
+      noise_seed=querying.noise_seed(
         seed=self._seed,
         suite=self._suite.name,
         task=episode.task,
@@ -288,7 +289,7 @@ class Slots:
       donor_instruction=slot.donor_instruction,
     )
 
-  def _query_on_host(self, slot: Slot, rendered: Rendered) -> acting.Query:
+  def _query_on_host(self, slot: Slot, rendered: Rendered) -> querying.Query:
     state = rendered.states[slot.index]
     if self._actor.capabilities.reads_last_action:
       state = policy_lib.fed_state(self._actor.policy, state, slot.last_action)
