@@ -24,9 +24,9 @@ def test_help_shows_one_commands_flags_without_loading_jax(name):
     check=True,
   )
   assert done.stdout.startswith(f"Usage: vlatrace {name}")
-  assert ("--windows" in done.stdout) == (
-    "--physics" in done.stdout or name == "serve"
-  )
+  rolls_out = "--physics" in done.stdout or name == "serve"
+  chooses_its_layers = name in ("patch", "linear_probe")
+  assert ("--windows" in done.stdout) == (rolls_out and not chooses_its_layers)
   assert ("--family" in done.stdout) == (name == "train")
   imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
   assert "absl.flags" in imported

@@ -162,13 +162,19 @@ def test_bad_folders_are_named(copy, name, damage, message):
     ("openvla_oft", {"base_checkpoint": "x"}, "has its adapter merged"),
     ("xvla", {"domain_id": 30}, "from 0 to 29"),
     ("xvla", {"view_count": 1}, "view_count=1"),
-    ("xvla", {"view_count": 200}, "Lower view_count"),
+    ("xvla", {"view_count": 200}, "from 2 to 32"),
     ("xvla", {"readout": "text"}, "readout does not apply"),
   ],
 )
 def test_bad_options_are_named(written, name, options, message):
   with pytest.raises(errors.UserError, match=message):
     models.load(written[name], **options)
+
+
+def test_more_views_than_xvlas_position_table_holds_are_refused(tmp_path):
+  folder = families.write_xvla(tmp_path / "xvla", image_size=224)
+  with pytest.raises(errors.UserError, match="Lower view_count"):
+    models.load(folder, view_count=32)
 
 
 def test_a_pickle_is_never_run(tmp_path):

@@ -267,13 +267,15 @@ def test_controls_add_an_untrained_network_of_the_same_shape(
 
   drift = run().tables["drift"].set_index("view")
   assert set(drift["first"]) == {"untrained"} and len(drift) == 3
-  # Other weights see the same inputs: alike, and far from the same.
-  assert drift["cka"].between(0.3, 0.999).all()
+  assert (drift["cka"] < 0.999).all()  # The weights are not the checkpoint's.
   random, trained = (
     banks.read(next((tmp_path / "out/banks/things").glob(pattern)))
     for pattern in ("untrained-*", "[!u]*")
   )
-  assert random.views["joint"].shape == trained.views["joint"].shape
+  for view, states in random.views.items():
+    assert states.shape == trained.views[view].shape
+    by_layer = np.asarray(cka.layerwise(states, trained.views[view]))
+    assert drift["cka"][view] == pytest.approx(by_layer.mean(), abs=1e-5)
   count = len(opened)
   run()
   assert len(opened) == count

@@ -66,6 +66,7 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
   assert set(sweep.read(folder).tables) == {*reporting.table_names()} - {
     "chains",
     "subtasks",
+    "matched_controls",
   }
   pngs, pdfs = (
     {file.stem for file in (folder / "figures").glob(pattern)}
