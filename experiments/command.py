@@ -18,6 +18,7 @@ from absl import flags
 from vlatrace_jax import errors
 from vlatrace_jax.experiments import cluster
 from vlatrace_jax.experiments import flagfile
+from vlatrace_jax.system import limits
 from vlatrace_jax.system import stopping
 
 _BAD_INPUT = 2
@@ -74,6 +75,7 @@ class Command:
     try:
       with stopping.on_sigterm(), errors.naming_flags(list(values)):
         words = self._parse(values, arguments)
+        limits.refuse_too_large(typed(values))  # Before the slow imports.
         if "coordinator_address" in values:
           cluster.join(values)
         return self.main(values, *words)

@@ -1,6 +1,8 @@
 """Sizes beyond a limit are refused at once, and batches fit the work."""
 
 import pathlib
+import subprocess
+import sys
 
 import numpy as np
 import pandas
@@ -111,3 +113,21 @@ def test_a_study_gives_the_same_rows_from_features(monkeypatch):
   expected = rows(as_grams, as_grams)
   for second in (as_features, as_grams):
     np.testing.assert_allclose(rows(as_features, second), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  ("line", "slow_import"),
+  [
+    ("cka --sample_count=100001", "jax"),
+    ("knockout --trials=200000", "mujoco.mjx"),
+  ],
+)
+def test_a_refusal_does_not_wait_for_slow_imports(tmp_path, line, slow_import):
+  program = (
+    "import sys\n"
+    "from vlatrace_jax.experiments import cli\n"
+    f"assert cli.main({line.split()}) == 2\n"
+    f"assert {slow_import!r} not in sys.modules\n"
+  )
+  subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -26,8 +26,6 @@ from vlatrace_jax.envs.tabletop import mujoco_engine
 from vlatrace_jax.envs.tabletop import physics as physics_lib
 from vlatrace_jax.envs.tabletop import scene
 
-ENGINES = ("mujoco", "mjx")
-
 _VIDEO_SIZE = 320
 _MOST_GOALS = 2
 
@@ -52,7 +50,7 @@ class Environment:
     Args:
       tasks: The suite's tasks.
       find_start: Returns the start of a task's trial.
-      physics: One of `ENGINES`.
+      physics: `mujoco` or `mjx`.
       slots: How many episodes run at once. Each device gets as many.
     """
     self.slots = slots = devices.whole_blocks(slots)

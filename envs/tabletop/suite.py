@@ -1,8 +1,11 @@
 """One of the tabletop's suites: its tasks, starts and environment."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 import hashlib
 import random
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -13,10 +16,14 @@ from vlatrace_jax import robot as robot_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.envs.tabletop import editing
-from vlatrace_jax.envs.tabletop import environment
 from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
+
+if TYPE_CHECKING:
+  from vlatrace_jax.envs.tabletop import environment
+
+_ENGINES = ("mujoco", "mjx")
 
 _MOST_SEED = 2**32 - 1
 _SLOTS_ON_CPUS, _SLOTS_ON_AN_ACCELERATOR = 128, 4096
@@ -40,7 +47,7 @@ class Suite:
   def __repr__(self) -> str:
     return env.summarize(self)
 
-  def with_seed(self, seed: int) -> "Suite":
+  def with_seed(self, seed: int) -> Suite:
     """Returns the same tasks with the starts of another seed."""
     return Suite(self.name, self.env_seed, seed)
 
@@ -48,10 +55,10 @@ class Suite:
     """Resolves `auto`, and refuses an engine that cannot run the tabletop."""
     if physics == "auto":
       return "mujoco" if jax.default_backend() == "cpu" else "mjx"
-    if physics not in environment.ENGINES:
+    if physics not in _ENGINES:
       raise errors.UserError(
         f"--physics={physics} cannot run {self.name}. Choose from: auto, "
-        f"{', '.join(environment.ENGINES)}."
+        f"{', '.join(_ENGINES)}."
       )
     return physics
 
@@ -121,6 +128,9 @@ class Suite:
     edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
   ) -> environment.Environment:
     """Builds the environment, which can run any edited task."""
+    # It loads MJX, which takes seconds that checking a plan does not need.
+    from vlatrace_jax.envs.tabletop import environment
+
     if slots is None:
       slots = self.slots_for(episodes=None)
     return environment.Environment(

@@ -69,7 +69,7 @@ class Settings:
     for steps in self.steps or ():
       errors.check_count("steps", steps, most=2**31 - 1)
     limits.check("batch_size", self.batch_size)
-    limits.check("episodes", self.episodes, least=16)
+    limits.check("episodes", self.episodes)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     if self.planted_layer is not None and self.environment != "tabletop":
       raise errors.UserError("--planted_layer needs --environment=tabletop.")

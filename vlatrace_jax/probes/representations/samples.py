@@ -60,7 +60,7 @@ class Choice:
 
   def __post_init__(self) -> None:
     if self.count is not None:
-      limits.check("sample_count", self.count, least=4)
+      limits.check("sample_count", self.count)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     if self.template is not None and "{}" not in self.template:
       raise errors.UserError(
