@@ -130,3 +130,12 @@ def query_of(policy, label, text, images, state, seed=(0, "", 0, 0, 0)):
 def prepare(policy, frame):
   images = frame.stacked(policy.description.cameras)
   return policy.prepare(frame.instruction, images, frame.state)
+
+
+def watch_traces(monkeypatch):
+  """Returns a list that grows each time JAX traces the forward call."""
+  traces, noise = [], querying.noise
+  monkeypatch.setattr(
+    querying, "noise", lambda *given: traces.append(1) or noise(*given)
+  )
+  return traces

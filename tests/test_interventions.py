@@ -267,10 +267,7 @@ def test_a_new_kind_is_swept_over_layers_in_one_program(
   policy, stack, monkeypatch
 ):
   monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, SkipsMlps])
-  traces, noise = [], querying.noise
-  monkeypatch.setattr(
-    acting, "noise", lambda *given: traces.append(1) or noise(*given)
-  )
+  traces = families.watch_traces(monkeypatch)
   swept = building.expand(["no_mlp"], stack, windows=[1])
   query = families.query(policy).replace(capture=("action.mlp_out",))
 

@@ -13,8 +13,6 @@ from tests import toy
 import vlatrace_jax as vt
 from vlatrace_jax.models import base
 from vlatrace_jax.models import named_weights
-from vlatrace_jax.runtime import acting
-from vlatrace_jax.runtime import querying
 
 Role, UserError = vt.tokens.Role, vt.errors.UserError
 
@@ -238,10 +236,7 @@ def test_a_patch_undoes_what_else_the_condition_does_even_under_guidance(
 def test_sweeping_layers_heads_and_strengths_compiles_once(
   checkpoint, monkeypatch
 ):
-  traces, noise = [], querying.noise
-  monkeypatch.setattr(
-    acting, "noise", lambda *given: traces.append(1) or noise(*given)
-  )
+  traces = families.watch_traces(monkeypatch)
   policy, site = toy.load_policy(checkpoint), "action.head_out"
   places = [(None, None, 1), ([0], [1], 1), ([1, 2], [0], 1), ([0], [1], -3)]
   actions = [

@@ -14,11 +14,11 @@ import pandas
 import pytest
 
 from tests import disks
+from tests import families
 from tests import toy
 from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
-from vlatrace_jax.runtime import querying
 from vlatrace_jax.storage import store
 
 CONDITIONS = ["baseline", "gen_no_image"]
@@ -114,10 +114,7 @@ def test_the_seed_changes_the_noise_alone(policy, unbroken, tmp_path):
 def test_conditions_and_windows_share_one_program(
   policy, tmp_path, monkeypatch
 ):
-  traces, noise = [], querying.noise
-  monkeypatch.setattr(
-    querying, "noise", lambda *a: traces.append(1) or noise(*a)
-  )
+  traces = families.watch_traces(monkeypatch)
   results = run(
     policy,
     tmp_path,

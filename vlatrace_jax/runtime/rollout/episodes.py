@@ -31,7 +31,7 @@ class Episode:
     observers: At each replan they receive the step, and the policy's query,
       whose `shown` frame is on the host.
     listener: At each replan it receives the step, the instance masks, and what
-      an `querying.Listener` does.
+      a `querying.Listener` does.
   """
 
   condition: conditions.Condition
