@@ -86,6 +86,12 @@ _SWEEP_FLAGS = {
     "the same time.",
   ),
   "videos": _Flag(int, "How many episodes get a video.", default=0),
+  "trajectories": _Flag(
+    bool,
+    "Store each episode's actions and path, for `vlatrace replay` and the "
+    "report's episode explorer.",
+    default=True,
+  ),
   "physics": _Flag(
     str,
     "mujoco, mjx (approximate in LIBERO), warp (LIBERO), or auto: mujoco on a "
@@ -118,6 +124,7 @@ _SWEEP_FLAGS = {
 ROLLOUT_FLAGS = (
   "controls",
   "videos",
+  "trajectories",
   "edits",
   "guide_checkpoint",
   "labels",
@@ -180,6 +187,7 @@ _STUDY_FIELDS = (
   "edits",
   "labels",
   "videos",
+  "trajectories",
   "batch_size",
   "policy_batch_size",
   "shard",

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax import failures
 from vlatrace_jax import robot as robot_lib
 from vlatrace_jax import task as task_lib
 
@@ -173,6 +174,13 @@ class InspectableEnv(Env, Protocol):
     """Returns where things are now, and whether one is held."""
 
 
+class TrackedEnv(Env, Protocol):
+  """An environment whose failures can be told apart, and its episodes drawn."""
+
+  def path(self, slot: int) -> failures.Path | None:
+    """Returns where things were after each step, if any has been taken."""
+
+
 class PipelinedEnv(Env, Protocol):
   """An environment that lets rendering, physics and the policy overlap.
 
@@ -206,6 +214,7 @@ class Capabilities(NamedTuple):
     steps_in_parts: See `PipelinedEnv`.
     can_overlap: Whether it may be open beside another environment.
     detects_grasps: Whether it is a `GraspingEnv`.
+    keeps_paths: Whether it is a `TrackedEnv`.
   """
 
   draws_on_device: bool
@@ -214,6 +223,7 @@ class Capabilities(NamedTuple):
   steps_in_parts: bool
   can_overlap: bool
   detects_grasps: bool
+  keeps_paths: bool = False
 
 
 def capabilities(environment: Env) -> Capabilities:
@@ -226,6 +236,7 @@ def capabilities(environment: Env) -> Capabilities:
     steps_in_parts=bool(steps_in_parts),
     can_overlap=steps_in_parts is not None,
     detects_grasps=hasattr(environment, "has_grasped"),
+    keeps_paths=callable(getattr(environment, "path", None)),
   )
 
 

@@ -48,6 +48,7 @@ def run(
   shard: str | None = None,
   renderer: str | None = None,
   controls: bool = False,
+  trajectories: bool = True,
 ) -> Results:
   """Runs every condition on every start, skipping what the folder holds.
 
@@ -83,6 +84,7 @@ def run(
       folder's, else `gl`.
     controls: Whether to add the matched control of each mask, steering, and
       knockout of an object or a word.
+    trajectories: Whether to store each episode's actions and path.
 
   Returns:
     All that the folder holds, from earlier calls too.
@@ -103,6 +105,7 @@ def run(
     labels=labels,
     attention=attention,
     videos=videos,
+    trajectories=trajectories,
     batch_size=batch_size,
     policy_batch_size=policy_batch_size,
     shard=shard,

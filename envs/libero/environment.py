@@ -12,9 +12,11 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import failures
 from vlatrace_jax import robot
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs import scoring
+from vlatrace_jax.envs import tracking
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import editing
 from vlatrace_jax.envs.libero import goals
@@ -89,6 +91,14 @@ class Environment:
     ]
     self._sizes = (len(self._things), max(map(len, self._goals)))
     self._score = scoring.start([self._variants[0][1]] * slots, *self._sizes)
+    self._most_predicates = max(
+      len(goal.predicates) for _, spec in self._variants for goal in spec.goals
+    )
+    self._tracker = tracking.Tracker(slots, self._things)
+    self._grip_site = self.model.site(scene.GRIP_SITE).id
+    self._root_bodies = [
+      self.model.body(scene.root_body(name)).id for name in self._things
+    ]
     self._shows_burners, self._renderer_name = shows_burners, renderer
     self._find_start = find_start
     self._engine = engines.build(
@@ -136,6 +146,7 @@ class Environment:
     start = editing.apply(start, brief.changes, self.editor, self._layout)
     self._engine.reset(slot, start)
     self._starts[slot] = start
+    self._tracker.reset(slot)
     self._variant_of_slot[slot] = self._variants.index((task, brief))
     fresh = scoring.start([brief], *self._sizes)
     for field, (value,) in zip(self._score, fresh, strict=True):
@@ -193,6 +204,11 @@ class Environment:
     """Returns what a slot's episode has done."""
     _, brief = self._variants[self._variant_of_slot[slot]]
     return scoring.verdict(self._score, slot, brief, self._things)
+
+  def path(self, slot: int) -> failures.Path | None:
+    """Implements `env.TrackedEnv`."""
+    _, brief = self._variants[self._variant_of_slot[slot]]
+    return self._tracker.path(slot, brief)
 
   def has_grasped(self, slot: int) -> bool:
     """Implements `env.GraspingEnv`."""
@@ -276,10 +292,21 @@ class Environment:
       np.zeros((self.slots, size), bool) for size in self._sizes
     )
     touching[live] = result.sensors[:, : len(self._things)] > 0
+    subgoals = np.zeros((*holding.shape, self._most_predicates), bool)
     for number in np.unique(self._variant_of_slot[live]):
       rows = self._variant_of_slot[live] == number
       for column, goal in enumerate(self._goals[number]):
-        holding[live[rows], column] = goal.holds(result)[rows]
+        held = goal.subgoals(result)[rows]
+        subgoals[live[rows], column, : held.shape[1]] = held
+        holding[live[rows], column] = held.all(axis=1)
+    valid = ~result.diverged
+    poses = tracking.Poses(
+      hand=result.site_pos[valid, self._grip_site],
+      positions=result.body_pos[valid][:, self._root_bodies],
+      touching=touching[moved],
+      subgoals=subgoals[moved],
+    )
+    self._tracker.add(live[valid], poses)
     self._score, ended = scoring.update(
       self._score, moved, touching, holding, closing=actions[:, -1] > 0
     )

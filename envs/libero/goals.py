@@ -83,7 +83,11 @@ class Goal:
 
   def holds(self, result: engine.StepResult) -> np.ndarray:
     """Returns whether every predicate holds, `[slots]`."""
-    return np.all([test(result) for test in self._tests], axis=0)
+    return self.subgoals(result).all(axis=1)
+
+  def subgoals(self, result: engine.StepResult) -> np.ndarray:
+    """Returns whether each predicate holds, `[slots, predicates]`."""
+    return np.stack([test(result) for test in self._tests], axis=1)
 
   def _bind(self, predicate: bddl.Predicate) -> Test:
     match predicate:

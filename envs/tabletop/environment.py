@@ -11,9 +11,11 @@ import numpy as np
 from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import failures
 from vlatrace_jax import robot
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs import scoring
+from vlatrace_jax.envs import tracking
 from vlatrace_jax.envs.tabletop import arm
 from vlatrace_jax.envs.tabletop import blocks
 from vlatrace_jax.envs.tabletop import cameras as cameras_lib
@@ -73,6 +75,7 @@ class Environment:
     self._pending_resets: dict[int, scene.Configuration] = {}
     self._fetched: scoring.Score | None = None
     self._qpos: np.ndarray | None = None
+    self._tracker = tracking.Tracker(slots, scene.ITEMS)
 
   @property
   def state(self) -> physics_lib.State:
@@ -121,11 +124,16 @@ class Environment:
       editing.apply(start, brief) if brief.changes else start
     )
     self._task_specs[slot], self._qpos, self._fetched = brief, None, None
+    self._tracker.reset(slot)
 
   def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
     brief = self._task_specs[slot]
     return scoring.verdict(self._score_on_host(), slot, brief, scene.OBJECTS)
+
+  def path(self, slot: int) -> failures.Path | None:
+    """Implements `env.TrackedEnv`."""
+    return self._tracker.path(slot, self._task_specs[slot])
 
   def has_grasped(self, slot: int) -> bool:
     """Implements `env.GraspingEnv`."""
@@ -143,23 +151,37 @@ class Environment:
 
   def step(self, actions: Any, counts: Any) -> env.Progress:
     """Executes each slot's actions, testing its goal after every one."""
-    return jax.device_get(self.start_steps(actions, counts))
+    progress, by_step = jax.device_get(self._start_steps(actions, counts))
+    for moved, poses in by_step:
+      slots = np.flatnonzero(moved)
+      self._tracker.add(
+        slots, tracking.Poses(*(field[slots] for field in poses))
+      )
+    return progress
 
   def start_steps(self, actions: Any, counts: Any) -> env.Progress:
-    """Like `step`, but on `mjx` it waits for and fetches nothing."""
+    """Like `step`, but on `mjx` it fetches nothing, so it keeps no path."""
+    return self._start_steps(actions, counts)[0]
+
+  def _start_steps(
+    self, actions: Any, counts: Any
+  ) -> tuple[env.Progress, list[tuple[Any, tracking.Poses]]]:
+    """Also returns, for each step, which slots took it and where it led."""
     xp: Any = jnp if self._on_device else np
     env.check_actions(actions, self.slots, robot.SINGLE_ARM.action_width)
     actions = xp.asarray(actions, xp.float32)
     counts = xp.asarray(counts, xp.int32)
     state, progress = self.state, physics_lib.no_progress(self.slots)
     keep_score = _keep_score_on_device if self._on_device else _keep_score
+    by_step = []
     for action in xp.unstack(actions, axis=1):
       state, after = self._advance(state, progress, action, counts)
-      self._score, progress = keep_score(
+      self._score, progress, moved, poses = keep_score(
         self._score, self._goals, state, progress, after, action
       )
+      by_step.append((moved, poses))
     self._state, self._qpos, self._fetched = state, None, None
-    return progress
+    return progress, by_step
 
   def look(self, slots: Sequence[int], cameras: Sequence[str]) -> jax.Array:
     """Returns a row of images for every slot. Only `slots` need be drawn."""
@@ -254,20 +276,32 @@ def _keep_score(
   before: env.Progress,
   after: env.Progress,
   actions: Any,
-) -> tuple[scoring.Score, env.Progress]:
-  xp = state.motion.qpos.__array_namespace__()
-  holding = [
-    goals.reached(state.configuration, state.motion.qvel, goal)
+) -> tuple[scoring.Score, env.Progress, Any, tracking.Poses]:
+  """Returns the score, the progress, which slots moved, and their poses."""
+  qpos = state.motion.qpos
+  xp = qpos.__array_namespace__()
+  by_goal = [
+    goals.subgoals_reached(state.configuration, state.motion.qvel, goal)
     for goal in xp.unstack(encoded_goals, axis=1)
   ]
+  subgoals, touching = xp.stack(by_goal, axis=1), contact.touching(qpos)
+  moved = (after.steps > before.steps) & ~after.diverged
   score, ended = scoring.update(
     score,
-    (after.steps > before.steps) & ~after.diverged,
-    contact.touching(state.motion.qpos),
-    xp.stack(holding, axis=1),
+    moved,
+    touching,
+    xp.all(subgoals, axis=-1),
     closing=actions[:, -1] > 0,
   )
-  return score, after._replace(success=after.success | ended)
+  # The plate and the mat are painted on the table, and cannot be touched.
+  places = xp.pad(state.places, [(0, 0), (0, 0), (0, 1)])
+  poses = tracking.Poses(
+    hand=arm.pose(qpos)[:, :3],
+    positions=xp.concat([scene.object_positions(qpos), places], axis=1),
+    touching=xp.pad(touching, [(0, 0), (0, len(scene.PLACES))]),
+    subgoals=subgoals,
+  )
+  return score, after._replace(success=after.success | ended), moved, poses
 
 
 _keep_score_on_device = jax.jit(devices.over_rows(_keep_score))

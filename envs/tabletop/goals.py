@@ -94,7 +94,15 @@ def survey(configuration: scene.Configuration, goal: Any) -> Subgoals:
 def reached(configuration: scene.Configuration, qvel: Any, goal: Any) -> Any:
   """Returns whether every subgoal's object is placed and at rest."""
   xp = qvel.__array_namespace__()
+  return xp.all(subgoals_reached(configuration, qvel, goal), axis=-1)
+
+
+def subgoals_reached(
+  configuration: scene.Configuration, qvel: Any, goal: Any
+) -> Any:
+  """Returns that for each of the two subgoals, `[..., 2]`."""
+  xp = qvel.__array_namespace__()
   free = qvel[..., scene.ROBOT_JOINTS :].reshape(*qvel.shape[:-1], -1, 6)
   speeds = xp.linalg.norm(free[..., :3], axis=-1)
   still = xp.take_along_axis(speeds, goal[..., 0], axis=-1) < _AT_REST
-  return xp.all(survey(configuration, goal).placed & still, axis=-1)
+  return survey(configuration, goal).placed & still

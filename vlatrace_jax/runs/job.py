@@ -21,6 +21,7 @@ from vlatrace_jax.runtime import rollout
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import shards
 from vlatrace_jax.storage import store
+from vlatrace_jax.storage import trajectories
 from vlatrace_jax.storage import videos
 from vlatrace_jax.system import files
 
@@ -131,6 +132,9 @@ class _Job:
         writer,
         flags=dict(study.flags),
         shard=str(shard),
+        cameras=list(plan.description.cameras),
+        replan_steps=plan.description.replan_steps,
+        absolute_actions=plan.description.absolute_actions,
         policy_batch_size=plan.actors[plan.suites[0].name].batch_size,
       )
       writer.manifest.labels = {}
@@ -158,7 +162,7 @@ class _Job:
       for finished, under_way in rounds:
         if not self._setup.get("renderer"):
           self._save_setup()
-        self._books.add([self._entry(result) for result in finished])
+        self._store(finished)
         self._publish_if_due()
         meter.update(len(finished), under_way)
 
@@ -214,6 +218,16 @@ class _Job:
         episode = artifact_writer.attach(key, episode, context)
       yield episode
 
+  def _store(self, finished: Sequence[rollout.EpisodeResult]) -> None:
+    entries = [self._entry(result) for result in finished]
+    for entry, result in zip(entries, finished, strict=True):
+      # Before the journal, since a stored episode is never run again for it.
+      is_new = entry.key not in self._writer.entries
+      if self._study.trajectories and is_new and result.actions is not None:
+        trajectory = trajectories.Trajectory(result.actions, result.path)
+        trajectories.write(self._writer.folder, entry.key, trajectory)
+    self._books.add(entries)
+
   def _entry(self, result: rollout.EpisodeResult) -> store.Entry:
     episode, suite, verdict = result.episode, result.suite, result.verdict
     x, y, z = result.hand.tolist()
@@ -233,6 +247,7 @@ class _Job:
       run=self._run_number,
       reached=verdict.reached if verdict else None,
       touched=verdict.touched if verdict else None,
+      failure=result.failure,
     )
 
   def _read_setup(self) -> None:

@@ -60,6 +60,7 @@ class Study:
   labels: files.PathLike | None = None
   attention: recording.Attention | None = None
   videos: int = 0
+  trajectories: bool = True
   batch_size: int | None = None
   policy_batch_size: int | None = None
   shard: str | None = None
@@ -69,6 +70,7 @@ class Study:
     conditions = ["baseline"] if self.conditions is None else self.conditions
     labels_lib.check(conditions, self.windows, self.heads)
     errors.check_switch("controls", self.controls)
+    errors.check_switch("trajectories", self.trajectories)
     limits.check("trials", self.trials)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     errors.check_count("videos", self.videos, least=0)

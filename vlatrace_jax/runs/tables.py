@@ -121,14 +121,14 @@ def _episodes(record: store.Record) -> pandas.DataFrame:
     touched = " ".join(entry.touched or ())
     reached = ";".join(entry.reached or ())
     by_digest[key.condition_digest].append(
-      (*as_stored(entry), touched, reached)
+      (*as_stored(entry), touched, reached, entry.failure_kind)
     )
   rows = [
     (label, *row)
     for label, digest in record.manifest.conditions.items()
     for row in by_digest[digest]
   ]
-  columns = ["condition", *_STORED_COLUMNS, "touched", "reached"]
+  columns = ["condition", *_STORED_COLUMNS, "touched", "reached", "failure"]
   return pandas.DataFrame(rows, columns=columns)
 
 

@@ -13,7 +13,13 @@ from vlatrace_jax.storage import manifest as manifest_lib
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
 
-_ARTIFACT_FOLDERS = ("stills", "attention", "videos", "image_changes")
+_ARTIFACT_FOLDERS = (
+  "stills",
+  "attention",
+  "videos",
+  "image_changes",
+  "trajectories",
+)
 
 _log = logging.getLogger(__name__)
 

@@ -14,10 +14,11 @@ import pathlib
 from typing import Any, NamedTuple
 
 from vlatrace_jax import errors
+from vlatrace_jax import failures
 from vlatrace_jax.storage import folder as folder_lib
 from vlatrace_jax.system import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = folder_lib.MANIFEST
 JOURNAL = "episodes.jsonl"
 EPISODES = "episodes.csv"
@@ -63,6 +64,14 @@ class Entry:
   run: int
   reached: list[str] | None = None
   touched: dict[str, int] | None = None
+  failure: str | None = None
+
+  @property
+  def failure_kind(self) -> str:
+    """One of `failures.KINDS` if it failed, and else empty."""
+    return (
+      (self.failure or failures.UNKNOWN) if self.outcome == "failure" else ""
+    )
 
   @property
   def key(self) -> Key:
@@ -272,6 +281,8 @@ def _parse_line(line: bytes) -> Entry:
   entry = Entry(**json.loads(line))
   if entry.outcome not in OUTCOMES:
     raise ValueError(f"no outcome is called {entry.outcome!r}")
+  if entry.failure not in (None, *failures.KINDS):
+    raise ValueError(f"no kind of failure is called {entry.failure!r}")
   counts = (entry.task, entry.trial, entry.steps, entry.run)
   if not all(isinstance(count, int) and count >= 0 for count in counts):
     raise ValueError("task, trial, steps and run must be whole numbers")

@@ -43,18 +43,22 @@ def user_path(name: str, path: PathLike) -> pathlib.Path:
 
 
 @contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
+def replacing(
+  path: pathlib.Path, *, sync: bool = True
+) -> Iterator[pathlib.Path]:
   """Yields a scratch path that replaces `path` if the block succeeds.
 
   Args:
     path: The file to publish. The caller must be its only writer.
+    sync: Whether to wait for the disk, so that a power cut cannot damage it.
   """
   path.parent.mkdir(parents=True, exist_ok=True)
   scratch = path.with_name(f".{path.name}.partial")
   try:
     yield scratch
-    with scratch.open("rb") as written:
-      os.fsync(written.fileno())
+    if sync:
+      with scratch.open("rb") as written:
+        os.fsync(written.fileno())
     scratch.replace(path)
   finally:
     scratch.unlink(missing_ok=True)
@@ -87,12 +91,16 @@ def append(path: pathlib.Path, content: bytes) -> None:
 
 
 def write_arrays(
-  path: pathlib.Path, arrays: Mapping[str, Any], *, compressed: bool = False
+  path: pathlib.Path,
+  arrays: Mapping[str, Any],
+  *,
+  compressed: bool = False,
+  sync: bool = True,
 ) -> None:
   """Publishes an `.npz` file whole, or not at all."""
   import numpy as np  # `--help` does without it.
 
-  with replacing(path) as scratch, scratch.open("wb") as stream:
+  with replacing(path, sync=sync) as scratch, scratch.open("wb") as stream:
     (np.savez_compressed if compressed else np.savez)(stream, **arrays)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatrace_jax import env
+from vlatrace_jax import failures
 from vlatrace_jax import policy
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.interventions import conditions
@@ -74,6 +75,9 @@ class EpisodeResult(NamedTuple):
     hand: The hand's last sound position, `[3]`.
     error: What went wrong, if anything did.
     verdict: What it touched and reached, if its environment says.
+    failure: One of `failures.KINDS`, if it failed.
+    actions: Those that were executed, `[steps, values]`, if any were.
+    path: Where they took the hand and the objects, if its environment says.
   """
 
   episode: Episode
@@ -84,6 +88,9 @@ class EpisodeResult(NamedTuple):
   hand: np.ndarray
   error: str
   verdict: task_lib.Verdict | None = None
+  failure: str | None = None
+  actions: np.ndarray | None = None
+  path: failures.Path | None = None
 
 
 class Round(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import failures
 from vlatrace_jax import observations
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import task as task_lib
@@ -35,6 +36,7 @@ class Slot:
     error: What has gone wrong, if anything has.
     chunk: Its next actions, until they are executed.
     last_action: The last one executed, which some policies are fed.
+    executed: All that have been, in pieces of `[steps, values]`.
   """
 
   owner: "Slots"
@@ -49,6 +51,7 @@ class Slot:
   error: str = ""
   chunk: Any = None
   last_action: np.ndarray | None = None
+  executed: list[np.ndarray] = dataclasses.field(default_factory=list)
 
   @property
   def needs_masks(self) -> bool:
@@ -228,8 +231,11 @@ class Slots:
         finite * np.clip(counts - first, 0, stride),
       )
       moved = [slot for slot in slots if progress.steps[slot.index]]
+      on_host = np.asarray(actions)  # Fetched once, after the physics started.
       for slot in moved:
-        slot.steps += int(progress.steps[slot.index])
+        steps = int(progress.steps[slot.index])
+        slot.executed.append(on_host[slot.index, first : first + steps].copy())
+        slot.steps += steps
         slot.succeeded = bool(progress.success[slot.index])
         if progress.diverged[slot.index]:
           slot.error = "simulator diverged"
@@ -248,6 +254,11 @@ class Slots:
     if self.capabilities.gives_verdicts:
       verdict = cast(env.ProbedEnv, self.environment).verdict(slot.index)
     success = verdict.success if verdict else slot.succeeded
+    path = failure = None
+    if self.capabilities.keeps_paths:
+      path = cast(env.TrackedEnv, self.environment).path(slot.index)
+    if not (success or slot.error):
+      failure = self._failure(slot.episode, verdict, path)
     return episodes.EpisodeResult(
       episode=slot.episode,
       suite=self._suite,
@@ -257,7 +268,22 @@ class Slots:
       hand=self._state(slot)[:3],
       error=slot.error,
       verdict=verdict,
+      failure=failure,
+      actions=np.concatenate(slot.executed) if slot.executed else None,
+      path=path,
     )
+
+  def _failure(
+    self,
+    episode: episodes.Episode,
+    verdict: task_lib.Verdict | None,
+    path: failures.Path | None,
+  ) -> str:
+    suite = self._suite
+    if verdict is None or not isinstance(suite, env.ProbedSuite):
+      return failures.UNKNOWN
+    spec = episode.edited_task(suite) or suite.brief(episode.task)
+    return failures.kind(spec, suite.scenery(episode.task), verdict, path)
 
   def _free_on(self, replica: int) -> list[int]:
     return self._free[replica if self.on_device else 0]
