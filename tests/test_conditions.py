@@ -108,6 +108,27 @@ def test_windows_without_all_leave_out_the_all_layer_condition():
   ]
 
 
+@pytest.mark.parametrize(
+  ("window", "places"),
+  [
+    ("3s4", "0w3 4w3 8w3 12w3 16w3"),
+    ("5s7", "0w5 7w5 14w5 17w5"),
+    ("1s99", "0w1 17w1"),
+  ],
+)
+def test_a_stride_skips_layers_but_reaches_the_last(window, places):
+  swept = building.expand(["prefill"], STACK, [window])
+  assert [condition.label for condition in swept] == [
+    f"prefill@{place}" for place in places.split()
+  ]
+
+
+@pytest.mark.parametrize("window", ["3s0", "3s", "s2", "3s-1", "2s2"])
+def test_a_bad_stride_is_refused(window):
+  with pytest.raises(errors.UserError, match=r"3s2 is three|no middle"):
+    labels_lib.check(["prefill"], [window])
+
+
 def test_windows_that_change_nothing_are_reported(caplog):
   building.expand(["baseline", "prefill@1w1"], STACK, [3])
   assert "change nothing" in caplog.text

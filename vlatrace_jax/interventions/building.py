@@ -51,6 +51,7 @@ def expand(
       place are swept; the others stay as they are.
     stack: The model's transformer.
     windows: `all` for every layer at once, and widths to try at each centre.
+      `3s2` is a width of 3 at every second one.
     heads: `all` for every head at once, and heads to try one at a time.
     resources: What else the sweep has.
     controls: Whether each condition that has a matched control gets it.
@@ -59,7 +60,7 @@ def expand(
     Each label once.
   """
   labels.check(specs, windows, heads)
-  widths, head_numbers = labels.read_widths(windows), labels.read_heads(heads)
+  widths, head_numbers = labels.read_windows(windows), labels.read_heads(heads)
   as_given: list[labels.Spec] = []
   swept: list[labels.Spec] = []
   for spec in specs:
@@ -99,16 +100,20 @@ def _with_controls(specs: Sequence[labels.Spec]) -> list[labels.Spec]:
 
 
 def _places(
-  depth: int, widths: Sequence[int | None], heads: Sequence[int | None]
+  depth: int,
+  windows: Sequence[labels.Windows | None],
+  heads: Sequence[int | None],
 ) -> list[str]:
   """Returns what follows `@` in a sweep, except all layers with all heads."""
   places = []
-  for width in sorted(widths, key=lambda width: width or 0):
-    spans = [f"{layer}w{width}" for layer in range(depth)] if width else ["all"]
+  for sliding in sorted(windows, key=lambda sliding: sliding or ()):
+    spans = ["all"]
+    if sliding:
+      spans = [f"{layer}w{sliding.width}" for layer in sliding.centers(depth)]
     for head, span in itertools.product(heads, spans):
       if head is not None:
         places.append(f"{span}h{head}")
-      elif width:
+      elif sliding:
         places.append(span)
   return places
 

@@ -122,7 +122,7 @@ def check(
       raise errors.UserError(f"{name}={values!r} is not a list of values.")
   for spec in specs:
     read(spec)
-  read_widths(windows)
+  read_windows(windows)
   read_heads(heads)
 
 
@@ -154,18 +154,48 @@ def needs_of_timing(timing: timing_lib.Timing) -> frozenset[base.Need]:
   return frozenset(need for need in asked if asked[need] is not None)
 
 
-def read_widths(windows: Sequence[str | int]) -> list[int | None]:
+class Windows(NamedTuple):
+  """Windows of one width, with so many layers from one middle to the next."""
+
+  width: int
+  stride: int = 1
+
+  def centers(self, depth: int) -> list[int]:
+    """Returns their middle layers, with the last if none would reach it."""
+    centers = list(range(0, depth, self.stride))
+    reaches_last = centers[-1] + self.width // 2 >= depth - 1
+    return centers if reaches_last else [*centers, depth - 1]
+
+
+def read_windows(windows: Sequence[str | int]) -> list[Windows | None]:
   """Reads `--windows`. None stands for all layers at once."""
-  widths = _read_numbers("window", windows, "an odd number of layers")
-  for width in widths:
-    if width is not None:
-      knockout_lib.check_width(width)
-  return widths
+  found: list[Windows | None] = []
+  for value in windows:
+    text = str(value).strip()
+    if text == "all":
+      found.append(None)
+    elif match := re.fullmatch(r"(\d+)(?:s([1-9]\d*))?", text, re.ASCII):
+      knockout_lib.check_width(int(match[1]))
+      found.append(Windows(int(match[1]), stride=int(match[2] or 1)))
+    else:
+      raise errors.UserError(
+        f"Unknown window {text!r}. Use all or an odd number of layers, with "
+        "any stride after an s: 3s2 is three layers around every second one."
+      )
+  return list(dict.fromkeys(found))
 
 
 def read_heads(heads: Sequence[str | int]) -> list[int | None]:
   """Reads `--heads`. None stands for all heads at once."""
-  return _read_numbers("head", heads, "a head's number, counted from 0")
+  numbers = []
+  for value in heads:
+    text = str(value).strip()
+    if not re.fullmatch(r"all|\d+", text, re.ASCII):
+      raise errors.UserError(
+        f"Unknown head {text!r}. Use all or a head's number, counted from 0."
+      )
+    numbers.append(None if text == "all" else int(text))
+  return list(dict.fromkeys(numbers))
 
 
 def tidy(label: str) -> str:
@@ -378,16 +408,3 @@ def _match_place(suffix: str) -> base.Place | None:
     heads=tuple(int(head) for head in match["heads"].split("h")[1:]),
     listed=notation.read_numbers(match["listed"]) if match["listed"] else (),
   )
-
-
-def _read_numbers(
-  name: str, values: Sequence[str | int], meaning: str
-) -> list[int | None]:
-  """Reads a list of whole numbers and `all`, which becomes None."""
-  numbers = []
-  for value in values:
-    text = str(value).strip()
-    if not re.fullmatch(r"all|\d+", text, re.ASCII):
-      raise errors.UserError(f"Unknown {name} {text!r}. Use all or {meaning}.")
-    numbers.append(None if text == "all" else int(text))
-  return list(dict.fromkeys(numbers))
