@@ -24,6 +24,7 @@ from vlatrace_jax.system import files
 from vlatrace_jax.system import limits
 
 if TYPE_CHECKING:
+  from vlatrace_jax import policy as policy_lib
   from vlatrace_jax.serving import adapter as adapter_lib
   from vlatrace_jax.serving import server as server_lib
 
@@ -49,8 +50,8 @@ _FLAGS = {
   ),
   "conditions": _Flag(
     list,
-    "As `vlatrace knockout --help` lists them, except edits and those with a "
-    "second checkpoint. openpi serves one.",
+    "As `vlatrace knockout --help` lists them, except those that change the "
+    "scene or wait for a grasp. openpi serves one.",
     default="baseline",
   ),
   "windows": _Flag(
@@ -67,6 +68,12 @@ _FLAGS = {
     int,
     "When an episode, or a subtask of CALVIN, fails. By default as in the "
     "family's published evaluation.",
+  ),
+  "edits": _Flag(
+    str, "A CSV or JSONL list of instruction edits. By default Table 5's."
+  ),
+  "guide_checkpoint": _Flag(
+    str, "The checkpoint that guidance_va runs without language."
   ),
   "env_seed": _Flag(int, "Which set of starts, in LIBERO and RoboTwin."),
   "seed": _Flag(int, "Decides the policy's noise.", default=0),
@@ -93,12 +100,16 @@ def _define(values: flags.FlagValues) -> None:
 def _main(values: flags.FlagValues) -> int:
   _check(values)
 
+  from vlatrace_jax.interventions import edit_lists
+  from vlatrace_jax.runs import opening
   from vlatrace_jax.serving import client_files
   from vlatrace_jax.serving import server as server_lib
   from vlatrace_jax.storage import store
   from vlatrace_jax.system import compilation
 
   server_lib.check(values.conditions, values.windows, values.heads)
+  if values.edits is not None:
+    edit_lists.read_or_built_in(values.edits)
   options = server_lib.Options(
     host=values.host,
     port=values.port,
@@ -122,11 +133,20 @@ def _main(values: flags.FlagValues) -> int:
     max_steps=values.max_steps,
     env_seed=values.env_seed,
   )
+  guide = None
+  if values.guide_checkpoint is not None:
+    guide = opening.open_checkpoint(
+      values.guide_checkpoint,
+      common_flags.policy_options(values),
+      {"dtype": stored.get("dtype")},
+    )
   compilation.keep_programs()
   if sweeps:
-    return _sweep(values, adapter, options)
+    return _sweep(values, adapter, options, guide)
   (condition,) = values.conditions
-  with server_lib.openpi(adapter, condition, options) as server:
+  with server_lib.openpi(
+    adapter, condition, options, edits=values.edits, guide=guide
+  ) as server:
     print(f"Serving {condition} at {server.address}. Ctrl-C ends.", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
       server.wait()
@@ -173,6 +193,7 @@ def _sweep(
   values: flags.FlagValues,
   adapter: adapter_lib.Adapter,
   options: server_lib.Options,
+  guide: policy_lib.Policy | None,
 ) -> int:
   from vlatrace_jax.serving import server as server_lib
 
@@ -185,6 +206,8 @@ def _sweep(
     heads=values.heads,
     tasks=common_flags.tasks(values),
     trials=values.trials,
+    edits=values.edits,
+    guide=guide,
     flags={
       name: value
       for name, value in values.flag_values_dict().items()
@@ -201,7 +224,7 @@ def _sweep(
     server.wait()
   assert server.results is not None
   return sweeping.print_results(
-    server.results, ["knockouts", "masks", "interventions", "chains"]
+    server.results, ["knockouts", "masks", "edits", "interventions", "chains"]
   )
 
 

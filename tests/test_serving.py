@@ -473,8 +473,10 @@ def test_the_benchmark_compares_single_requests_with_batches():
   [
     ("--protocol=grpc", "--protocol 'grpc'"),
     ("--conditions=baseline,prefill", "serves one condition"),
-    ("--conditions=edit=milk", "cannot be served"),
-    ("--conditions=guidance_va=2", "cannot be served"),
+    ("--conditions=edit=milk", "is for libero_10 task 1"),
+    ("--conditions=guidance_va=2", "need each other"),
+    ("--conditions=prefill@after_grasp", "cannot be served"),
+    ("--edits=absent.csv", "absent.csv"),
     ("--conditions=prefill@9w1", "layer=9"),
     ("--windows=3", "--windows is for a sweep"),
     ("--layers=1", "needs --record_attention"),

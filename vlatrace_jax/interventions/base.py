@@ -86,6 +86,8 @@ class Resources:
     second_policy: Another checkpoint, for second passes.
     frames: Those that are run, if they are known beforehand.
     max_steps: The longest that an episode is rolled out for.
+    served_tasks: Like `tasks`, for an `editing.ServedSuite`, of whose scenes
+      nothing is known.
   """
 
   policies: Mapping[str, policy_lib.Policy] = dataclasses.field(
@@ -96,6 +98,7 @@ class Resources:
   second_policy: policy_lib.Policy | None = None
   frames: Sequence[observations.Frame] = ()
   max_steps: int | None = None
+  served_tasks: Sequence[tuple[Any, Sequence[int]]] = ()
 
   @property
   def description(self) -> policy_lib.Description:

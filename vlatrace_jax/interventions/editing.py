@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import logging
 import re
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
@@ -47,10 +47,21 @@ class Edited(NamedTuple):
   Attributes:
     brief: The task as it is run.
     remark: Why it has no new goal, if it has none.
+    replacements: For a task whose text varies, words and what takes their
+      place. The brief's instruction then only describes them.
   """
 
   brief: task_lib.TaskSpec
   remark: str
+  replacements: tuple[tuple[str, ...], ...] = ()
+
+
+@runtime_checkable
+class ServedSuite(Protocol):
+  """A suite that a client simulates, which applies rows to its texts itself."""
+
+  def apply_edit(self, rows: Sequence[Edit], task: int) -> Edited:
+    """Returns a task under the rows of one edit, or refuses them."""
 
 
 # By an edit's id, then by suite and task.
@@ -106,11 +117,12 @@ class TaskEdit(base.Intervention):
     listed = edit_lists.read_or_built_in(resources.edits)
     name = edit_ids.find(self.id, dict.fromkeys(row.id for row in listed))
     rows = [row for row in listed if row.id == name]
-    suites = [suite for suite, _ in resources.tasks]
+    chosen = [*resources.tasks, *resources.served_tasks]
+    suites = [suite for suite, _ in chosen]
     tasks = resolve(rows, suites).get(name, {})
     if not any(
       (suite.name, task) in tasks
-      for suite, numbers in resources.tasks
+      for suite, numbers in chosen
       for task in numbers
     ):
       raise rows[0].error(
@@ -163,7 +175,7 @@ def as_stored(
   for edit in interventions:
     if not isinstance(edit, TaskEdit):
       continue
-    for (suite, task), (spec, remark) in edit.tasks.items():
+    for (suite, task), (spec, remark, _) in edit.tasks.items():
       stored[suite][str(task)] = {
         "instruction": spec.instruction,
         "goals": {goal.name: goal.predicates for goal in spec.goals},
@@ -181,7 +193,12 @@ def resolve(edits: Sequence[Edit], suites: Sequence[env.Suite]) -> Catalog:
       rows[edit.id, *place].append(edit)
   catalog: dict = collections.defaultdict(dict)
   for (name, suite, task), group in rows.items():
-    catalog[name][suite.name, task] = _apply(group, env.probed(suite), task)
+    _refuse_overriding(group)
+    catalog[name][suite.name, task] = (
+      suite.apply_edit(group, task)
+      if isinstance(suite, ServedSuite)
+      else _apply(group, env.probed(suite), task)
+    )
   return dict(catalog)
 
 
@@ -281,7 +298,6 @@ def _apply(rows: Sequence[Edit], suite: env.ProbedSuite, task: int) -> Edited:
   given_goal: tuple[task_lib.Predicate, ...] = ()
   renamed: dict[str, str] = {}
   changes: list[task_lib.Change] = []
-  _refuse_overriding(rows)
   for row in rows:
     try:
       text = edit_wording.reworded(row, text, original=usual.instruction)

@@ -22,6 +22,7 @@ from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import bars
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import page
+from vlatrace_jax.report import provenance
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import wording
 from vlatrace_jax.runs import opening
@@ -30,6 +31,14 @@ from vlatrace_jax.storage import store
 
 # The heading of each rate, by its column.
 _RATES = {"unedited": "unedited", "old": "old goal", "new": "new goal"}
+_SCORING = (
+  "An edited episode goes on until both goals have held or its steps run out, "
+  "so each rate is what a run with that goal alone would give."
+)
+_SERVED_SCORING = (
+  "The client's simulator scores only the task's own goal, so these rates show "
+  "whether the policy still does the old task when it is told something else."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -100,10 +109,9 @@ class Edits(base.Probe):
     if "edit_rates" not in tables:
       return []
     records = tables["edit_rates"].to_dict("records")
+    scoring = _SERVED_SCORING if provenance.is_served(run) else _SCORING
     blocks: list[page.Block] = [
-      "An edited episode goes on until both goals have held or its steps run "
-      "out, so each rate is what a run with that goal alone would give. "
-      "Unedited is the baseline on the same starts.",
+      f"{scoring} Unedited is the baseline on the same starts.",
       _lay_out(run, records),
       page.Figure(
         "edits",
@@ -163,6 +171,10 @@ def _rate_rows(
     unedited = [run_lib.succeeded(entry) for entry in baselines.get(task, [])]
     old = [editing.OLD in (entry.reached or ()) for entry in episodes]
     new = [editing.NEW in (entry.reached or ()) for entry in episodes]
+    touched_first = _touched_first(episodes)
+    if provenance.is_served(run):  # A client reports only the task's success.
+      old = [run_lib.succeeded(entry) for entry in episodes]
+      touched_first = "not known"
     rows.append(
       {
         "condition": label,
@@ -175,7 +187,7 @@ def _rate_rows(
         **bars.rate("old", old),
         **bars.rate("new", new if editing.NEW in goals else []),
         "same_goal": goals.get(editing.NEW) == goals[editing.OLD],
-        "touched_first": _touched_first(episodes),
+        "touched_first": touched_first,
         "remark": edit["remark"],
       }
     )

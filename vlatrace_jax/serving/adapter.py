@@ -57,6 +57,8 @@ class Adapter:
     robot: The simulator's cameras, state and actions.
     converts_for_xvla: Whether X-VLA takes and gives its own 20 values here.
       Other policies always deal in the simulator's.
+    phrases: What its instructions speak of, if they vary within a task but
+      come from a fixed list.
     state_width: How many values the policy's state has.
     action_width: Likewise, its actions.
     policy_caveats: The signs that its actions mean something else here.
@@ -70,6 +72,7 @@ class Adapter:
   one_task_at_a_time: ClassVar[bool] = False
   robot: ClassVar[robot_lib.Robot] = robot_lib.SINGLE_ARM
   converts_for_xvla: ClassVar[bool] = True
+  phrases: ClassVar[Sequence[str]] = ()
   tasks: Sequence[env.Task]
 
   def __init__(
@@ -116,6 +119,11 @@ class Adapter:
   def stops_at_success(self) -> bool:
     """Whether an episode can succeed before its limit."""
     return True
+
+  @property
+  def instruction_varies(self) -> bool:
+    """Whether the policy is told other texts than those of `tasks`."""
+    return False
 
   def usual_steps(self, task: int) -> int:
     """Returns the step limit of this policy's published evaluation."""

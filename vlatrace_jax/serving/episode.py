@@ -14,6 +14,7 @@ from vlatrace_jax.interventions import base
 from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import batcher as batcher_lib
+from vlatrace_jax.serving import edits
 from vlatrace_jax.serving import ledger as ledger_lib
 from vlatrace_jax.serving import observations
 from vlatrace_jax.serving import wire
@@ -113,8 +114,13 @@ class Episode:
       state = policy_lib.fed_state(
         self._adapter.policy, state, self._last_action
       )
+    said = claim.start.instruction or message.text("task_description")
+    told, donor_told = (
+      edits.instruction(condition, self._adapter, claim.key.task, said)
+      for condition in (claim.condition, claim.condition.donor)
+    )
     frame = observations_lib.Frame(
-      instruction=claim.start.instruction or message.text("task_description"),
+      instruction=told,
       images=dict(zip(self._description.cameras, images, strict=True)),
       state=state,
       step=self.steps,
@@ -136,6 +142,7 @@ class Episode:
       ),
       scene=segmentation.scene if segmentation else base.Scene(),
       listener=listen if ledger.attention else None,
+      donor_instruction=donor_told,
     )
     chunk = self._batcher.act(query)
     if ledger.attention:

@@ -68,8 +68,9 @@ class Ledger:
     self.conditions = plan.first_of_each_digest(conditions)
     keys = [
       store.Key(digest, adapter.name, task, trial)
-      for digest in self.conditions
+      for digest, condition in self.conditions.items()
       for task in self._tasks
+      if condition.applies_to(adapter.name, task)
       for trial in range(self._run["trials"])
     ]
     self.books = bookkeeping.Bookkeeper(
@@ -102,6 +103,16 @@ class Ledger:
       if label not in self._run["conditions"]:
         raise errors.unknown("condition", label[:80], self._run["conditions"])
       digests = [self._digests[label]]
+    digests = [
+      digest
+      for digest in digests
+      if self.conditions[digest].applies_to(self.adapter.name, start.task)
+    ]
+    if not digests:
+      raise errors.UserError(
+        f"Task {start.task} is not among those of "
+        f"{label or 'any condition'}, so this is not counted."
+      )
     with self._lock:
       task, trial = start.task, self._trial_of(start)
       keys = [

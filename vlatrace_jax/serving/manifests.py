@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vlatrace_jax.interventions import conditions as conditions_lib
+from vlatrace_jax.interventions import editing
 from vlatrace_jax.report import provenance
 from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.storage import manifest as manifest_lib
@@ -13,7 +15,7 @@ def enter(
   writer: store.Writer,
   adapter: adapter_lib.Adapter,
   *,
-  digests: Mapping[str, str],
+  conditions: Sequence[conditions_lib.Condition],
   tasks: Sequence[int],
   trials: int,
   seed: int,
@@ -41,17 +43,29 @@ def enter(
   )
   update = manifest_lib.ManifestUpdate(
     settings=shared | {"seed": seed, "physics": provenance.CLIENTS_PHYSICS},
-    digests=digests,
+    digests={condition.label: condition.digest for condition in conditions},
     suites={adapter.name: suite},
     trials=trials,
     attention=attention,
     origins=description.origins,
   )
   update.check_fits(writer)
-  renderer = {"renderer": "the client's"}
-  update.apply(
-    writer, digest, flags=dict(flags), shard="0/1", renderer=renderer
-  )
+  about_run: dict[str, Any] = {
+    "flags": dict(flags),
+    "shard": "0/1",
+    "renderer": {"renderer": "the client's"},
+  }
+  for condition in conditions:
+    skipped = [
+      task for task in tasks if not condition.applies_to(adapter.name, task)
+    ]
+    if skipped:
+      by_digest = about_run.setdefault("skipped_tasks", {})
+      by_digest[condition.digest] = {adapter.name: skipped}
+  update.apply(writer, digest, **about_run)
+  for condition in conditions:
+    if stored := editing.as_stored(condition.interventions):
+      writer.manifest.edits.setdefault(condition.digest, {}).update(stored)
 
 
 def _new_task(adapter: adapter_lib.Adapter, task: int) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import querying
 from vlatrace_jax.runtime import recording
+from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.serving import batcher as batcher_lib
+from vlatrace_jax.serving import edits
 from vlatrace_jax.serving import observations
 from vlatrace_jax.serving import wire
 
@@ -24,12 +26,12 @@ class Session:
   def __init__(
     self,
     batcher: batcher_lib.Batcher,
-    suite: str,
+    adapter: adapter_lib.Adapter,
     condition: conditions.Condition,
     seed: int,
     attention: bool,
   ):
-    self._batcher, self._suite, self._seed = batcher, suite, seed
+    self._batcher, self._adapter, self._seed = batcher, adapter, seed
     self._condition, self._attention = condition, attention
     self._description = batcher.actor.description
     self._image_keys = [
@@ -43,7 +45,7 @@ class Session:
     return wire.pack(
       {
         "family": self._description.family,
-        "suite": self._suite,
+        "suite": self._adapter.name,
         "condition": self._condition.label,
         "seed": self._seed,
         "replan_steps": self._description.replan_steps,
@@ -55,9 +57,14 @@ class Session:
     """Returns the whole chunk."""
     message = wire.unpack(packed)
     images = observations.images(message, self._image_keys)
-    episode = (0, 0)
+    task, episode = None, (0, 0)
     if "task" in message and "trial" in message:
-      episode = (message.count("task"), message.count("trial"))
+      task = message.count("task")
+      episode = (task, message.count("trial"))
+    told, donor_told = (
+      edits.instruction(condition, self._adapter, task, message.text("prompt"))
+      for condition in (self._condition, self._condition.donor)
+    )
     replans = self._replans if episode == self._episode else 0
     scene = base.Scene()
     if self._condition.needs_instance_masks:
@@ -69,17 +76,18 @@ class Session:
 
     query = querying.Query(
       frame=observations_lib.Frame.from_stacked(
-        instruction=message.text("prompt"),
+        instruction=told,
         cameras=self._description.cameras,
         images=images,
         state=message.vector("observation/state"),
       ),
       condition=self._condition,
       noise_seed=querying.noise_seed(
-        self._seed, self._suite, *episode, replans
+        self._seed, self._adapter.name, *episode, replans
       ),
       scene=scene,
       listener=listen if self._attention else None,
+      donor_instruction=donor_told,
     )
     started = time.monotonic()
     reply: dict[str, Any] = {"actions": self._batcher.act(query)}

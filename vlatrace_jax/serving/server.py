@@ -14,12 +14,14 @@ import numpy as np
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.conformance import calling
 from vlatrace_jax.conformance import gate
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.interventions import labels as labels_lib
+from vlatrace_jax.plugins import policies
 from vlatrace_jax.probes import reporting
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import acting
@@ -29,6 +31,7 @@ from vlatrace_jax.runtime import recording
 from vlatrace_jax.serving import adapter as adapter_lib
 from vlatrace_jax.serving import batcher as batcher_lib
 from vlatrace_jax.serving import client_files
+from vlatrace_jax.serving import edits as edits_lib
 from vlatrace_jax.serving import ledger as ledger_lib
 from vlatrace_jax.serving import manifests
 from vlatrace_jax.serving import openpi as openpi_lib
@@ -41,11 +44,6 @@ from vlatrace_jax.system import limits
 __all__ = ["Options", "Server", "openpi", "vla_eval"]
 
 _SECONDS_BETWEEN_TABLES = 10
-_NOT_IN_A_SERVER = (
-  base.Need.EDITABLE_TASK,
-  base.Need.SECOND_POLICY,
-  base.Need.GRASPS,
-)
 
 _log = logging.getLogger(__name__)
 
@@ -134,6 +132,9 @@ def openpi(
   adapter: adapter_lib.Adapter,
   condition: labels_lib.Spec = "baseline",
   options: Options = _DEFAULT_OPTIONS,
+  *,
+  edits: files.PathLike | None = None,
+  guide: Any = None,
 ) -> Iterator[Server]:
   """Serves one condition over openpi's protocol, while the block runs.
 
@@ -141,6 +142,8 @@ def openpi(
     adapter: From `serving.adapters.adapt`.
     condition: A label, such as `gen_no_image@14w3` or `target_black`.
     options: Where and how.
+    edits: The list that `edit=ID` refers to. By default the built-in one.
+    guide: The policy that `guidance_va` runs without language.
 
   Yields:
     The server.
@@ -149,20 +152,21 @@ def openpi(
   labels_lib.refuse_needs(
     [condition], [base.Need.EPISODE_STEP], "served over openpi's protocol"
   )
-  (chosen,) = _conditions(adapter, [condition])
+  resources = _resources(adapter, range(len(adapter.tasks)), edits, guide)
+  (chosen,) = _conditions(resources, [condition])
   if adapter.policy.description.settings.get("proprio") == "commanded":
     _log.warning(
       "This policy is meant to be fed the pose that it last commanded. "
       "openpi's protocol leaves the state to the client, which must send that "
       "pose."
     )
-  actor, attention = _actor(adapter, options)
+  actor, attention = _actor(adapter, resources, options)
   with _server(actor, options) as server:
-    _warm_up(actor, adapter, [chosen], bool(attention))
+    _warm_up(actor, adapter, resources, [chosen], bool(attention))
     new_session = functools.partial(
       openpi_lib.Session,
       batcher=server._batcher,
-      suite=adapter.name,
+      adapter=adapter,
       condition=chosen,
       seed=options.seed,
       attention=bool(attention),
@@ -182,6 +186,8 @@ def vla_eval(
   heads: Sequence[str | int] = ("all",),
   tasks: Sequence[int] | None = None,
   trials: int | None = None,
+  edits: files.PathLike | None = None,
+  guide: Any = None,
   flags: Mapping[str, Any] | None = None,
   report: bool = True,
 ) -> Iterator[Server]:
@@ -196,6 +202,8 @@ def vla_eval(
     heads: `all`, and heads to try one at a time.
     tasks: Task numbers; by default all.
     trials: Starts for each task; by default as many as the paper runs.
+    edits: The list that `edit=ID` refers to. By default the built-in one.
+    guide: The policy that `guidance_va` runs without language.
     flags: A command line to keep in the manifest.
     report: Whether to write the report at the end.
 
@@ -204,24 +212,35 @@ def vla_eval(
   """
   folder = files.user_path("output_dir", output_dir)
   reporting.refuse_overwriting(folder)
-  adapter = adapter.resuming(store.read_settings(folder))
-  chosen = _conditions(adapter, conditions, windows, heads)
+  stored = store.read_settings(folder)
+  adapter = adapter.resuming(stored)
+  if guide is not None:
+    guide = policy_lib.resuming(guide, stored)
   if tasks is None:
     tasks = adapter.policy.description.tasks.get(adapter.name)
   tasks = env.choose_tasks(cast(env.Suite, adapter), tasks)
   trials = adapter.trials if trials is None else trials
   errors.check_count("trials", trials, most=adapter.most_trials)
-  distinct = {condition.digest for condition in chosen}
-  episodes = limits.check_episodes(len(distinct) * len(tasks) * trials)
+  resources = _resources(adapter, tasks, edits, guide)
+  chosen = _conditions(resources, conditions, windows, heads)
+  cells = {
+    (condition.digest, task)
+    for condition in chosen
+    for task in tasks
+    if condition.applies_to(adapter.name, task)
+  }
+  episodes = limits.check_episodes(len(cells) * trials)
   batch_size = batching.at_most(options.policy_batch_size, episodes)
   actor, attention = _actor(
-    adapter, dataclasses.replace(options, policy_batch_size=batch_size)
+    adapter,
+    resources,
+    dataclasses.replace(options, policy_batch_size=batch_size),
   )
   with store.writing(folder) as writer, _server(actor, options) as server:
     manifests.enter(
       writer,
       adapter,
-      digests={condition.label: condition.digest for condition in chosen},
+      conditions=chosen,
       tasks=tasks,
       trials=int(trials),
       seed=options.seed,
@@ -230,7 +249,7 @@ def vla_eval(
     )
     ledger = ledger_lib.Ledger(writer, adapter, chosen, attention)
     if ledger.missing():
-      _warm_up(actor, adapter, chosen, bool(attention))
+      _warm_up(actor, adapter, resources, chosen, bool(attention))
     # Known only now, since a default may shrink to fit the device's memory.
     writer.manifest.runs[-1]["policy_batch_size"] = actor.batch_size
     writer.save_manifest()
@@ -271,23 +290,47 @@ def check(
 ) -> None:
   """Refuses conditions that cannot be served, before a model is opened."""
   labels_lib.check(labels, windows, heads)
-  labels_lib.refuse_needs(labels, _NOT_IN_A_SERVER, "served")
+  labels_lib.refuse_needs(labels, [base.Need.GRASPS], "served")
+  edits_lib.refuse_other_task_changes(labels)
 
 
-def _conditions(
-  adapter: adapter_lib.Adapter, labels: Sequence[labels_lib.Spec], *places: Any
-) -> list[conditions_lib.Condition]:
-  check(labels, *places)
-  return building.expand(
-    labels,
-    adapter.policy.description.stack,
-    *places,
-    resources=base.Resources(policies={adapter.name: adapter.policy}),
+def _resources(
+  adapter: adapter_lib.Adapter,
+  tasks: Sequence[int],
+  edits: files.PathLike | None,
+  guide: Any,
+) -> base.Resources:
+  return base.Resources(
+    policies={adapter.name: adapter.policy},
+    served_tasks=[(edits_lib.Suite(adapter), tasks)],
+    edits=edits,
+    second_policy=None if guide is None else policies.complete(guide),
   )
 
 
+def _conditions(
+  resources: base.Resources, labels: Sequence[labels_lib.Spec], *places: Any
+) -> list[conditions_lib.Condition]:
+  check(labels, *places)
+  chosen = building.expand(
+    labels, resources.description.stack, *places, resources=resources
+  )
+  (policy,) = resources.policies.values()
+  if policies.is_built_in(policy):  # The gate tries a user's on each text.
+    for text in edits_lib.new_instructions(chosen):
+      cast(Any, policy).check_instruction(text)
+  return chosen
+
+
+def _guide(
+  adapter: adapter_lib.Adapter, resources: base.Resources
+) -> policy_lib.Policy | None:
+  guide = resources.second_policy
+  return guide and policy_lib.for_suite(guide, adapter.name)
+
+
 def _actor(
-  adapter: adapter_lib.Adapter, options: Options
+  adapter: adapter_lib.Adapter, resources: base.Resources, options: Options
 ) -> tuple[acting.Actor, dict[str, Any]]:
   errors.check_count("seed", options.seed, least=0, most=2**32 - 1)
   description = adapter.policy.description
@@ -298,6 +341,7 @@ def _actor(
     adapter.policy,
     options.policy_batch_size,
     attention_average=acting.AttentionAverage.from_settings(attention),
+    second_policy=_guide(adapter, resources),
   )
   return actor, attention
 
@@ -315,6 +359,7 @@ def _server(actor: acting.Actor, options: Options) -> Iterator[Server]:
 def _warm_up(
   actor: acting.Actor,
   adapter: adapter_lib.Adapter,
+  resources: base.Resources,
   conditions: Sequence[conditions_lib.Condition],
   attention: bool,
 ) -> None:
@@ -326,7 +371,16 @@ def _warm_up(
     )
     for frame in calling.random_frames(actor.description)
   ]
-  gate.require(adapter.policy, conditions, lambda: frames, attention=attention)
+  gate.require(
+    adapter.policy,
+    conditions,
+    lambda: frames,
+    attention=attention,
+    instructions=edits_lib.new_instructions(conditions),
+  )
+  if guide := _guide(adapter, resources):
+    guided = [one for one in conditions if base.Need.SECOND_POLICY in one.needs]
+    gate.require(guide, guided, lambda: frames)
   # One condition of each kind of program. A sweep over layers needs only one.
   by_program = {
     phase.program_key: phase

@@ -35,6 +35,30 @@ class Adapter(adapter.Adapter):
   )
   tasks = (env.Task("chains", "five subtasks in a row"),)
   trials = most_trials = 1000
+  phrases = (
+    "red block",
+    "blue block",
+    "pink block",
+    "sliding door",
+    "sliding cabinet",
+    "drawer",
+    "handle",
+    "switch",
+    "light bulb",
+    "button",
+    "led light",
+    "turn on",
+    "turn off",
+    "open",
+    "close",
+    "left",
+    "right",
+  )
+
+  @property
+  def instruction_varies(self) -> bool:
+    """Each subtask has its own."""
+    return True
 
   def usual_steps(self, task: int) -> int:
     """Returns the limit of each subtask."""

@@ -45,6 +45,11 @@ class Adapter(adapter.Adapter):
   one_task_at_a_time = True
   robot = robot_lib.Robot(tuple(cameras), state=_JOINTS, actions=_JOINTS)
 
+  @property
+  def instruction_varies(self) -> bool:
+    """X-VLA is told the task's name, and others a wording for each episode."""
+    return not self._is_xvla
+
   def usual_steps(self, task: int) -> int:
     """See `adapter.Adapter`."""
     return _STEPS
