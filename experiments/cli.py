@@ -22,6 +22,7 @@ COMMANDS = {
   "counterfactual": "Runs LIBERO-CF's test, with its controls.",
   "serve": "Serves a policy to CALVIN, SimplerEnv, RoboTwin or LIBERO.",
   "report": "Rebuilds reports, and sets runs side by side.",
+  "replay": "Films a stored episode.",
   "merge": "Joins the run folders of shards.",
   "train": "Trains a small model, on the tabletop or in LIBERO.",
   "download": "Fetches LIBERO's files.",

@@ -185,6 +185,31 @@ def as_stored(
   return dict(stored)
 
 
+def from_stored(
+  name: str, stored: Mapping[str, Any], suite: env.Suite
+) -> TaskEdit:
+  """Undoes `as_stored` for one suite, so that no list of edits is needed."""
+  tasks = {}
+  for number, edit in stored.items():
+    goals = {
+      name: tuple(map(tuple, predicates))
+      for name, predicates in edit["goals"].items()
+    }
+    changes = [
+      task_lib.Change(**change | {"offset": tuple(change["offset"])})
+      for change in edit["changes"]
+    ]
+    spec = _edited_spec(
+      env.probed(suite).brief(int(number)),
+      edit["instruction"],
+      goals.get(NEW),
+      changes,
+      has_new_targets=goals.get(NEW, goals[OLD]) != goals[OLD],
+    )
+    tasks[suite.name, int(number)] = Edited(spec, edit["remark"])
+  return TaskEdit(name, tasks)
+
+
 def resolve(edits: Sequence[Edit], suites: Sequence[env.Suite]) -> Catalog:
   """Applies each row to its task. Rows of other suites are left out."""
   rows = collections.defaultdict(list)
@@ -332,16 +357,31 @@ def _apply(rows: Sequence[Edit], suite: env.ProbedSuite, task: int) -> Edited:
   has_new_goal = renamed or given_goal
   if text != usual.instruction and not has_new_goal:
     remark = remark or "the list gives no goal, nor an object's replacement"
+  new_goal = None if remark else goal
+  spec = _edited_spec(
+    usual, text, new_goal, changes, has_new_targets=bool(has_new_goal)
+  )
+  return Edited(spec, remark)
+
+
+def _edited_spec(
+  usual: task_lib.TaskSpec,
+  instruction: str,
+  goal: tuple[task_lib.Predicate, ...] | None,
+  changes: Sequence[task_lib.Change],
+  *,
+  has_new_targets: bool,
+) -> task_lib.TaskSpec:
+  """Returns a task that is scored on its old goal, and on any new one."""
   goals = [task_lib.Goal(OLD, usual.asked)]
   targets = usual.targets
-  if not remark:
+  if goal is not None:
     goals = [dataclasses.replace(goals[0], label=task_lib.BIASED)]
     goals.append(task_lib.Goal(NEW, goal))
-    targets = task_lib.names_in(goal) if has_new_goal else targets
-  brief = task_lib.TaskSpec(
-    text, goals=tuple(goals), targets=targets, changes=tuple(changes)
+    targets = task_lib.names_in(goal) if has_new_targets else targets
+  return task_lib.TaskSpec(
+    instruction, goals=tuple(goals), targets=targets, changes=tuple(changes)
   )
-  return Edited(brief, remark)
 
 
 def _refuse_overriding(rows: Sequence[Edit]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from vlatrace_jax import env
 from vlatrace_jax.runs import bookkeeping
+from vlatrace_jax.runs import examples
 from vlatrace_jax.runs import goal_labels
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
@@ -55,7 +56,7 @@ def run(
       with contextlib.suppress(Exception):  # The first fault is the one to see.
         job.leave()
       raise
-    return job.leave()
+    return job.leave(is_done=True)
 
 
 class _Job:
@@ -110,10 +111,12 @@ class _Job:
         self._save_setup()
         books.publish()
 
-  def leave(self) -> tables.Results:
+  def leave(self, *, is_done: bool = False) -> tables.Results:
     """Returns the results. The last shard to leave writes the report."""
     with self._writer.lock():
       self._writer.leave()
+      if is_done and not self._writer.other_shards_active:
+        examples.keep(self._plan, self._writer, self._study.batch_size)
       if self._report is None or self._writer.other_shards_active:
         return tables.results(self._writer)
       return self._report(self._writer)

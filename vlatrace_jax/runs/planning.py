@@ -63,7 +63,15 @@ def prepare(
   description = policies[names[0]].description
   attention = study.attention.resolve(description) if study.attention else {}
 
-  suites = [_adapt(suite, description, study) for suite in suites]
+  suites = [
+    adapt(
+      suite,
+      seed=study.seed,
+      absolute_actions=description.absolute_actions,
+      renderer=study.renderer,
+    )
+    for suite in suites
+  ]
   parts = [
     plan_lib.SuitePlan.of(suite, study, description.tasks.get(suite.name))
     for suite in suites
@@ -156,20 +164,20 @@ def verify(
       policy.release()
 
 
-def _adapt(
-  suite: env.Suite, description: policy_lib.Description, study: study_lib.Study
+def adapt(
+  suite: env.Suite, *, seed: int, absolute_actions: bool, renderer: str | None
 ) -> env.Suite:
   """Gives a suite the study's seed and renderer, and the policy's actions."""
   if isinstance(suite, env.SeededSuite):
-    suite = suite.with_seed(study.seed)
-  if description.absolute_actions:
+    suite = suite.with_seed(seed)
+  if absolute_actions:
     if not isinstance(suite, env.AbsoluteSuite):
       raise errors.UserError(
         f"This policy's actions are absolute poses, which {suite.name} does "
         "not take. Choose a LIBERO suite."
       )
     suite = suite.with_absolute_actions()
-  return plan_lib.with_renderer(suite, study.renderer)
+  return plan_lib.with_renderer(suite, renderer)
 
 
 def _run_settings(

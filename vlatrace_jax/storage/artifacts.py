@@ -147,6 +147,11 @@ class Stills(ArtifactWriter):
       sheet.save(scratch, "JPEG", quality=92, subsampling=0, comment=steps)
 
 
+def has_stills(folder: pathlib.Path, key: store.Key) -> bool:
+  """Returns whether images of an episode were kept."""
+  return _stills_file(folder, key).exists()
+
+
 def stills(folder: pathlib.Path, key: store.Key) -> dict[int, np.ndarray]:
   """Returns an episode's stills by step, with the cameras one below another."""
   try:
