@@ -17,6 +17,7 @@ from jax import sharding
 import numpy as np
 
 from vlatrace_jax import errors
+from vlatrace_jax.system import host
 
 ROWS, WEIGHTS = "rows", "weights"
 
@@ -29,6 +30,7 @@ _MOST_OF_MEMORY = 0.7
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 _launcher = futures.ThreadPoolExecutor(1, thread_name_prefix="launcher")
+_cores = futures.ThreadPoolExecutor(host.cores(), thread_name_prefix="core")
 
 
 def launch(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
@@ -45,6 +47,17 @@ def launch(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     A function that waits for the result, or raises the error.
   """
   return _launcher.submit(function, *arguments).result
+
+
+def launch_on_a_core(
+  program: Callable[..., Any], *arguments: Any
+) -> Callable[[], Any]:
+  """Like `launch`, but runs as many CPU programs at once as there are cores."""
+  # XLA runs one thread's programs in turn. Waiting for the result keeps the
+  # next program for whichever thread is free first.
+  return _cores.submit(
+    lambda: jax.block_until_ready(program(*arguments))
+  ).result
 
 
 def finish_launching() -> None:

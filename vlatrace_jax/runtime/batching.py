@@ -20,6 +20,9 @@ from vlatrace_jax.system import limits
 _BATCH_ON_CPUS = {False: 1, True: 8}
 _BATCH_ON_ACCELERATORS = {False: 32, True: 512}
 _FILLER = -1
+# XLA would share each of a small model's loops among threads, which takes more
+# time than it saves. Whole calls run side by side instead.
+_FOR_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 class Call(NamedTuple):
@@ -60,6 +63,11 @@ class Runner:
   def _own_weight_types(self) -> tuple[Any, ...]:
     # Cached, since flattening a network takes as long as a small model's call.
     return _types(self.weights)
+
+  @functools.cached_property
+  def _gives_each_call_a_core(self) -> bool:
+    on_one_cpu = jax.default_backend() == "cpu" and self.mesh.size == 1
+    return on_one_cpu and self._policy.description.light
 
   @property
   def weights(self) -> Any:
@@ -105,7 +113,9 @@ class Runner:
     count = self.mesh.shape[devices.ROWS]
     if images is not None:
       replicas = {row: row * count // len(images) for row in rows}
-    calls = []
+    calls, launch = [], devices.launch
+    if self._gives_each_call_a_core:
+      launch = devices.launch_on_a_core
     is_own = weights is self.weights
     weight_types = self._own_weight_types if is_own else _types(weights)
     for places, batch in batches(rows, self.batch_size, count, replicas):
@@ -130,7 +140,7 @@ class Runner:
           )
           return self.start(program, weights, rows, replicas, images)
         self._executables[signature] = executable
-      wait = devices.launch(self._executables[signature], weights, *batch)
+      wait = launch(self._executables[signature], weights, *batch)
       calls.append(Call(places, wait))
     return calls
 
@@ -154,8 +164,9 @@ class Runner:
   def _compile_to_fit(self, program: Any, weights: Any, batch: Any) -> Any:
     """Returns an executable, or None if the batch had better be smaller."""
     can_shrink = self._may_shrink and self.batch_size > 1
+    options = _FOR_ONE_CORE if self._gives_each_call_a_core else None
     try:
-      executable = program.lower(weights, *batch).compile()
+      executable = program.lower(weights, *batch).compile(options)
     except RuntimeError as error:
       # A TPU's compiler refuses a program that does not fit.
       if can_shrink and "RESOURCE_EXHAUSTED" in str(error):
