@@ -215,6 +215,8 @@ class Capabilities(NamedTuple):
     can_overlap: Whether it may be open beside another environment.
     detects_grasps: Whether it is a `GraspingEnv`.
     keeps_paths: Whether it is a `TrackedEnv`.
+    steps_on_any_thread: Whether another thread may call `step` while images
+      are awaited. Only our own environments say so.
   """
 
   draws_on_device: bool
@@ -224,6 +226,7 @@ class Capabilities(NamedTuple):
   can_overlap: bool
   detects_grasps: bool
   keeps_paths: bool = False
+  steps_on_any_thread: bool = False
 
 
 def capabilities(environment: Env) -> Capabilities:
@@ -237,6 +240,9 @@ def capabilities(environment: Env) -> Capabilities:
     can_overlap=steps_in_parts is not None,
     detects_grasps=hasattr(environment, "has_grasped"),
     keeps_paths=callable(getattr(environment, "path", None)),
+    # Ask its class: a user's wrapper may forward attributes to one of ours.
+    steps_on_any_thread=bool(steps_in_parts)
+    and getattr(type(environment), "steps_on_any_thread", False),
   )
 
 

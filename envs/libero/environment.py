@@ -33,6 +33,7 @@ class Environment:
   """An `env.ProbedEnv`. No renderer starts until a camera is read."""
 
   steps_per_second = 20
+  steps_on_any_thread = True
 
   def __init__(
     self,
@@ -253,8 +254,12 @@ class Environment:
     def rotated(frames: list[Any], *channels: int) -> np.ndarray:
       # Evaluations give OpenGL's bottom-up frames a half turn, so policies are
       # trained on an upright image that is mirrored left to right.
-      stacked = np.array(frames, np.uint8).reshape(*shape, *channels)
-      return np.ascontiguousarray(stacked[:, :, ::-1, ::-1])
+      turned = np.empty((len(frames), *shape[2:], *channels), np.uint8)
+      for frame, new in zip(frames, turned, strict=True):
+        # A channel at a time is several times as fast as pixel by pixel.
+        for channel in np.ndindex(*channels):
+          new[..., *channel] = frame[::-1, ::-1, *channel]
+      return turned.reshape(*shape, *channels)
 
     def draw() -> env.Observation:
       images = renderer.draw(requests) if renderer else []

@@ -185,6 +185,11 @@ def _one_stage_at_a_time(
     (actor, "start_on_device", finished, "policy"),
   ]
   with contextlib.ExitStack() as patches:
+    patches.enter_context(
+      mock.patch.object(
+        type(environment), "steps_on_any_thread", False, create=True
+      )
+    )
     for owner, name, wrap, stage in methods:
       if hasattr(owner, name):
         wrapped = functools.partial(wrap, stage, getattr(owner, name))

@@ -40,8 +40,10 @@ def crop(image: np.ndarray) -> np.ndarray:
   positions = (size - 1) * (1 - side) / 2 + np.arange(size) * side
   before, fraction = positions.astype(int), (positions % 1).astype(np.float32)
   x = image.astype(np.float32) / 255
-  x = x[:, before] + (x[:, before + 1] - x[:, before]) * fraction[:, None]
-  x = x[before] + (x[before + 1] - x[before]) * fraction[:, None, None]
+  # Each row is kept flat: NumPy is slow along an axis of three channels.
+  for axis, shares in [(1, fraction.repeat(3)), (0, fraction[:, None])]:
+    low, high = (x.take(before + i, axis).reshape(size, -1) for i in range(2))
+    x = (low + (high - low) * shares).reshape(image.shape)
   # TensorFlow converts back to bytes like this, rather than by rounding.
   return (x * 255.5).astype(np.uint8)
 

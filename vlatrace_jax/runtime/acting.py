@@ -26,6 +26,7 @@ from vlatrace_jax.runtime import calls as calls_lib
 from vlatrace_jax.runtime import device_images
 from vlatrace_jax.runtime import donors
 from vlatrace_jax.runtime import querying
+from vlatrace_jax.runtime import workers
 
 _ATTENTION = "attention"  # The key of that tap in a record.
 
@@ -245,9 +246,35 @@ class Actor:
 
   def row(self, query: querying.Query) -> Row:
     """Returns the arguments of a query's first pass."""
-    inputs, donor_inputs, donor_hooks = self.inputs(query.shown), None, None
+    return self._rows([query])[0]
+
+  def attend_from_words(self, query: querying.Query) -> jax.Array:
+    """Returns the prompt's attention, `[layers, slots, keys]`."""
+    return self._word_attention(self.policy.weights, self.row(query))
+
+  def _inputs_of_all(
+    self, frames: Sequence[observations.Frame]
+  ) -> list[policy_lib.Inputs]:
+    has_images = any(frame.images for frame in frames)
+    if has_images and workers.is_thread_safe(self.policy):
+      return workers.map_in_order(self.inputs, frames)
+    return list(map(self.inputs, frames))
+
+  def _rows(self, queries: Sequence[querying.Query]) -> list[Row]:
+    passes = [*queries, *(query.donor for query in queries if query.donor)]
+    querying.show_on_workers(passes)
+    prepared = self._inputs_of_all([query.shown for query in passes])
+    inputs = dict(zip(passes, prepared, strict=True))
+    return [self._row(query, inputs) for query in queries]
+
+  def _row(
+    self,
+    query: querying.Query,
+    prepared: Mapping[querying.Query, policy_lib.Inputs],
+  ) -> Row:
+    inputs, donor_inputs, donor_hooks = prepared[query], None, None
     if query.donor is not None:
-      donor_inputs = self.inputs(query.donor.shown)
+      donor_inputs = prepared[query.donor]
       donor_hooks = self._hooks(query.donor, donor_inputs, donor_inputs=None)
     hooks = self._hooks(query, inputs, donor_inputs)
     if query.capture:
@@ -257,10 +284,6 @@ class Actor:
       hooks = hooks.replace(taps=taps)
     seed = query.noise_seed if query.noise is None else None
     return Row(inputs, hooks, seed, query.noise, donor_inputs, donor_hooks)
-
-  def attend_from_words(self, query: querying.Query) -> jax.Array:
-    """Returns the prompt's attention, `[layers, slots, keys]`."""
-    return self._word_attention(self.policy.weights, self.row(query))
 
   def _hooks(
     self,
@@ -332,18 +355,14 @@ class Actor:
           "A frame has no images. Give those of the cameras "
           f"{', '.join(self.description.cameras)}."
         )
-    rows = {index: self.row(query) for index, query in queries.items()}
+    rows = dict(zip(queries, self._rows([*queries.values()]), strict=True))
     count = len(queries) if images is None else len(images)
     weights = np.ones((count, 1, 1), np.float32)
     plain_rows = dict(rows)
     second_rows: dict[Actor, dict] = collections.defaultdict(dict)
     joint_rows: dict[tuple[Actor, Any], dict] = collections.defaultdict(dict)
-    for index, query in queries.items():
-      second = query.active.second_pass(query.shown, self.capabilities)
-      if second is None:
-        continue
-      actor = self._actor_of(second)
-      inputs, hooks = actor.inputs(second.frame), second.hooks
+    for index, second, inputs in self._second_passes(queries):
+      query, actor, hooks = queries[index], self._actor_of(second), second.hooks
       if hooks is query.active.hooks:
         hooks = actor._hooks(query, inputs, rows[index].donor_inputs)
       if second.joint is None:
@@ -377,6 +396,18 @@ class Actor:
         actor.program, actor.weights, some_rows, replicas, images
       )
     return _Launched(rows, calls, second_calls, weights)
+
+  def _second_passes(
+    self, queries: Mapping[int, querying.Query]
+  ) -> Iterator[tuple[int, base.SecondPass, policy_lib.Inputs]]:
+    """Yields the index of each query that has one, the pass and its inputs."""
+    by_actor: dict[Actor, dict] = collections.defaultdict(dict)
+    for index, query in queries.items():
+      if second := query.active.second_pass(query.shown, self.capabilities):
+        by_actor[self._actor_of(second)][index] = second
+    for actor, passes in by_actor.items():
+      inputs = actor._inputs_of_all([one.frame for one in passes.values()])
+      yield from zip(passes, passes.values(), inputs, strict=True)
 
   def _actor_of(self, second: base.SecondPass) -> "Actor":
     if not second.uses_second_policy:

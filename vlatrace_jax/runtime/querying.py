@@ -15,6 +15,7 @@ from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import conditions
 from vlatrace_jax.runtime import donors
+from vlatrace_jax.runtime import workers
 
 # Takes a query's inputs, and its action queries' attention, `[layers, keys]`.
 Listener = Callable[[policy_lib.Inputs, np.ndarray], None]
@@ -69,7 +70,7 @@ class Query:
   @functools.cached_property
   def shown(self) -> observations.Frame:
     """The frame as the condition leaves it, which is what the policy sees."""
-    return self.active.show(self.frame, self.seeded_scene)
+    return _show(self)
 
   @functools.cached_property
   def donor(self) -> "Query | None":
@@ -125,6 +126,26 @@ class Output(NamedTuple):
   actions: np.ndarray
   activations: dict[str, np.ndarray]
   inputs: policy_lib.Inputs
+
+
+def show_on_workers(queries: Sequence[Query]) -> None:
+  """Works out `shown` ahead, for those queries whose images get changed."""
+  changing = [
+    query
+    for query in queries
+    if query.frame.images
+    and query.active.changes_frames
+    and "shown" not in vars(query)
+    and all(map(workers.is_thread_safe, query.active.interventions))
+  ]
+  # Before Python 3.12, all threads would share one lock inside `Query.shown`.
+  frames = workers.map_in_order(_show, changing)
+  for query, frame in zip(changing, frames, strict=True):
+    vars(query)["shown"] = frame
+
+
+def _show(query: Query) -> observations.Frame:
+  return query.active.show(query.frame, query.seeded_scene)
 
 
 def noise_seed(

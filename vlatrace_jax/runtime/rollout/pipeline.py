@@ -1,13 +1,15 @@
 """Keeps the renderer, the policy and the physics busy at the same time.
 
 Episodes go round in groups: while one group's images are rendered, the policy
-works on a second, and a third is stepped. One thread does it all, since
-rendering and JAX's programs run on once they are started. When a scene has no
+works on a second, and a third is stepped. The calling thread only hands groups
+on: images are drawn and prepared by workers, JAX's programs run on once they
+are started, and LIBERO is stepped on a thread of its own. When a scene has no
 more episodes to begin, the next one opens and fills the policy's batches.
 """
 
 import collections
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent import futures
 import contextlib
 from typing import Any
 
@@ -67,7 +69,7 @@ def run_scenes(
 
 
 class _Pipeline:
-  """Every episode under way is ready, being rendered, or with the policy."""
+  """Between rounds, every episode under way is ready or with the policy."""
 
   def __init__(
     self,
@@ -78,9 +80,9 @@ class _Pipeline:
     self._actor, self._scenes, self._seed = actor, scenes, seed
     self._open: dict[slots_lib.Slots, contextlib.ExitStack] = {}
     self._ready: _Group = []
-    self._rendering: collections.deque[tuple[_Group, _Rendering]]
     self._inferring: collections.deque[tuple[_Group, Callable[[], Any]]]
-    self._rendering, self._inferring = collections.deque(), collections.deque()
+    self._inferring = collections.deque()
+    self._stepper = futures.ThreadPoolExecutor(1, thread_name_prefix="physics")
     # By replica: the episodes under way, and all that it has begun.
     self._loads: collections.Counter[int] = collections.Counter()
     self._begun: collections.Counter[int] = collections.Counter()
@@ -97,6 +99,7 @@ class _Pipeline:
     )
 
   def close(self) -> None:
+    self._stepper.shutdown()  # After an error, a step may still be under way.
     with contextlib.ExitStack() as all_of_them:
       while self._open:
         all_of_them.push(self._open.popitem()[1])
@@ -120,18 +123,22 @@ class _Pipeline:
 
   def advance(self) -> _Group:
     """Moves a group through each stage, and returns the slots that stepped."""
-    if group := self._next_group():
-      rendering = {
-        owner: owner.render([slot for slot in group if slot.owner is owner])
-        for owner in dict.fromkeys(slot.owner for slot in group)
-      }
-      self._rendering.append((group, rendering))
-    # A stage keeps its newest group for as long as there is other work.
-    if len(self._rendering) > bool(group):
-      self._infer(*self._rendering.popleft())
-    if len(self._inferring) > bool(self._rendering):
-      return self._execute(*self._inferring.popleft())
-    return []
+    group = self._next_group()
+    rendering = {
+      owner: owner.render([slot for slot in group if slot.owner is owner])
+      for owner in dict.fromkeys(slot.owner for slot in group)
+    }
+    # The policy keeps its newest group for as long as there is other work.
+    if len(self._inferring) <= bool(group):
+      self._infer(group, rendering)
+      return []
+    oldest = self._inferring.popleft()
+    if group and group[0].owner.on_device:  # Its images need no waiting for.
+      self._infer(group, rendering)
+      return self._start_stepping(*oldest)()
+    finish_stepping = self._start_stepping(*oldest)
+    self._infer(group, rendering)
+    return finish_stepping()
 
   def settle(self, stepped: _Group) -> list[episodes.EpisodeResult]:
     """Ends the episodes that are over, and sends the others round again."""
@@ -180,9 +187,7 @@ class _Pipeline:
     quota = batch * max(1, first.environment.slots // _GROUPS // rows_per_call)
     if first.on_device and not first.capabilities.steps_in_parts:
       quota = len(fitting)
-    elif first.capabilities.steps_in_parts and (
-      self._rendering or self._inferring
-    ):
+    elif first.capabilities.steps_in_parts and self._inferring:
       # More are on their way round, so a part of a batch can wait for them.
       waiting = collections.Counter(slot.replica for slot in fitting)
       quota = min(quota, max(waiting.values()) // batch * batch)
@@ -197,16 +202,34 @@ class _Pipeline:
     return group
 
   def _infer(self, group: _Group, rendering: _Rendering) -> None:
-    rendered = {slots: wait() for slots, wait in rendering.items()}
-    self._inferring.append((group, _start_policy(self._actor, group, rendered)))
+    if group:
+      rendered = {slots: wait() for slots, wait in rendering.items()}
+      wait_for_chunks = _start_policy(self._actor, group, rendered)
+      self._inferring.append((group, wait_for_chunks))
 
-  def _execute(self, group: _Group, wait: Callable[[], Any]) -> _Group:
+  def _start_stepping(
+    self, group: _Group, wait_for_chunks: Callable[[], Any]
+  ) -> Callable[[], _Group]:
+    """Executes a group's actions. The result gives the slots that stepped."""
     if group[0].owner.on_device:
-      group[0].owner.execute(group, wait())
-      return group
-    for slot, chunk in zip(group, wait(), strict=True):
+      group[0].owner.execute(group, wait_for_chunks())
+      return lambda: group
+    for slot, chunk in zip(group, wait_for_chunks(), strict=True):
       slot.chunk = chunk
-    return [slot for slots in self._open for slot in slots.execute_chunks()]
+
+    def step() -> _Group:
+      return [slot for slots in self._open for slot in slots.execute_chunks()]
+
+    if all(map(_can_step_on_another_thread, self._open)):
+      return self._stepper.submit(step).result
+    stepped = step()
+    return lambda: stepped
+
+
+def _can_step_on_another_thread(slots: slots_lib.Slots) -> bool:
+  # A video is drawn between steps, and only one thread may draw.
+  is_filmed = any(slot.episode.viewer for slot in slots.live.values())
+  return slots.capabilities.steps_on_any_thread and not is_filmed
 
 
 def _start_policy(
