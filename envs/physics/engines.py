@@ -11,6 +11,7 @@ from vlatrace_jax import errors
 from vlatrace_jax.envs.physics import engine
 from vlatrace_jax.envs.physics import mujoco_engine
 from vlatrace_jax.envs.physics import trial
+from vlatrace_jax.system import host
 
 NAMES = ("mujoco", "warp", "mjx")
 
@@ -39,8 +40,9 @@ def default_slots(physics: str) -> int:
   """Returns a batch size that suits this machine."""
   on_cpu = jax.default_backend() == "cpu"
   if physics == "mujoco":
-    # On an accelerator, three batches of a large policy.
-    return 16 if on_cpu else 96 * jax.local_device_count()
+    if on_cpu:  # Each of the three stages has an episode for every core.
+      return max(16, 3 * host.cores())
+    return 96 * jax.local_device_count()  # Three batches of a large policy.
   if physics == "mjx":
     return (4 if on_cpu else 64) * jax.local_device_count()
   # Warp pays for idle slots too, and on a CPU gains little from a batch.

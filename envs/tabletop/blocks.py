@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 _CPU_BLOCK = 8
 
@@ -27,6 +28,7 @@ def map_wanted(function: Callable[..., Any], wanted: Any, *slots: Any) -> Any:
   batched = jax.vmap(function)
   if jax.default_backend() != "cpu":
     return batched(*slots)
+  batched = jax.jit(batched, inline=True)  # Traced once, though used twice.
   count = wanted.sum()
   order = jnp.argsort(~wanted)
 
@@ -36,5 +38,9 @@ def map_wanted(function: Callable[..., Any], wanted: Any, *slots: Any) -> Any:
     block = batched(*jax.tree.map(lambda leaf: leaf[rows], slots))
     return jax.tree.map(lambda old, new: old.at[rows].set(new), results, block)
 
-  empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(batched, *slots))
+  one_block = jax.tree.map(lambda leaf: leaf[np.zeros(_CPU_BLOCK, int)], slots)
+  empty = jax.tree.map(
+    lambda leaf: jnp.zeros((len(wanted), *leaf.shape[1:]), leaf.dtype),
+    jax.eval_shape(batched, *one_block),
+  )
   return jax.lax.fori_loop(0, -(-count // _CPU_BLOCK), run_block, empty)

@@ -19,6 +19,7 @@ from vlatrace_jax.envs.tabletop import editing
 from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import scene
 from vlatrace_jax.envs.tabletop import starts
+from vlatrace_jax.system import host
 
 if TYPE_CHECKING:
   from vlatrace_jax.envs.tabletop import environment
@@ -27,6 +28,7 @@ _ENGINES = ("mujoco", "mjx")
 
 _MOST_SEED = 2**32 - 1
 _SLOTS_ON_CPUS, _SLOTS_ON_AN_ACCELERATOR = 128, 4096
+_SLOTS_FOR_A_CORE = 24  # A call of a small model, in each of three stages.
 _BYTES_OF_A_SLOT = 2**22  # XLA plans 2.2 MB for each, mostly for images.
 
 
@@ -111,7 +113,7 @@ class Suite:
   def slots_for(self, episodes: int | None) -> int:
     """Returns the default batch size for so many episodes, if that is known."""
     if jax.default_backend() == "cpu":  # A CPU skips idle slots.
-      return _SLOTS_ON_CPUS
+      return max(_SLOTS_ON_CPUS, _SLOTS_FOR_A_CORE * host.cores())
     each = devices.fitting(_SLOTS_ON_AN_ACCELERATOR, _BYTES_OF_A_SLOT)
     most = each * jax.local_device_count()
     if episodes is None:
