@@ -3,8 +3,9 @@
 By default it runs baseline, prefill, gen_no_text, gen_no_image,
 prefill+gen_no_text and prefill+gen_no_image: the paper's Table 2.
 
-Run the same command again to resume it, or with more trials, tasks, suites,
-conditions or windows to add to its folder.
+Run the same command again to resume it, or with more tasks, suites, conditions
+or windows to add to its folder. To add trials because of what the results show,
+use --stop_early, whose tests allow that.
 """
 
 import sys

@@ -49,7 +49,8 @@ _SWEEP_FLAGS = {
   ),
   "windows": _Flag(
     list,
-    "all for every layer at once, and odd widths to try at each layer.",
+    "all for every layer at once, and odd widths to try at each layer. 3s2 is "
+    "a width of 3 at every second layer.",
     default="all",
   ),
   "heads": _Flag(
@@ -64,6 +65,18 @@ _SWEEP_FLAGS = {
     default=False,
   ),
   "trials": _Flag(int, "Starts for each task.", default=20),
+  "stop_early": _Flag(
+    float,
+    "A margin in points, such as 10. A condition stops before its last trial "
+    "once its effect is decided, or its drop is shown to be under the margin. "
+    "Its tests then also allow adding trials after a look at the results.",
+  ),
+  "dry_run": _Flag(
+    bool,
+    "Print the episodes, the memory and time that they need, and the smallest "
+    "drop that they can detect. It times some episodes, and writes nothing.",
+    default=False,
+  ),
   "max_steps": _Flag(
     int, "When an episode fails. By default the suite's own limit."
   ),
@@ -122,6 +135,8 @@ _SWEEP_FLAGS = {
 }
 # The flags of a sweep that mean nothing without rollouts under conditions.
 ROLLOUT_FLAGS = (
+  "stop_early",
+  "dry_run",
   "controls",
   "videos",
   "trajectories",
@@ -180,6 +195,7 @@ _STUDY_FIELDS = (
   "heads",
   "controls",
   "trials",
+  "stop_early",
   "max_steps",
   "seed",
   "physics",
@@ -323,11 +339,15 @@ def run_on_data(
 
 
 def run_probe(study: study_lib.Study, probe: base.Probe) -> int:
-  """Runs a probe, and prints what it found."""
+  """Runs a probe and prints what it found, or only prints its `--dry_run`."""
   from vlatrace_jax import tracing
+  from vlatrace_jax.experiments import dry_run
   from vlatrace_jax.system import compilation
 
   compilation.keep_programs()
+  if study.flags.get("dry_run"):
+    dry_run.print_estimate([tracing.plan_probe(study, probe)])
+    return 0
   results = tracing.run_probe(study, probe)
   if results is not None:
     return print_results(results, probe.printed_tables)

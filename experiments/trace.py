@@ -5,11 +5,8 @@ counterfactual test share one folder and their baselines. With no flags it
 traces the built-in pi05-tiny on the tabletop. The same command resumes it.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import flags
 
@@ -19,9 +16,6 @@ from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import data_flags
 from vlatrace_jax.experiments import sweeping
 from vlatrace_jax.probes import registry
-
-if TYPE_CHECKING:
-  from vlatrace_jax import tracing
 
 # Defaults of any of the flags, for a small model of each benchmark. They keep
 # its trace short enough for a laptop.
@@ -69,12 +63,6 @@ _FLAGS = {
     "Beside prefill, run image:text and text:image alone, at all layers.",
     default=True,
   ),
-  "dry_run": command.Flag(
-    bool,
-    "Print the episodes, time a few steps to estimate the memory and time that "
-    "they need, and write nothing.",
-    default=False,
-  ),
 }
 
 
@@ -98,6 +86,7 @@ def _define(values: flags.FlagValues) -> None:
 
 def _main(values: flags.FlagValues) -> int:
   from vlatrace_jax import tracing
+  from vlatrace_jax.experiments import dry_run
   from vlatrace_jax.runs import opening
   from vlatrace_jax.system import compilation
 
@@ -124,49 +113,9 @@ def _main(values: flags.FlagValues) -> int:
   compilation.keep_programs()
   steps = tracing.plan_trace(study, probes, required)
   if values.dry_run:
-    _print_estimate(steps)
+    dry_run.print_estimate(steps)
     return 0
   return sweeping.print_results(tracing.run_trace(steps))
-
-
-def _print_estimate(steps: Sequence[tracing.Step]) -> None:
-  """Prints each probe's new episodes, then memory and time."""
-  import tqdm
-
-  from vlatrace_jax.runs import estimating
-
-  rows = [["probe", "episodes", "to run", "steps at most"]]
-  counter, new_episodes, max_steps = estimating.WorkCounter(), 0, 0
-  for step in steps:
-    by_sweep = [
-      counter.add(sweep.study, plan)
-      for sweep, plan in zip(step.sweeps, step.plans, strict=True)
-    ]
-    if others := step.other_rollouts():
-      by_sweep.append(estimating.Work(len(others), len(others), sum(others)))
-    if not by_sweep:
-      continue
-    work = estimating.Work(*map(sum, zip(*by_sweep, strict=True)))
-    rows.append([step.name, *map(str, work)])
-    new_episodes += work.new_episodes
-    max_steps += work.max_steps
-  command.print_table([*rows, ["all", "", str(new_episodes), str(max_steps)]])
-
-  print("Timing a few steps...", flush=True)
-  first = next(step for step in steps if step.sweeps)
-  speed = estimating.measure_speed(
-    first.plans[-1], first.opened.study.batch_size
-  )
-  memory = f"Memory: about {speed.host_bytes / 1e9:.1f} GB on the host"
-  if speed.device_bytes:
-    memory += f", and {speed.device_bytes / 1e9:.1f} GB on the accelerator"
-  print(f"{memory}.")
-  duration = tqdm.tqdm.format_interval(max_steps * speed.seconds_per_step)
-  print(
-    f"Time: about {duration} if every episode runs to its limit, at "
-    f"{1000 * speed.seconds_per_step:.2f} ms a step. Successes end sooner; "
-    "compiling and CKA's comparisons come on top."
-  )
 
 
 COMMAND = command.Command("trace", __doc__, _define, _main)

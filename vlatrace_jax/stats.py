@@ -12,6 +12,8 @@ from scipy import stats
 from vlatrace_jax import errors
 
 ALPHA = 0.05
+# A smaller drop is negligible, in a sweep that sets no margin of its own.
+USUAL_MARGIN = 0.1
 
 _Z = float(stats.norm.isf(ALPHA / 2))
 
@@ -30,9 +32,9 @@ class Drop(NamedTuple):
 
   Attributes:
     drop: The difference, from -1 to 1.
-    low: The lower end of its 95% score interval (Tango, 1998).
+    low: The lower end of its 95% interval.
     high: The upper end.
-    p: Of McNemar's exact two-sided test.
+    p: Of the two-sided test against no effect.
   """
 
   drop: float
@@ -40,10 +42,14 @@ class Drop(NamedTuple):
   high: float
   p: float
 
+  def is_negligible(self, margin: float) -> bool:
+    """Returns whether it is surely under a margin, and is no large gain."""
+    return self.high < margin and self.drop > -margin
+
 
 @functools.lru_cache(maxsize=65536)
 def paired(lost: int, gained: int, pairs: int) -> Drop:
-  """Compares paired episodes.
+  """Compares a number of paired episodes that was fixed beforehand.
 
   Args:
     lost: Pairs in which only the baseline succeeded.
@@ -51,7 +57,7 @@ def paired(lost: int, gained: int, pairs: int) -> Drop:
     pairs: All pairs.
 
   Returns:
-    The drop.
+    The drop, with Tango's (1998) score interval and McNemar's exact test.
   """
   errors.check_count("pairs", pairs)
   errors.check_count("lost", lost, least=0, most=pairs)

@@ -49,6 +49,7 @@ def run(
   renderer: str | None = None,
   controls: bool = False,
   trajectories: bool = True,
+  stop_early: float | None = None,
 ) -> Results:
   """Runs every condition on every start, skipping what the folder holds.
 
@@ -85,6 +86,8 @@ def run(
     controls: Whether to add the matched control of each mask, steering, and
       knockout of an object or a word.
     trajectories: Whether to store each episode's actions and path.
+    stop_early: A margin in points, such as 10. A condition then stops once its
+      effect is decided, or its drop is shown to be under the margin.
 
   Returns:
     All that the folder holds, from earlier calls too.
@@ -97,6 +100,7 @@ def run(
     controls=controls,
     tasks=tasks,
     trials=trials,
+    stop_early=stop_early,
     max_steps=max_steps,
     seed=seed,
     physics=physics,

@@ -1,5 +1,6 @@
 """Runs one probe on a study, or every probe into one folder."""
 
+import collections
 from collections.abc import Collection, Mapping, Sequence
 import dataclasses
 import logging
@@ -7,6 +8,7 @@ import logging
 from vlatrace_jax import errors
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes import base
+from vlatrace_jax.probes import registry
 from vlatrace_jax.probes import reporting
 from vlatrace_jax.probes.recordings import sample
 from vlatrace_jax.probes.recordings import study as data_study
@@ -14,6 +16,7 @@ from vlatrace_jax.report import page
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
+from vlatrace_jax.runs import schedule
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.runs import tables
 from vlatrace_jax.storage import store
@@ -60,11 +63,22 @@ def run_probe(
   study: study_lib.Study, probe: base.Probe
 ) -> tables.Results | None:
   """Runs one probe, with its own default suites and conditions."""
-  study = probe.with_defaults(study)
-  if not probe.has_own_folder:
-    _refuse_overwriting(study)
-  opened = opening.open_study(study, is_run_folder=not probe.has_own_folder)
-  return probe.run(opened, probe.sweeps(opened), reporting.publish)
+  opened = _open_for(probe, study)
+  sweeps = probe.sweeps(opened)
+  if study.stop_early is not None and len(sweeps) > 1:
+    (step,) = _corrected_together([_step("", probe, opened)])
+    sweeps = list(step.sweeps)
+  return probe.run(opened, sweeps, reporting.publish)
+
+
+def plan_probe(study: study_lib.Study, probe: base.Probe) -> Step:
+  """Returns what `run_probe` would run."""
+  name = next(
+    (name for name, kind in registry.load_all().items() if kind is type(probe)),
+    type(probe).__name__,
+  )
+  (step,) = _corrected_together([_step(name, probe, _open_for(probe, study))])
+  return step
 
 
 def plan_trace(
@@ -104,7 +118,7 @@ def plan_trace(
       "A trace needs a probe that runs episodes. Run any other by its own "
       "command, such as `vlatrace cka`."
     )
-  return steps
+  return _corrected_together(steps)
 
 
 def run_trace(steps: Sequence[Step]) -> tables.Results:
@@ -147,18 +161,47 @@ def run_on_data(
     return reporting.publish_data(study.folder)
 
 
+def _open_for(probe: base.Probe, study: study_lib.Study) -> opening.OpenedStudy:
+  study = probe.with_defaults(study)
+  if not probe.has_own_folder:
+    _refuse_overwriting(study)
+  return opening.open_study(study, is_run_folder=not probe.has_own_folder)
+
+
 def _plan_step(
   name: str, probe: base.Probe, traced: opening.OpenedStudy
 ) -> Step:
   opened = probe.for_trace(traced)
   if probe.has_own_folder:
-    opened = opened.replace(output_dir=traced.study.folder / name)
+    folder = traced.study.folder / name
+    opened = opened.replace(output_dir=folder, stop_early=None)
+  return _step(name, probe, opened)
+
+
+def _step(name: str, probe: base.Probe, opened: opening.OpenedStudy) -> Step:
   sweeps = probe.sweeps(opened)
   plans = [
     planning.prepare(sweep, store.read_settings(sweep.study.folder))
     for sweep in sweeps
   ]
   return Step(name, probe, opened, sweeps, plans)
+
+
+def _corrected_together(steps: Sequence[Step]) -> list[Step]:
+  """Tells each sweep of all the comparisons that its folder will hold."""
+  cells: dict[object, set[tuple[str, str]]] = collections.defaultdict(set)
+  for step in steps:
+    for sweep, plan in zip(step.sweeps, step.plans, strict=True):
+      cells[sweep.study.folder].update(schedule.compared_tasks(plan))
+
+  def told(sweep: opening.OpenedStudy) -> opening.OpenedStudy:
+    together = frozenset(cells[sweep.study.folder])
+    return dataclasses.replace(sweep, cells_of_other_sweeps=together)
+
+  return [
+    dataclasses.replace(step, sweeps=list(map(told, step.sweeps)))
+    for step in steps
+  ]
 
 
 def _place_in_trace(step: Step) -> int:

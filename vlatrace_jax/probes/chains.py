@@ -48,7 +48,10 @@ def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
           outcomes_by_subtask[name].append(place < length)
     for name, outcomes in sorted(outcomes_by_subtask.items()):
       attempts, successes = len(outcomes), sum(outcomes)
-      rate = run_lib.rate_with_interval(successes, attempts)
+      # CALVIN is only ever served, and a served sweep never stops early.
+      rate = run_lib.rate_with_interval(
+        successes, attempts, is_sequential=False
+      )
       subtasks.append((label, name, attempts, successes, *rate))
   if not chains:
     return {}

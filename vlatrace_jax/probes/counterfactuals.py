@@ -107,16 +107,18 @@ class Counterfactuals(base.Probe):
       if run.manifest.conditions[label] in run.manifest.edits:
         continue  # An edited task has goals of its own.
       cell = {"condition": label, "suite": suite}
-      suite_scores = []
+      suite_scores, is_sequential = [], run.is_sequential(label, suite)
       by_task = run_lib.group_by_task(run_lib.without_errors(entries))
       for task, episodes in by_task.items():
         if goals := _goals(run, suite, task):
           scores = [_score(entry, goals) for entry in episodes]
           suite_scores += scores
-          rates.append(cell | {"task": str(task)} | _rates(scores))
+          rates.append(
+            cell | {"task": str(task)} | _rates(scores, is_sequential)
+          )
           predicates += [cell | row for row in _predicate_rows(episodes, goals)]
       if suite_scores:
-        rates.append(cell | {"task": ALL} | _rates(suite_scores))
+        rates.append(cell | {"task": ALL} | _rates(suite_scores, is_sequential))
     if not rates:
       return {}
     return {
@@ -191,10 +193,13 @@ def _score(entry: store.Entry, goals: _Goals) -> dict[str, bool]:
   }
 
 
-def _rates(scores: Sequence[Mapping[str, bool]]) -> dict[str, Any]:
+def _rates(
+  scores: Sequence[Mapping[str, bool]], is_sequential: bool
+) -> dict[str, Any]:
   rates: dict[str, Any] = {"episodes": len(scores)}
   for measure in MEASURES:
-    rates |= bars.rate(measure, [score[measure] for score in scores])
+    outcomes = [score[measure] for score in scores]
+    rates |= bars.rate(measure, outcomes, is_sequential=is_sequential)
   return rates
 
 

@@ -123,7 +123,7 @@ class Edits(base.Probe):
       page.Section(
         "Input editing",
         blocks,
-        findings=_finding(records),
+        findings=_finding(run, records),
         panels=comparisons.panels(run, run.labels(*cls.kinds)),
         stage=page.BEHAVIOUR,
       )
@@ -164,6 +164,11 @@ def _rate_rows(
   baselines = run_lib.group_by_task(
     baseline for baseline, _ in run.pairs(label, suite)
   )
+  rate = functools.partial(
+    bars.rate,
+    is_sequential=run.is_sequential(label, suite)
+    or (bool(baselines) and run.are_pairs_sequential(label, suite)),
+  )
   rows = []
   for task, entries in run_lib.group_by_task(run.cells[label, suite]).items():
     edit, episodes = edits[str(task)], run_lib.without_errors(entries)
@@ -183,9 +188,9 @@ def _rate_rows(
         "edit": _described(edit, run.task(suite, task)["instruction"]),
         "episodes": len(episodes),
         "errors": len(entries) - len(episodes),
-        **bars.rate("unedited", unedited),
-        **bars.rate("old", old),
-        **bars.rate("new", new if editing.NEW in goals else []),
+        **rate("unedited", unedited),
+        **rate("old", old),
+        **rate("new", new if editing.NEW in goals else []),
         "same_goal": goals.get(editing.NEW) == goals[editing.OLD],
         "touched_first": touched_first,
         "remark": edit["remark"],
@@ -248,7 +253,9 @@ def _figure(records: Sequence[Mapping[Any, Any]]) -> figure_lib.Figure:
   return bars.figure(names, records, {"success": _RATES})
 
 
-def _finding(records: Sequence[Mapping[Any, Any]]) -> list[str]:
+def _finding(
+  run: run_lib.Run, records: Sequence[Mapping[Any, Any]]
+) -> list[str]:
   """Pools the edits that ask for something else and do nothing more."""
   rows = [
     row
@@ -263,7 +270,12 @@ def _finding(records: Sequence[Mapping[Any, Any]]) -> list[str]:
 
   def pooled(goal: str) -> str:
     reached = round(sum(row[goal] * row["episodes"] for row in rows))
-    return wording.percent(*run_lib.rate_with_interval(reached, episodes))
+    # Outcomes chose each edit's weight then, so no interval is for their mean.
+    if any(run.is_sequential(row["condition"], row["suite"]) for row in rows):
+      return wording.percent(reached / episodes)
+    return wording.percent(
+      *run_lib.rate_with_interval(reached, episodes, is_sequential=False)
+    )
 
   return [
     f"Edits that ask for another goal: the policy reaches it in "

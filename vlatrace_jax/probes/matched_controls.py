@@ -26,23 +26,23 @@ def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
   """Returns `matched_controls.csv`, if a condition has its control."""
   rows = []
   for label, suite in run.cells:
-    pairs = run.pairs(label, suite, against=matched_control.PREFIX + label)
-    if not pairs:
+    control = matched_control.PREFIX + label
+    if not (pairs := run.pairs(label, suite, against=control)):
       continue
-    counts = run_lib.count_changes(pairs)
-    drop, low, high, p = stats.paired(counts.lost, counts.gained, counts.pairs)
+    drop, low, high, p = run.drop(label, suite, against=control)
     controls, own = zip(*pairs, strict=True)
     rows.append(
       {
         "condition": label,
         "suite": suite,
-        "pairs": counts.pairs,
+        "pairs": len(pairs),
         "successes": sum(map(run_lib.succeeded, own)),
         "control_successes": sum(map(run_lib.succeeded, controls)),
         "drop": drop,
         "drop_low": low,
         "drop_high": high,
         "p": p,
+        "sequential": run.are_pairs_sequential(label, suite, against=control),
       }
     )
   if not rows:
@@ -50,6 +50,7 @@ def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
   table = pandas.DataFrame(rows)
   table["p_holm"] = stats.holm(table["p"].tolist())
   table["decided"] = table["p_holm"] < stats.ALPHA
+  table["sequential"] = table.pop("sequential")  # Last, as in paired.csv.
   return {TABLE: table}
 
 

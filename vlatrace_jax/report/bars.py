@@ -14,9 +14,13 @@ from vlatrace_jax.report import wording
 _SUFFIXES = ("", "_low", "_high")
 
 
-def rate(name: str, outcomes: Sequence[bool]) -> dict[str, float]:
+def rate(
+  name: str, outcomes: Sequence[bool], *, is_sequential: bool
+) -> dict[str, float]:
   """Returns the columns `NAME`, `NAME_low` and `NAME_high`."""
-  values = run_lib.rate_with_interval(sum(outcomes), len(outcomes))
+  values = run_lib.rate_with_interval(
+    sum(outcomes), len(outcomes), is_sequential=is_sequential
+  )
   columns = [name + suffix for suffix in _SUFFIXES]
   return dict(zip(columns, values, strict=True))
 

@@ -20,6 +20,11 @@ _STATISTICS = (
   "effect is called decided at 5% after Holm's correction for all {} "
   "comparisons of this run. Undecided does not mean absent."
 )
+_SEQUENTIAL_STATISTICS = (
+  "A cell that could stop early has confidence sequences and a test by betting "
+  "instead, which hold wherever it stops. Its rate is marked stopped, or "
+  "sequential if it ran every trial."
+)
 _MEASURED = 'See "Closed-loop agreement" in docs/measurements.md.'
 _OF_LIBERO = (
   "LIBERO runs on MuJoCo 4.2, not the 3.2.3 of published results, and episodes "
@@ -76,6 +81,8 @@ def sections(run: run_lib.Run) -> list[page.Section]:
   """Returns the last section of a run's report."""
   benchmarks = {name.partition("_")[0] for name in run.manifest.suites}
   limits = [_STATISTICS.format(len(run.paired))] if len(run.paired) else []
+  if run.results.summary["sequential"].any():
+    limits.append(_SEQUENTIAL_STATISTICS)
   if is_served(run):
     limits.append(_OF_CLIENTS)
   elif benchmarks & {"libero", "own"}:

@@ -20,6 +20,8 @@ def drop(row: Any) -> str:
   """Returns a row of `paired.csv` as a cell."""
   low, high = 100 * row.drop_low, 100 * row.drop_high
   verdict = "" if row.decided else ", undecided"
+  if not row.decided and getattr(row, "negligible", False):
+    verdict = ", negligible"
   return f"{100 * row.drop:.1f} [{low:.1f}, {high:.1f}]{verdict}"
 
 
@@ -30,6 +32,11 @@ def effect(row: Any) -> str:
     return (
       f"{'lowers' if row.drop > 0 else 'raises'} success on {row.suite} by "
       f"{abs(100 * row.drop):.0f} points (95% interval {low:.0f} to {high:.0f})"
+    )
+  if row.negligible:
+    return (
+      f"costs under {100 * row.margin:g} points on {row.suite} (95% interval "
+      f"{100 * row.drop_low:.0f} to {100 * row.drop_high:.0f})"
     )
   text = (
     f"is undecided on {row.suite}: a drop of {100 * row.drop:.0f} points (95% "

@@ -6,8 +6,8 @@ import dataclasses
 import logging
 
 from vlatrace_jax import stats
+from vlatrace_jax.runs import pairing
 from vlatrace_jax.runs import plan as plan_lib
-from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import rollout
 from vlatrace_jax.runtime.rollout import playback
 from vlatrace_jax.storage import artifacts
@@ -82,7 +82,7 @@ def _lacking_images(
   plan: plan_lib.Plan, record: store.Record
 ) -> Iterator[store.Key]:
   """Yields those of the plan's episodes that the examples still need."""
-  cells, _ = tables.complete_cells(record)
+  cells = pairing.Outcomes(record).cells
   parts = {part.name: part for part in plan.suites}
 
   def is_planned(entry: store.Entry) -> bool:

@@ -1,6 +1,6 @@
 """Rolls out what a run folder lacks, and publishes results as they come."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 import contextlib
 import functools
 import itertools
@@ -9,13 +9,14 @@ from typing import Any
 
 from vlatrace_jax import env
 from vlatrace_jax.runs import bookkeeping
+from vlatrace_jax.runs import cells
 from vlatrace_jax.runs import examples
 from vlatrace_jax.runs import goal_labels
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import planning
 from vlatrace_jax.runs import progress
-from vlatrace_jax.runs import study as study_lib
+from vlatrace_jax.runs import schedule
 from vlatrace_jax.runs import tables
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
@@ -49,7 +50,7 @@ def run(
     videos.encoder()
   plan = planning.prepare(opened, store.read_settings(study.folder))
   with shards.writing(study.folder, study.own_shard) as writer:
-    job = _Job(study, plan, writer, report)
+    job = _Job(opened, plan, writer, report)
     try:
       job.run()
     except BaseException:
@@ -64,12 +65,13 @@ class _Job:
 
   def __init__(
     self,
-    study: study_lib.Study,
+    opened: opening.OpenedStudy,
     plan: plan_lib.Plan,
     writer: store.Writer,
     report: Report | None,
   ):
     """Adds the plan to the folder's manifest, or refuses the folder."""
+    study = opened.study
     self._study, self._plan = study, plan
     self._writer, self._report = writer, report
     shard = study.own_shard
@@ -83,7 +85,11 @@ class _Job:
       videos=study.videos,
       shard=shard,
     )
-    progress.announce(plan, self._books, shard)
+    with writer.lock():
+      self._schedule = schedule.Schedule(
+        opened, plan, writer, self._books.replays + self._books.missing
+      )
+    progress.announce(plan, self._books, self._schedule, shard)
     self._run_number = self._add_to_manifest(shard)
     self._open_environments: list[tuple[acting.Actor, env.Env]] = []
     self._setup: dict[str, Any] = {}  # The batch sizes and renderer in use.
@@ -95,7 +101,7 @@ class _Job:
   def run(self) -> None:
     """Rolls out the missing episodes and the replays."""
     books, plan = self._books, self._plan
-    meter = progress.Meter(len(books.replays) + len(books.missing))
+    meter = progress.Meter(self._schedule.total)
     # Suites that share a policy share its batches too.
     by_actor = itertools.groupby(
       plan.suites, lambda part: plan.actors[part.name]
@@ -131,8 +137,10 @@ class _Job:
       if shard.total > 1:
         # Check again: another shard may have written the manifest meanwhile.
         plan.check_fits(writer)
+      rule = self._schedule.rule
       plan.add_to_manifest(
         writer,
+        **({cells.RULE: rule._asdict()} if rule else {}),
         flags=dict(study.flags),
         shard=str(shard),
         cameras=list(plan.description.cameras),
@@ -166,7 +174,10 @@ class _Job:
         if not self._setup.get("renderer"):
           self._save_setup()
         self._store(finished)
+        if finished:
+          self._schedule.update()
         self._publish_if_due()
+        meter.shorten(self._schedule.total)
         meter.update(len(finished), under_way)
 
   def _scenes(
@@ -174,19 +185,19 @@ class _Job:
   ) -> Iterator[rollout.SceneEpisodes]:
     # An environment is built for all the tasks that were asked for, even those
     # that are done, so that it is the same on a resume.
-    for tasks in part.suite.group_by_scene(part.tasks):
-      keys = [
-        key
-        for key in self._books.replays + self._books.missing
-        if key.suite == part.name and key.task in tasks
-      ]
-      if keys:
-        yield rollout.SceneEpisodes(
-          suite=part.suite,
-          open=functools.partial(self._environment, actor, part, tasks),
-          episodes=functools.partial(self._episodes, actor, part.suite, keys),
-          max_steps=part.max_steps,
-        )
+    for tasks, keys in self._schedule.visits(
+      part.name,
+      scenes=part.suite.group_by_scene(part.tasks),
+      slots=lambda: (
+        self._setup.get("batch_size") or self._study.batch_size or 1
+      ),
+    ):
+      yield rollout.SceneEpisodes(
+        suite=part.suite,
+        open=functools.partial(self._environment, actor, part, tasks),
+        episodes=functools.partial(self._episodes, actor, part.suite, keys),
+        max_steps=part.max_steps,
+      )
 
   @contextlib.contextmanager
   def _environment(
@@ -211,7 +222,7 @@ class _Job:
     self,
     actor: acting.Actor,
     suite: env.Suite,
-    keys: Sequence[store.Key],
+    keys: Iterable[store.Key],
     environment: env.Env,
   ) -> Iterator[rollout.Episode]:
     context = artifacts.RolloutContext(actor, suite, environment)
@@ -276,10 +287,10 @@ class _Job:
     results = self._books.publish_if_due()
     if results is None or self._report is None:
       return
-    cells = len(results.summary)
-    if cells != self._cells_reported and self._report_throttle.is_due:
+    complete = len(results.summary)
+    if complete != self._cells_reported and self._report_throttle.is_due:
       with self._writer.lock():
         started = time.monotonic()
         self._report(self._writer)
         self._report_throttle.ran_since(started)
-      self._cells_reported = cells
+      self._cells_reported = complete

@@ -28,12 +28,15 @@ class OpenedStudy:
     policy: From `models.load`, or a user's own.
     suites: From `envs.load`, or a user's own.
     second_policy: The one that runs second passes.
+    cells_of_other_sweeps: The digest and suite of each comparison that the same
+      command adds to the folder in other sweeps. `stop_early` allows for them.
   """
 
   study: study_lib.Study
   policy: Any
   suites: Sequence[env.Suite]
   second_policy: policy_lib.Policy | None = None
+  cells_of_other_sweeps: frozenset[tuple[str, str]] = frozenset()
 
   @property
   def description(self) -> policy_lib.Description:

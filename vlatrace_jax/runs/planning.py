@@ -14,6 +14,7 @@ from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import conditions as conditions_lib
 from vlatrace_jax.plugins import policies as user_policies
 from vlatrace_jax.plugins import suites as user_suites
+from vlatrace_jax.runs import cells
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import plan as plan_lib
 from vlatrace_jax.runs import study as study_lib
@@ -91,6 +92,12 @@ def prepare(
     resources=resources,
     controls=study.controls,
   )
+  labels = {condition.label for condition in conditions}
+  if study.stop_early is not None and cells.BASELINE not in labels:
+    raise errors.UserError(
+      f"{errors.option('stop_early')} tests each condition against the "
+      f"baseline. Add baseline to {errors.option('conditions')}."
+    )
   episodes = plan_lib.count_episodes(parts, conditions)
   actors = acting.one_for_each(
     policies,

@@ -11,8 +11,10 @@ import tqdm
 from vlatrace_jax import devices
 from vlatrace_jax import env
 from vlatrace_jax import errors
+from vlatrace_jax import sequential
 from vlatrace_jax.runs import bookkeeping
 from vlatrace_jax.runs import plan as plan_lib
+from vlatrace_jax.runs import schedule as schedule_lib
 from vlatrace_jax.storage import shards
 from vlatrace_jax.system import compilation
 
@@ -60,6 +62,12 @@ class Meter:
         total=total, leave=False, bar_format="{percentage:3.0f}% |{bar}| {desc}"
       )
 
+  def shorten(self, total: int) -> None:
+    """Takes the number of episodes that is left once some are not needed."""
+    self._total = total
+    if self._bar is not None:
+      self._bar.total = total
+
   def update(self, finished: int, under_way: float) -> None:
     """Adds newly finished episodes. Those under way count by their steps."""
     self._finished += finished
@@ -83,7 +91,10 @@ class Meter:
 
 
 def announce(
-  plan: plan_lib.Plan, books: bookkeeping.Bookkeeper, shard: shards.Shard
+  plan: plan_lib.Plan,
+  books: bookkeeping.Bookkeeper,
+  schedule: schedule_lib.Schedule,
+  shard: shards.Shard,
 ) -> None:
   """Logs a sweep's settings and size, and warns of likely mistakes."""
   origins = plan.origins
@@ -101,13 +112,18 @@ def announce(
   _log.info("  %s", " ".join(settings))
   _log.info("  devices: %d x %s", jax.local_device_count(), devices.kind())
   _warn_of_idle_seed(plan)
-  _log.info("%s", _size(plan, books, shard))
+  _log.info("%s", _size(plan, books, schedule, shard))
+  if schedule.rule:
+    _announce_rule(plan, schedule.rule, shard)
   for part in plan.suites:
     _announce_suite(plan, part)
 
 
 def _size(
-  plan: plan_lib.Plan, books: bookkeeping.Bookkeeper, shard: shards.Shard
+  plan: plan_lib.Plan,
+  books: bookkeeping.Bookkeeper,
+  schedule: schedule_lib.Schedule,
+  shard: shards.Shard,
 ) -> str:
   conditions, trials = len(plan.distinct), plan.suites[0].trials
   tasks = sum(len(part.tasks) for part in plan.suites)
@@ -116,13 +132,41 @@ def _size(
   of_shard = (
     f"Of the {books.total} in shard {shard}, " if shard.total > 1 else ""
   )
-  replays = f", {len(books.replays)} to replay" if books.replays else ""
+  to_run, to_replay = (
+    sum(map(schedule.is_waiting, keys))
+    for keys in (books.missing, books.replays)
+  )
+  at_most = "at most " if schedule.rule and to_run else ""
+  replays = f", {to_replay} to replay" if to_replay else ""
   return (
     f"{total} episodes: {conditions} distinct conditions "
     f"({len(plan.conditions)} labels) x {up_to}{tasks} tasks x {trials} trials."
     f" {of_shard}{books.total - len(books.missing)} are stored, "
-    f"{len(books.missing)} to run{replays}."
+    f"{at_most}{to_run} to run{replays}."
   )
+
+
+def _announce_rule(
+  plan: plan_lib.Plan, rule: sequential.Rule, shard: shards.Shard
+) -> None:
+  flag, by_cell = errors.option("stop_early"), schedule_lib.compared_tasks(plan)
+  if not by_cell:
+    _log.info("The baseline is alone here, so %s does not stop it.", flag)
+    return
+  pairs = plan.suites[0].trials * max(map(len, by_cell.values()))
+  if not rule.stops(lost=0, gained=0, pairs=pairs):
+    _log.warning(
+      "%d pairs of episodes cannot show that a drop is under %g points of 100, "
+      "even if no outcome changes. Raise %s or %s.",
+      pairs,
+      100 * rule.margin,
+      errors.option("trials"),
+      flag,
+    )
+  if shard.total > 1:
+    _log.info(
+      "A shard stops early only while the others write to the same folder."
+    )
 
 
 def _warn_of_idle_seed(plan: plan_lib.Plan) -> None:

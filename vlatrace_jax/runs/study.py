@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 import dataclasses
 import json
+import numbers
 import os
 import pathlib
 from typing import Any, Self
@@ -52,6 +53,7 @@ class Study:
   controls: bool = False
   tasks: Sequence[int] | None = None
   trials: int = 20
+  stop_early: float | None = None
   max_steps: int | None = None
   seed: int = 0
   physics: str = "auto"
@@ -72,6 +74,7 @@ class Study:
     errors.check_switch("controls", self.controls)
     errors.check_switch("trajectories", self.trajectories)
     limits.check("trials", self.trials)
+    _check_margin(self.stop_early)
     errors.check_count("seed", self.seed, least=0, most=2**32 - 1)
     errors.check_count("videos", self.videos, least=0)
     for name in ("max_steps", "batch_size", "policy_batch_size"):
@@ -110,6 +113,18 @@ class Study:
         attention[name] = tuple(value) if isinstance(value, list) else value
       fields["attention"] = recording.Attention(**attention)
     return cls(**fields)
+
+
+def _check_margin(points: Any) -> None:
+  if points is None:
+    return
+  is_number = isinstance(points, numbers.Real) and not isinstance(points, bool)
+  if not (is_number and 0 < points < 100):
+    raise errors.UserError(
+      f"{errors.option('stop_early')}={points!r} is not valid. Give the drop "
+      "in success that is too small to matter, in points between 0 and 100, "
+      "such as 10."
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Mapping
 import dataclasses
-import math
 import operator
 import pathlib
 from typing import Any
@@ -11,12 +10,10 @@ from typing import Any
 import pandas
 
 from vlatrace_jax import policy
-from vlatrace_jax import stats
+from vlatrace_jax.runs import cells as cells_lib
+from vlatrace_jax.runs import pairing
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import lists
-
-# The episodes of each label in each suite.
-Cells = dict[tuple[str, str], list[store.Entry]]
 
 # The columns of `episodes.csv` that are as in the journal.
 _STORED_COLUMNS = (
@@ -34,7 +31,7 @@ _STORED_COLUMNS = (
 )
 _SUMMARY_COLUMNS = (
   "condition suite episodes successes rate ci_low ci_high errors tasks "
-  "comparable"
+  "comparable sequential stopped_early"
 )
 # A published rate has its own error, so a near miss draws no warning.
 _PUBLISHED_SLACK = 0.05
@@ -80,17 +77,19 @@ class Results:
     return "\n".join([*lines, *self.notes])
 
 
-def results(record: store.Record) -> Results:
-  """Tabulates what a folder holds."""
-  cells, pending = complete_cells(record)
+def results(
+  record: store.Record, outcomes: pairing.Outcomes | None = None
+) -> Results:
+  """Tabulates what a folder holds, given its outcomes if they are at hand."""
+  outcomes = outcomes or pairing.Outcomes(record)
   summary = pandas.DataFrame(
     [
-      _summarize(record, label, suite, entries)
-      for (label, suite), entries in cells.items()
+      _summarize(record, label, suite, entries, outcomes.sizes[label, suite])
+      for (label, suite), entries in outcomes.cells.items()
     ],
     columns=_SUMMARY_COLUMNS.split(),
   )
-  notes = _notes(record, summary, cells, pending)
+  notes = _notes(record, summary, outcomes)
   return Results(record.folder, _episodes(record), summary, tuple(notes))
 
 
@@ -108,6 +107,8 @@ def cell(row: Any) -> str:
       f"{100 * row.rate:.1f}% [{100 * row.ci_low:.1f}, {100 * row.ci_high:.1f}]"
       f" {row.successes}/{row.episodes}"
     )
+  if row.sequential:
+    text += ", stopped" if row.stopped_early else ", sequential"
   if row.errors:
     text += f", errors: {row.errors}"
   return text if row.comparable else f"{text} *"
@@ -132,66 +133,18 @@ def _episodes(record: store.Record) -> pandas.DataFrame:
   return pandas.DataFrame(rows, columns=columns)
 
 
-def complete_cells(record: store.Record) -> tuple[Cells, set[tuple[str, str]]]:
-  """Returns each cell's episodes, and the cells that have some to come.
-
-  Successes finish first, so a rate counts a request only once all of that
-  request's episodes for the cell are in. What is still to come is decided by
-  the last command that asked for each task, so that a mistyped number of trials
-  is forgotten once it has been corrected.
-
-  Args:
-    record: The folder.
-  """
-  manifest = record.manifest
-  requests = collections.defaultdict(list)
-  for run in manifest.runs:
-    for suite in run["tasks"]:
-      for label in run["conditions"]:
-        digest = manifest.conditions[label]
-        tasks = manifest.tasks_asked(run, digest, suite)
-        requests[digest, suite].append((tasks, run["trials"]))
-  cells, pending = {}, set()
-  for label, digest in manifest.conditions.items():
-    for suite in manifest.suites:
-      asked = requests[digest, suite]
-      wanted = {task: trials for tasks, trials in asked for task in tasks}
-      stored = {
-        task: _trials_stored(record, digest, suite, task) for task in wanted
-      }
-      if any(stored[task] < trials for task, trials in wanted.items()):
-        pending.add((label, suite))
-      counted: dict[int, int] = {}
-      for tasks, trials in asked:
-        if all(stored[task] >= trials for task in tasks):
-          counted |= {task: max(trials, counted.get(task, 0)) for task in tasks}
-      if counted:
-        cells[label, suite] = [
-          record.entries[store.Key(digest, suite, task, trial)]
-          for task in sorted(counted)
-          for trial in range(counted[task])
-        ]
-  return cells, pending
-
-
-def _trials_stored(
-  record: store.Record, digest: str, suite: str, task: int
-) -> int:
-  """Returns how many of a task's first trials are all stored."""
-  trial = 0
-  while store.Key(digest, suite, task, trial) in record.entries:
-    trial += 1
-  return trial
-
-
 def _summarize(
-  record: store.Record, label: str, suite: str, entries: list[store.Entry]
+  record: store.Record,
+  label: str,
+  suite: str,
+  entries: list[store.Entry],
+  size: cells_lib.Cell,
 ) -> dict[str, Any]:
   outcomes = collections.Counter(entry.outcome for entry in entries)
   successes, episodes = outcomes["success"], len(entries) - outcomes["error"]
-  rate = low = high = math.nan
-  if episodes:
-    rate, (low, high) = successes / episodes, stats.wilson(successes, episodes)
+  rate, low, high = pairing.rate_with_interval(
+    successes, episodes, is_sequential=size.rule is not None
+  )
   tasks = {entry.task for entry in entries}
   caveats = record.manifest.suites[suite]["caveats"]
   return {
@@ -205,14 +158,13 @@ def _summarize(
     "errors": outcomes["error"],
     "tasks": len(tasks),
     "comparable": all(map(tasks.isdisjoint, caveats.values())),
+    "sequential": size.rule is not None,
+    "stopped_early": size.stopped_early,
   }
 
 
 def _notes(
-  record: store.Record,
-  summary: pandas.DataFrame,
-  cells: Cells,
-  pending: set[tuple[str, str]],
+  record: store.Record, summary: pandas.DataFrame, outcomes: pairing.Outcomes
 ) -> list[str]:
   manifest = record.manifest
   notes = []
@@ -220,7 +172,8 @@ def _notes(
     notes.append(f"{kept}.")
   for suite in manifest.suites:
     notes += _caveat_notes(manifest, suite)
-    notes += _coverage_notes(manifest, suite, cells)
+    notes += _coverage_notes(manifest, suite, outcomes)
+  notes += _sequential_notes(manifest, outcomes)
   notes += _baseline_notes(manifest, summary)
   notes += _edit_notes(manifest)
   notes += [
@@ -236,11 +189,11 @@ def _notes(
     for cause, count in sorted(causes.items())
     if cause
   ]
-  if pending:
+  if outcomes.pending:
     notes.append(
-      f"Cells with episodes still to run: {len(pending)}. Rates count finished "
-      "requests only; run the same command again, or its other shards, to go "
-      "on."
+      f"Cells with episodes still to run: {len(outcomes.pending)}. Rates count "
+      "finished requests only; run the same command again, or its other "
+      "shards, to go on."
     )
   return list(dict.fromkeys(notes + _mixed_setup_notes(record)))
 
@@ -262,29 +215,60 @@ def _caveat_notes(manifest: store.Manifest, name: str) -> list[str]:
 
 
 def _coverage_notes(
-  manifest: store.Manifest, name: str, cells: Cells
+  manifest: store.Manifest, name: str, outcomes: pairing.Outcomes
 ) -> list[str]:
   """Notes rates that are not over the same starts, or not over all tasks."""
   task_count, notes = manifest.suites[name]["task_count"], []
-  start_lists = dict.fromkeys(
-    tuple((entry.task, entry.trial) for entry in entries)
-    for (label, suite), entries in cells.items()
+  sizes = [
+    size
+    for (label, suite), size in outcomes.sizes.items()
     # An edit is for some tasks only, and its table says which.
     if suite == name and manifest.conditions[label] not in manifest.edits
-  )
-  if len(start_lists) > 1:
+  ]
+  # Cells that may stop early are meant to differ in their trials.
+  task_sets = {frozenset(size.trials) for size in sizes}
+  fixed = {frozenset(size.trials.items()) for size in sizes if not size.rule}
+  if len(task_sets) > 1 or len(fixed) > 1:
     notes.append(
       f"The conditions of {name} ran different tasks or trials, so their rates "
       "are not paired. Rerun with all of them to level that."
     )
-  for starts in start_lists:
-    trials = collections.Counter(task for task, _ in starts)
+  for trials in (size.trials for size in sizes):
     if len(trials) < task_count:
       notes.append(
         f"Rates of {name} cover {len(trials)} of its {task_count} tasks."
       )
     if len(set(trials.values())) > 1:
       notes.append(f"Rates of {name} weigh its tasks by unequal trials.")
+  return notes
+
+
+def _sequential_notes(
+  manifest: store.Manifest, outcomes: pairing.Outcomes
+) -> list[str]:
+  sizes = [size for size in outcomes.sizes.values() if size.rule]
+  if not sizes:
+    return []
+  notes = [
+    f"{sum(size.stopped_early for size in sizes)} of the {len(sizes)} cells "
+    "that could stop early did. All of them have 95% confidence sequences for "
+    "intervals, which hold wherever a cell stops. A stopped cell's own rate "
+    "tends to overstate its verdict, so quote rates from a run without "
+    "--stop_early."
+  ]
+  paired = outcomes.paired
+  if unsettled := sum(
+    paired["stopped_early"] & ~paired["decided"] & ~paired["negligible"]
+  ):
+    notes.append(
+      f"Cells that were stopped, but have no verdict since more was added to "
+      f"the folder: {unsettled}. Run their command again, and they go on."
+    )
+  if manifest.attention:
+    notes.append(
+      "Intervals of attention assume a fixed number of episodes, so they are "
+      "only approximate for cells that could stop early."
+    )
   return notes
 
 

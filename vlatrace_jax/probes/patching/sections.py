@@ -119,14 +119,12 @@ def _confirmation(
 ) -> tuple[page.Table, str]:
   """Tests each patch, and the donor itself, against the recipient."""
   (suite,), (recipient, donor) = run.manifest.suites, manifest["compared"]
-  counts = {
-    label: run_lib.count_changes(pairs)
-    for label in [donor, *manifest["confirmed"]]
-    if (pairs := run.pairs(label, suite, against=recipient))
-  }
-  tests = [
-    stats.paired(one.lost, one.gained, one.pairs) for one in counts.values()
+  labels = [
+    label
+    for label in dict.fromkeys([donor, *manifest["confirmed"]])
+    if run.pairs(label, suite, against=recipient)
   ]
+  tests = [run.drop(label, suite, against=recipient) for label in labels]
   decided = stats.holm([test.p for test in tests]) < stats.ALPHA
 
   def successes(label: str) -> str:
@@ -139,7 +137,7 @@ def _confirmation(
   ]
   confirmed = 0
   for label, (drop, low, high, _), is_decided in zip(
-    counts, tests, decided, strict=True
+    labels, tests, decided, strict=True
   ):
     verdict = "" if is_decided else ", undecided"
     text = f"{100 * drop:.1f} [{100 * low:.1f}, {100 * high:.1f}]{verdict}"
