@@ -28,7 +28,7 @@ setuptools.setup(
     "vlatrace_jax.interventions": ["*.csv"],
     "vlatrace_jax.experiments": ["flagfiles/*.flags"],
     "vlatrace_jax.probes": ["*.csv"],
-    "vlatrace_jax.report": ["*.html"],
+    "vlatrace_jax.report": ["*.html", "*.css", "*.js"],
     "vlatrace_jax.models.tiny": ["data/*/*/*"],
     "vlatrace_jax.envs.libero": [
       "data/*.json",

@@ -11,6 +11,8 @@ from vlatrace_jax.probes import registry
 
 COMMANDS = {
   "trace": "Runs the whole evidence chain, and writes its report.",
+  "eval": "Measures success by task, and says how episodes fail.",
+  "compare": "Tests whether checkpoints differ.",
   "cka": "Compares checkpoints' representations, with noise floors.",
   "knockout": "Sweeps attention knockouts, and reports success rates.",
   "screen": "Ranks knockouts open-loop, without rollouts.",

@@ -42,7 +42,7 @@ def _define(values: flags.FlagValues) -> None:
 def _main(values: flags.FlagValues, *folders: str) -> int:
   command.require(values, "output_dir")
   results = run(*folders, output_dir=values.output_dir)
-  return sweeping.print_results(results, ["knockouts"])
+  return sweeping.print_results(results, ["success", "knockouts"])
 
 
 COMMAND = command.Command("merge", __doc__, _define, _main, "FOLDER...")

@@ -14,8 +14,6 @@ from vlatrace_jax.experiments import command
 from vlatrace_jax.system import files
 
 _DEFAULT_OUTPUT_DIR = "runs/report"
-# Marks a folder as holding only a report, which may be replaced.
-_MARKER = ".vlatrace-report"
 
 
 def run(
@@ -25,6 +23,7 @@ def run(
 ) -> tuple[pathlib.Path, list[str]]:
   """Does what `vlatrace report` does, and returns the page and its findings."""
   from vlatrace_jax.probes import reporting
+  from vlatrace_jax.report import folder as report_folder
   from vlatrace_jax.report import page
   from vlatrace_jax.storage import folder as folder_lib
 
@@ -45,12 +44,13 @@ def run(
         if output_dir is not None:
           raise
         in_place = False
+    written_in = target
     if not in_place:
-      if not (target / _MARKER).exists():
-        files.refuse_others(target, "[!.]*")
-      held.enter_context(files.locked("output_dir", target))
-      (target / _MARKER).touch()
-    return target / page.NAME, reporting.rebuild(sources, target, labels_file)
+      held.enter_context(report_folder.claimed(target))
+      written_in = held.enter_context(report_folder.replacing(target))
+    return target / page.NAME, reporting.rebuild(
+      sources, written_in, labels_file
+    )
 
 
 def _define(values: flags.FlagValues) -> None:

@@ -334,7 +334,7 @@ def run_on_data(
   study, source = read_study(values), data_flags.read_source(values)
   compilation.keep_programs()
   content = tracing.run_on_data(study, source, probes, required)
-  _print_ending(study.folder, [*content.findings, *content.notes])
+  print_ending(study.folder, [*content.findings, *content.notes])
   return 0
 
 
@@ -353,7 +353,7 @@ def run_probe(study: study_lib.Study, probe: base.Probe) -> int:
     return print_results(results, probe.printed_tables)
   content = probe.folder_report(study.folder)
   _print_tables(content.tables, probe.printed_tables)
-  _print_ending(study.folder, [*content.findings, *content.notes])
+  print_ending(study.folder, [*content.findings, *content.notes])
   return 0
 
 
@@ -364,7 +364,7 @@ def print_results(results: tables.Results, names: Sequence[str] = ()) -> int:
     print("", *results.notes, waiting, sep="\n")
     return 0
   _print_tables(results.shown, [*names, "matched_controls"])
-  _print_ending(results.folder, [*results.findings, *results.notes])
+  print_ending(results.folder, [*results.findings, *results.notes])
   return 0
 
 
@@ -376,5 +376,6 @@ def _print_tables(shown: Mapping[str, Any], patterns: Sequence[str]) -> None:
         command.print_table(shown[name].rows)
 
 
-def _print_ending(folder: pathlib.Path, sentences: Sequence[str]) -> None:
+def print_ending(folder: pathlib.Path, sentences: Sequence[str]) -> None:
+  """Prints a report's findings and notes, and where it is."""
   print("", *sentences, f"Report: {folder / 'report.html'}", sep="\n")

@@ -47,7 +47,7 @@ LENGTHY_PAGES = (
 def workplace(tmp_path, monkeypatch, checkpoint):
   """Holds small stand-ins for what the manual's reader would have."""
   monkeypatch.chdir(tmp_path)
-  monkeypatch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+  monkeypatch.setattr(page, "_save_figure", lambda *_: [])
   for name in ("pi05_libero/C2", "TRAINING_RUN/10", "TRAINING_RUN/20"):
     shutil.copytree(checkpoint, name)
   shutil.copytree(ROOT / "tests/fixtures/training_v1", "runs/planted")

@@ -94,7 +94,9 @@ def test_a_sweep_keeps_images_of_a_start_that_ended_differently(folder):
   examples = [
     key_of(folder, label, 1) for label in ("baseline", "gen_no_image")
   ]
-  assert not any(artifacts.has_stills(folder, key) for key in examples)
+  assert artifacts.keys_with_stills(folder, ["tabletop_goal"]).isdisjoint(
+    examples
+  )
   flags = "--suite=tabletop_goal --tasks=0 --trials=7 --seed=3"
   line = f"knockout --conditions=baseline,gen_no_image {flags}"
   assert cli.main([*line.split(), f"--output_dir={folder}"]) == 0

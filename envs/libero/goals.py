@@ -83,7 +83,7 @@ class Goal:
 
   def holds(self, result: engine.StepResult) -> np.ndarray:
     """Returns whether every predicate holds, `[slots]`."""
-    return self.subgoals(result).all(axis=1)
+    return np.asarray(self.subgoals(result).all(axis=1))
 
   def subgoals(self, result: engine.StepResult) -> np.ndarray:
     """Returns whether each predicate holds, `[slots, predicates]`."""

@@ -1,6 +1,6 @@
 """The small pieces of a label: brackets, and lists of numbers."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 import re
 
 from vlatrace_jax import errors
@@ -47,6 +47,16 @@ def read_numbers(text: str) -> tuple[int, ...]:
 def write_numbers(numbers: Iterable[int]) -> str:
   """Undoes `read_numbers`."""
   return "_".join("-".join(map(str, ends)) for ends in ranges_of(numbers))
+
+
+def spell(numbers: Iterable[int]) -> str:
+  """Returns numbers as `0 to 3, 5`."""
+  return ", ".join(" to ".join(map(str, ends)) for ends in ranges_of(numbers))
+
+
+def in_words(noun: str, numbers: Collection[int]) -> str:
+  """Returns `layer 3` or `layers 0 to 3, 5`."""
+  return f"{noun}{'s' * (len(numbers) > 1)} {spell(numbers)}"
 
 
 def ranges_of(numbers: Iterable[int]) -> list[list[int]]:

@@ -97,7 +97,7 @@ def sections(found: Mapping[str, pandas.DataFrame]) -> list[page.Section]:
     ),
     page.Table(
       "subtasks",
-      "Successes and attempts of each subtask (Table 16's). Conditions that "
+      "Successes and attempts of each subtask. Conditions that "
       "get further attempt more, so these are not paired.",
       by_subtask,
       folded=True,

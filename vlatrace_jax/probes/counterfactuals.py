@@ -13,9 +13,9 @@ from vlatrace_jax import task as task_lib
 from vlatrace_jax.probes import base
 from vlatrace_jax.report import bars
 from vlatrace_jax.report import comparisons
+from vlatrace_jax.report import findings
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
-from vlatrace_jax.report import wording
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.storage import store
@@ -28,6 +28,11 @@ MEASURES = (
 )
 ALL, MEAN = "all", "mean of four suites"
 
+_ABOUT = (
+  "A counterfactual task asks for something else in a scene that the policy "
+  "was trained on. A policy that goes by the scene does the trained task "
+  "anyway."
+)
 _CONTROLS = ("vision_only", "language_only")
 # LIBERO-CF's headline figure is the mean of these.
 _HEADLINE_SUITES = (
@@ -132,32 +137,27 @@ class Counterfactuals(base.Probe):
   ) -> list[page.Section]:
     """See `base.Probe`."""
     blocks: list[page.Block] = []
-    findings, title = [], "Language controls and guidance"
+    sentences, title = [], "Language controls and guidance"
     if "counterfactual" in tables:
-      title = "Counterfactual instructions"
+      title = "New instructions in familiar scenes"
       rows = tables["counterfactual"].to_dict("records")
       blocks += _counterfactual_blocks(run, rows)
-      findings += _baseline_finding(rows)
+      sentences += _baseline_finding(rows)
     labels = run.labels(*cls.kinds, windowed=False)
     if labels:
       caption = "Success at what the instruction asks."
-      blocks += [
-        comparisons.rates(
-          run, labels, "controls", caption, folded=bool(blocks)
-        ),
-        *comparisons.drops(run, labels, "control_drops", folded=False),
-      ]
+      blocks += comparisons.blocks(
+        run, labels, "controls", caption, drops_name="control_drops"
+      )
     if not blocks:
       return []
-    findings += wording.overall(
-      run.drops_of(run.labels("guidance")), "Guidance"
-    )
+    sentences += findings.of_conditions(run, labels, evidence="controls")
     return [
       page.Section(
         title,
         blocks,
-        findings=findings,
-        panels=comparisons.panels(run, labels),
+        findings=sentences,
+        about=_ABOUT if "counterfactual" in tables else "",
         stage=page.BEHAVIOUR,
       )
     ]
@@ -277,12 +277,12 @@ def _counterfactual_blocks(
     ),
     page.Figure(
       "counterfactual",
-      "The same rates.",
+      "Touches (grounding) and successes, with 95% intervals.",
       functools.partial(bars.figure, names, pooled, panels),
     ),
     page.Table(
       "counterfactual_tasks",
-      "Each task",
+      "The same for each task.",
       _lay_out(rows, ["condition", "suite", "task"]),
       folded=True,
     ),

@@ -21,16 +21,24 @@ from vlatrace_jax.probes.recordings import questions
 from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import bars
 from vlatrace_jax.report import comparisons
+from vlatrace_jax.report import findings
 from vlatrace_jax.report import page
 from vlatrace_jax.report import provenance
 from vlatrace_jax.report import run as run_lib
-from vlatrace_jax.report import wording
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.storage import store
 
 # The heading of each rate, by its column.
 _RATES = {"unedited": "unedited", "old": "old goal", "new": "new goal"}
+_REACTIONS = (_FOLLOWS, _IGNORES, _NEITHER, _COPES, _FAILS, _UNSCORED) = (
+  "It mostly reaches the new goal after these edits",
+  "It mostly keeps to the old goal after these edits",
+  "It mostly reaches neither goal, and the new one only this often",
+  "It mostly still succeeds after these edits, which keep the goal",
+  "It mostly fails after these edits, which keep the goal",
+  "Where no new goal can be scored, it still reaches the old one this often",
+)
 _SCORING = (
   "An edited episode goes on until both goals have held or its steps run out, "
   "so each rate is what a run with that goal alone would give."
@@ -112,19 +120,19 @@ class Edits(base.Probe):
     scoring = _SERVED_SCORING if provenance.is_served(run) else _SCORING
     blocks: list[page.Block] = [
       f"{scoring} Unedited is the baseline on the same starts.",
-      _lay_out(run, records),
       page.Figure(
         "edits",
-        "The same rates, with 95% intervals.",
+        "How often each goal is reached under each edit, with 95% intervals.",
         functools.partial(_figure, records),
       ),
+      _lay_out(run, records),
     ]
     return [
       page.Section(
-        "Input editing",
+        "Changing the instruction or the scene",
         blocks,
-        findings=_finding(run, records),
-        panels=comparisons.panels(run, run.labels(*cls.kinds)),
+        findings=_findings(run, records),
+        about="An edit changes a task's instruction, or the scene's objects.",
         stage=page.BEHAVIOUR,
       )
     ]
@@ -220,7 +228,7 @@ def _lay_out(
         record["touched_first"],
       ]
     )
-  caption = "Success under each edit (Table 5)."
+  caption = "Success under each edit."
   return page.Table("edits", caption, rows, anchors=anchors)
 
 
@@ -253,32 +261,43 @@ def _figure(records: Sequence[Mapping[Any, Any]]) -> figure_lib.Figure:
   return bars.figure(names, records, {"success": _RATES})
 
 
-def _finding(
+def _findings(
   run: run_lib.Run, records: Sequence[Mapping[Any, Any]]
 ) -> list[str]:
-  """Pools the edits that ask for something else and do nothing more."""
-  rows = [
-    row
-    for row in records
-    if not (
-      row["same_goal"] or math.isnan(row["new"]) or "+" in row["condition"]
-    )
+  """Names every edit under what at least half its episodes did."""
+  named = collections.defaultdict(list)
+  for row in records:
+    if row["episodes"]:
+      group, goal = _reaction(row)
+      reached = round(row[goal] * row["episodes"])
+      named[group].append(
+        f'"{row["edit"]}" ({row["condition"]} on task {row["task"]}, {reached} '
+        f"of {row['episodes']})"
+      )
+  sentences = [
+    f"{group}: {'; '.join(named[group])}."
+    for group in _REACTIONS
+    if group in named
   ]
-  if not rows:
-    return []
-  episodes = sum(row["episodes"] for row in rows)
-
-  def pooled(goal: str) -> str:
-    reached = round(sum(row[goal] * row["episodes"] for row in rows))
-    # Outcomes chose each edit's weight then, so no interval is for their mean.
-    if any(run.is_sequential(row["condition"], row["suite"]) for row in rows):
-      return wording.percent(reached / episodes)
-    return wording.percent(
-      *run_lib.rate_with_interval(reached, episodes, is_sequential=False)
-    )
-
-  return [
-    f"Edits that ask for another goal: the policy reaches it in "
-    f"{pooled('new')} of {episodes} episodes, and the old goal in "
-    f"{pooled('old')}."
+  with_new_goal = [
+    len(named[group]) for group in (_FOLLOWS, _IGNORES, _NEITHER)
   ]
+  if 0 < with_new_goal[0] < sum(with_new_goal):
+    sentences.insert(
+      0,
+      f"Edits disagree: of {sum(with_new_goal)} that ask for another goal, it "
+      f"follows {with_new_goal[0]}.",
+    )
+  labels = {row["condition"] for row in records}
+  return [*sentences, *findings.of_decided(run, labels)]
+
+
+def _reaction(row: Mapping[Any, Any]) -> tuple[str, str]:
+  """Returns one of `_REACTIONS`, and the goal that it counts."""
+  if math.isnan(row["new"]):
+    return _UNSCORED, "old"
+  if row["same_goal"]:
+    return (_COPES if row["new"] >= 0.5 else _FAILS), "new"
+  if row["new"] >= 0.5:
+    return _FOLLOWS, "new"
+  return (_IGNORES, "old") if row["old"] >= 0.5 else (_NEITHER, "new")

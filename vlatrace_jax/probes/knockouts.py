@@ -1,24 +1,21 @@
 """Attention knockouts, at all layers and in windows of layers."""
 
-import collections
 import dataclasses
 import functools
-from typing import Any
 
 from vlatrace_jax import policy as policy_lib
 from vlatrace_jax import tokens
 from vlatrace_jax.interventions import building
 from vlatrace_jax.interventions import labels as labels_lib
-from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.probes import base
 from vlatrace_jax.probes import chains
 from vlatrace_jax.probes.recordings import questions
 from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import comparisons
 from vlatrace_jax.report import curves
+from vlatrace_jax.report import findings
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
-from vlatrace_jax.report import wording
 from vlatrace_jax.runs import opening
 from vlatrace_jax.runs import study as study_lib
 
@@ -29,6 +26,16 @@ _PAPER_CONDITIONS = (
   "gen_no_image",
   "prefill+gen_no_text",
   "prefill+gen_no_image",
+)
+_KNOCKOUTS = (
+  "The policy turns images and text into tokens, which read each other through "
+  "attention. A knockout stops some tokens from reading some others. Without "
+  "direct access, the tokens that produce the actions can still get what other "
+  "tokens have read for them."
+)
+_WINDOWS = (
+  "The same cut, but only in a window of neighbouring layers, which is named "
+  "by its middle one. Layers count from 0, and a window is clipped at the ends."
 )
 
 
@@ -45,6 +52,7 @@ class Knockouts(base.Probe):
 
   table_names = chains.TABLE_NAMES
   printed_tables = (
+    "success",
     "knockouts",
     "windows",
     "masks",
@@ -130,7 +138,7 @@ class Knockouts(base.Probe):
       if label not in windowed and not labels_lib.kinds_in(label)
     ]
     sections = []
-    if set(at_all_layers) - {run_lib.BASELINE} or labels == [run_lib.BASELINE]:
+    if set(at_all_layers) - {run_lib.BASELINE}:
       sections.append(_all_layers_section(run, at_all_layers))
     if windowed:
       sections.append(_windows_section(run, windowed))
@@ -138,26 +146,20 @@ class Knockouts(base.Probe):
 
 
 def _all_layers_section(run: run_lib.Run, labels: list[str]) -> page.Section:
-  caption = "Success, its 95% interval and the counts (Tables 2 and 6)."
-  drops = run.drops_of(labels)
+  caption = "Success under each knockout, its 95% interval and the counts."
   return page.Section(
-    "Knockouts at all layers" if len(labels) > 1 or drops else "Success",
-    blocks=[
-      comparisons.rates(run, labels, "knockouts", caption, folded=False),
-      *comparisons.drops(run, labels, "knockout_drops", folded=False),
-    ],
-    findings=wording.overall(drops, "Knockouts at all layers"),
-    panels=comparisons.panels(run, labels),
+    "Knockouts at all layers",
+    comparisons.blocks(
+      run, labels, "knockouts", caption, drops_name="knockout_drops"
+    ),
+    findings=findings.of_conditions(run, labels),
+    about=_KNOCKOUTS,
     stage=page.PATHWAYS,
   )
 
 
 def _windows_section(run: run_lib.Run, labels: list[str]) -> page.Section:
-  blocks: list[page.Block] = [
-    "Layers count from 0, and a window is clipped at the ends. Bars and bands "
-    "are 95% intervals. A filled point differs from the baseline after "
-    "correcting for all comparisons. Choose a point to see its episodes."
-  ]
+  blocks: list[page.Block] = []
   for suite in run.suites(labels):
     marks = {
       row.condition: curves.Mark(
@@ -166,11 +168,18 @@ def _windows_section(run: run_lib.Run, labels: list[str]) -> page.Section:
       for row in run.drops.values()
       if row.suite == suite
     }
+    draw = functools.partial(curves.draw, run.results.summary, suite, marks)
+    own = [label for label in labels if (label, suite) in run.cells]
     blocks.append(
       page.Figure(
         f"layers_{suite}",
-        f"Success on {suite} against the window's middle layer (Figure 4).",
-        functools.partial(curves.draw, run.results.summary, suite, marks),
+        f"Success on {suite} when a condition acts in one window of layers. "
+        "Bars and bands are 95% intervals, and a filled point clearly differs "
+        "from the baseline. Choose a point to see its episodes.",
+        draw,
+        parts=[
+          functools.partial(draw, name) for name in curves.series_names(own)
+        ],
         svg="" if run.prefix else f"layers_{suite}.svg",
       )
     )
@@ -179,54 +188,20 @@ def _windows_section(run: run_lib.Run, labels: list[str]) -> page.Section:
       blocks.append(
         page.Figure(
           f"layers_by_task_{suite}",
-          "The same for each task, where no point is tested (Figures 14 and "
-          "15).",
+          "The same for each task, where no point is tested.",
           functools.partial(curves.draw_by_task, run.by_task, suite, names),
         )
       )
   blocks += [
-    comparisons.rates(run, labels, "windows", "The rates", folded=True),
+    comparisons.rates(
+      run, labels, "windows", "Success with each window of layers.", folded=True
+    ),
     *comparisons.drops(run, labels, "window_drops", folded=True),
   ]
   return page.Section(
-    "Knockouts in a window of layers",
+    "Which layers matter",
     blocks,
-    findings=_layer_findings(run),
-    panels=comparisons.panels(run, labels),
+    findings=findings.of_layers(run, labels),
+    about=_WINDOWS,
     stage=page.PATHWAYS,
   )
-
-
-def _layer_findings(run: run_lib.Run) -> list[str]:
-  """Names the narrowest windows that matter, for the strongest series."""
-  # Rows of paired.csv by their middle layer, for each width, series and suite.
-  by_curve: dict[tuple, dict[int, Any]] = collections.defaultdict(dict)
-  for (label, suite), row in run.drops.items():
-    is_control = label.startswith(matched_control.PREFIX)
-    if not is_control and (point := labels_lib.curve_point(label)):
-      by_curve[point.width, point.series, suite][point.center] = row
-  with_effect = {
-    key: curve
-    for key, curve in by_curve.items()
-    if any(row.decided for row in curve.values())
-  }
-  if not with_effect:
-    rows = [row for curve in by_curve.values() for row in curve.values()]
-    return wording.overall(rows, "Windows of layers")
-  narrowest = min(width for width, _, _ in with_effect)
-  strongest_rows = {
-    (width, series, suite): wording.strongest(curve.values())
-    for (width, series, suite), curve in with_effect.items()
-    if width == narrowest
-  }
-  key, strongest = max(
-    strongest_rows.items(), key=lambda item: abs(item[1].drop)
-  )
-  _, series, _ = key
-  layers = [center for center, row in by_curve[key].items() if row.decided]
-  where = "layer" if narrowest == 1 else f"{narrowest} layers around"
-  return [
-    f"Layers: {series} has an effect when it is limited to {where} "
-    f"{wording.span(layers)}. The largest, {strongest.condition}, "
-    f"{wording.effect(strongest)}."
-  ]

@@ -15,6 +15,7 @@ from vlatrace_jax.probes import base
 from vlatrace_jax.probes.recordings import questions
 from vlatrace_jax.probes.recordings import study as data_study
 from vlatrace_jax.report import comparisons
+from vlatrace_jax.report import findings
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import style
@@ -24,7 +25,11 @@ from vlatrace_jax.runs import study as study_lib
 from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import image_changes
 
-_COLUMNS = 5
+_ABOUT = (
+  "A mask paints over part of every camera's image: in black, in the colour of "
+  "the background around it, or as a coarse mosaic."
+)
+_COLUMNS = 4
 _CHANGE_COLUMNS = "condition suite episodes changed_pixels mean_change"
 # A mask that changes a smaller share of the pixels is pointed out.
 _NEXT_TO_NOTHING = 0.002
@@ -81,15 +86,14 @@ class Masks(base.Probe):
     labels = run.labels(*cls.kinds, windowed=False)
     if not labels:
       return []
-    caption = "Success with a region hidden in every camera (Table 4)."
-    blocks: list[page.Block] = [
-      comparisons.rates(run, labels, "masks", caption, folded=False),
-      *comparisons.drops(run, labels, "mask_drops", folded=False),
-    ]
-    findings = wording.overall(run.drops_of(labels), "Visual masks")
+    caption = "Success with a region hidden in every camera."
+    blocks = comparisons.blocks(
+      run, labels, "masks", caption, drops_name="mask_drops"
+    )
+    sentences: list[str] = [*findings.of_conditions(run, labels)]
     if "image_changes" in tables:
       blocks.append(_changes(tables["image_changes"]))
-      findings += _faint_masks(tables["image_changes"], labels)
+      sentences += _faint_masks(tables["image_changes"], labels)
     controls = [matched_control.PREFIX + label for label in labels]
     for suite in run.suites(labels):
       shown = [
@@ -101,10 +105,10 @@ class Masks(base.Probe):
       blocks += _first_images(run, shown, suite)
     return [
       page.Section(
-        "Visual masking",
+        "Hiding parts of the image",
         blocks,
-        findings=findings,
-        panels=comparisons.panels(run, labels),
+        findings=sentences,
+        about=_ABOUT,
         stage=page.BEHAVIOUR,
       )
     ]
@@ -133,11 +137,12 @@ def _faint_masks(table: pandas.DataFrame, labels: list[str]) -> list[str]:
   faint = [label for label in labels if shares.get(label, 1) < _NEXT_TO_NOTHING]
   if not faint:
     return []
-  return [
+  text = (
     f"Under {_NEXT_TO_NOTHING:.1%} of the pixels are visibly changed by "
     f"{' and by '.join(faint)}. Success under such a mask does not show that "
     "the region is unused."
-  ]
+  )
+  return [page.Finding(text, "mask_changes")]
 
 
 def _first_images(
@@ -168,30 +173,28 @@ def _by_task(run: run_lib.Run, labels: list[str], suite: str) -> page.Table:
       for label, row in rates.reindex(labels).iterrows()
     ),
   ]
-  source = "Tables 7 to 10"
   if suite == "simpler_bridge":
-    source = "Table 11"
     rows[0].append("all")
     rows[1].append("")
     for row, label in zip(rows[2:], labels, strict=True):
       row.append(wording.percent(run.rates[label, suite].rate))
-  caption = f"Success in each task of {suite} ({source})."
+  caption = f"Success in each task of {suite}."
   return page.Table(f"masks_{suite}", caption, rows, folded=True)
 
 
 def _draw_sheet(images: dict[str, np.ndarray]) -> figure_lib.Figure:
   height, width, _ = next(iter(images.values())).shape
   cameras, columns = height // width, min(_COLUMNS, len(images))
-  side = 2.0 / cameras if cameras > 1 else 1.6
+  side = 1.55 / cameras
   figure, grid = style.panels(
     math.ceil(len(images) / columns),
     columns,
     width=side * cameras,
-    height=side + 0.15,
+    height=side + 0.2,
   )
   for axes in grid.flat:
     axes.set_axis_off()
   for axes, (label, image) in zip(grid.flat, images.items(), strict=False):
     axes.imshow(np.hstack(np.split(image, cameras)), interpolation="nearest")
-    axes.set_title(label)
+    axes.set_title(style.wrapped(label, 1.8))
   return figure

@@ -8,6 +8,7 @@ import pandas
 from vlatrace_jax import stats
 from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.report import comparisons
+from vlatrace_jax.report import findings
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import wording
@@ -60,18 +61,20 @@ def sections(
   """Returns the section on controls, if the run has any."""
   controls = run.labels(matched_control.TERM, windowed=False)
   blocks: list[page.Block] = []
-  findings = []
+  sentences = []
   if TABLE in found:
     rows: list[Any] = list(found[TABLE].itertuples())
-    blocks += [_READING, _lay_out(rows)]
-    findings.append(_finding(rows))
+    blocks.append(_lay_out(rows))
+    sentences += _findings(rows)
   if controls:
     caption = "The controls' own success."
     blocks.append(
       comparisons.rates(run, controls, "control_rates", caption, folded=True)
     )
-  panels = comparisons.panels(run, controls)
-  section = page.Section("Matched controls", blocks, findings, panels)
+  sentences += findings.of_decided(run, controls, evidence="control_rates")
+  section = page.Section(
+    "Matched controls", blocks, sentences, about=_READING, stage=page.BEHAVIOUR
+  )
   return [section] if blocks else []
 
 
@@ -90,17 +93,20 @@ def _lay_out(rows: list[Any]) -> page.Table:
   return page.Table(TABLE, caption, texts)
 
 
-def _finding(rows: list[Any]) -> str:
-  worse = [row for row in rows if row.decided and row.drop > 0]
-  if not worse:
-    return (
-      "Matched controls: no intervention clearly lowers success more than its "
-      f"control does, of {len(rows)} compared."
-    )
-  top = wording.strongest(worse)
-  return (
-    f"Matched controls: of {len(rows)} compared, {len(worse)} clearly did more "
-    f"harm than the control. The largest, {top.condition}, succeeds in "
-    f"{top.successes} of {top.pairs} episodes of {top.suite}, against "
-    f"{top.control_successes} with its control."
-  )
+def _findings(rows: list[Any]) -> list[str]:
+  decided = [row for row in rows if row.decided]
+  if not decided:
+    return [
+      f"None of {wording.count(len(rows), 'intervention')} clearly differs "
+      "from its control."
+    ]
+  worse = sum(row.drop > 0 for row in decided)
+  return [
+    f"Of {len(rows)} compared, {worse} clearly did more harm than the control."
+  ] + [
+    f"On {row.suite}, {row.condition} does "
+    f"{'more' if row.drop > 0 else 'less'} harm than its control: "
+    f"{row.successes} of {row.pairs} episodes succeed, against "
+    f"{row.control_successes}."
+    for row in decided
+  ]

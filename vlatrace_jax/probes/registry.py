@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 # Each probe's class by the probe's name, in the order of a report's sections.
 PROBES = {
+  "eval": "vlatrace_jax.probes.evaluation:Evaluation",
   "cka": "vlatrace_jax.probes.representations.probe:Representations",
   "screen": "vlatrace_jax.probes.screening.screen:Screen",
   "linear_probe": "vlatrace_jax.probes.readouts.probe:LinearProbe",

@@ -1,8 +1,7 @@
 """Makes the report on any of our folders from the sections of every probe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 import dataclasses
-import os
 import pathlib
 
 from vlatrace_jax import errors
@@ -14,9 +13,14 @@ from vlatrace_jax.probes import registry
 from vlatrace_jax.probes.recordings import folder as data_folder
 from vlatrace_jax.probes.recordings import sections as data_sections
 from vlatrace_jax.report import comparisons
+from vlatrace_jax.report import explorer
+from vlatrace_jax.report import folder as report_folder
+from vlatrace_jax.report import model_comparison
 from vlatrace_jax.report import page
+from vlatrace_jax.report import pathways
 from vlatrace_jax.report import provenance
 from vlatrace_jax.report import run as run_lib
+from vlatrace_jax.report import wording
 from vlatrace_jax.runs import goal_labels
 from vlatrace_jax.runs import tables
 from vlatrace_jax.storage import folder as folder_lib
@@ -73,9 +77,9 @@ def publish(record: store.Record) -> Results:
   run = run_lib.Run(record)
   found = results(run)
   content = _run_report(run, found)
-  page.publish(record.folder, f"Trace: {record.folder.name}", content)
+  page.publish(record.folder, provenance.title(run), content)
   return dataclasses.replace(
-    found, findings=tuple(content.findings), shown=content.tables
+    found, findings=tuple(map(str, content.findings)), shown=content.tables
   )
 
 
@@ -83,7 +87,9 @@ def publish_data(path: pathlib.Path) -> page.Content:
   """Replaces the report and the tables of a study on a dataset."""
   data_sections.write_tables(path)
   content = _data_report(path)
-  page.publish(path, f"Open-loop trace: {path.name}", content)
+  page.publish(
+    path, f"What moves the actions on recorded data ({path.name})", content
+  )
   return content
 
 
@@ -100,8 +106,7 @@ def rebuild(
     labels: The user's own faithful and biased predicates.
   """
   names = _distinct_names(sources)
-  sections: list[page.Section] = []
-  notes: list[str] = []
+  contents: list[page.Content] = []
   runs: dict[str, run_lib.Run] = {}
   for number, (name, source) in enumerate(zip(names, sources, strict=True), 1):
     prefix = f"run{number}_" if len(sources) > 1 else ""
@@ -116,19 +121,60 @@ def rebuild(
       content = _run_report(run, results(run))
     else:
       content = _folder_report(source, kind)
-    if prefix:
-      content = _among_others(content, name, prefix)
-    sections += content.sections
-    notes += content.notes
+    contents.append(_among_others(content, name, prefix) if prefix else content)
   if labels is not None and not runs:
     raise errors.UserError(
       f"{errors.option('labels')} needs a folder of counterfactual episodes."
     )
   if len(runs) > 1:
-    sections.insert(0, provenance.side_by_side(runs))
-  content = page.Content(sections, notes)
-  page.publish(target, f"Trace: {', '.join(names)}", content)
-  return content.findings
+    contents.insert(0, _comparison_report(runs, target))
+  if len(contents) > 1:
+    title = f"{wording.listed(names)}, side by side"
+    content = page.Content(
+      sections=[section for one in contents for section in one.sections],
+      notes=[note for one in contents for note in one.notes],
+      introduction=[text for one in contents for text in one.introduction],
+    )
+  elif runs:
+    title = provenance.title(runs[names[0]])
+  else:
+    title = (
+      f"{content.sections[-1].stage or content.sections[0].title} ({names[0]})"
+      if content.sections
+      else names[0]
+    )
+  page.publish(target, title, content)
+  return list(map(str, content.findings))
+
+
+def compare_runs(
+  sources: Sequence[pathlib.Path], target: pathlib.Path
+) -> page.Content:
+  """Tests run folders against each other, and writes only that report."""
+  runs = {}
+  for name, source in zip(_distinct_names(sources), sources, strict=True):
+    if folder_lib.kind_of(source) != folder_lib.RUN:
+      raise errors.UserError(f"{source} holds no episodes to compare.")
+    runs[name] = run_lib.Run(store.read(source))
+  comparison = model_comparison.compare(runs)
+  if comparison.tables[model_comparison.RATES].empty:
+    raise errors.UserError(
+      f"There is nothing to compare. {' '.join(comparison.notes)} Run the same "
+      "suite and conditions with each checkpoint."
+    )
+  with (
+    report_folder.claimed(target),
+    report_folder.replacing(target) as scratch,
+  ):
+    content = _comparison_report(runs, scratch)
+    notes = [
+      f"{name}: {note}"
+      for name, run in runs.items()
+      for note in run.results.notes
+    ]
+    content = content._replace(notes=[*content.notes, *notes])
+    page.publish(scratch, " against ".join(runs), content)
+  return content
 
 
 def merge_runs(
@@ -188,6 +234,29 @@ def _data_report(path: pathlib.Path) -> page.Content:
   )
 
 
+def _comparison_report(
+  runs: Mapping[str, run_lib.Run], target: pathlib.Path
+) -> page.Content:
+  """Writes the tests between some runs, and returns their sections."""
+  comparison = model_comparison.compare(runs)
+  for name, table in comparison.tables.items():
+    lists.write(target / f"{name}.csv", table)
+  models = [
+    f"{name} ran {provenance.checkpoint(run)}" for name, run in runs.items()
+  ]
+  return page.Content(
+    sections=[
+      *model_comparison.sections(runs, comparison),
+      provenance.side_by_side(runs),
+    ],
+    notes=comparison.notes,
+    introduction=[
+      f"Of the runs compared here, {wording.listed(models)}. "
+      f"{provenance.CONDITIONS}"
+    ],
+  )
+
+
 def _run_report(run: run_lib.Run, found: Results) -> page.Content:
   """Writes a run's tables, and returns its sections and notes."""
   for name, table in found.tables.items():
@@ -203,10 +272,45 @@ def _run_report(run: run_lib.Run, found: Results) -> page.Content:
     sections += probe.sections(run, found.tables)
   sections += _other_interventions(run)
   sections += matched_controls.sections(run, found.tables)
+  sections += _effects_left_out(run, sections)
+  order = {stage: place for place, stage in enumerate(page.STAGES)}
+  sections.sort(key=lambda section: order.get(section.stage, len(order)))
+  sections += explorer.sections(run)
   sections += published.sections(run, found.tables)
   sections += _videos(run)
   sections += provenance.sections(run)
-  return page.Content(sections, notes)
+  return page.Content(
+    sections, notes, provenance.introduction(run), pathways.diagram(run)
+  )
+
+
+def _effects_left_out(
+  run: run_lib.Run, sections: Sequence[page.Section]
+) -> list[page.Section]:
+  """Returns a section on the decided effects that no probe's findings name."""
+  named = {
+    cell
+    for section in sections
+    for finding in section.findings
+    if isinstance(finding, page.Finding)
+    for cell in finding.cells
+  }
+  labels = [
+    label
+    for (label, suite), row in run.drops.items()
+    if row.decided and (label, suite) not in named
+  ]
+  if not labels:
+    return []
+  return [
+    comparisons.section(
+      run,
+      list(dict.fromkeys(labels)),
+      name="further_effects",
+      title="Further clear effects",
+      caption="Success, its 95% interval and the counts.",
+    )
+  ]
 
 
 def _other_interventions(run: run_lib.Run) -> list[page.Section]:
@@ -232,12 +336,12 @@ def _other_interventions(run: run_lib.Run) -> list[page.Section]:
 
 
 def _videos(run: run_lib.Run) -> list[page.Section]:
-  paths = {
-    file.stem: pathlib.Path(os.path.relpath(file, run.report_dir)).as_posix()
+  found = {
+    file.stem: file
     for file in sorted((run.record.folder / videos.FOLDER).glob("[!.]*.mp4"))
     if not file.stem.endswith(".overlay")  # Those have a section of their own.
   }
-  return [page.Section("Videos", [page.Links(paths)])] if paths else []
+  return [page.Section("Videos", [page.Videos(found)])] if found else []
 
 
 def _distinct_names(sources: Sequence[pathlib.Path]) -> list[str]:
@@ -253,21 +357,32 @@ def _among_others(
   content: page.Content, name: str, prefix: str
 ) -> page.Content:
   """Marks one folder's part of a report on several with the folder's name."""
-  sections = []
-  for section in content.sections:
-    blocks = [
-      dataclasses.replace(block, name=prefix + block.name)
-      if isinstance(block, page.Figure | page.Table)
-      else block
-      for block in section.blocks
-    ]
-    sections.append(
+
+  def renamed(block: page.Block) -> page.Block:
+    if isinstance(block, page.Figure | page.Table):
+      return dataclasses.replace(block, name=prefix + block.name)
+    return block
+
+  sections = [
+    dataclasses.replace(
+      section,
+      title=f"{section.title} ({name})",
+      blocks=list(map(renamed, section.blocks)),
+      findings=[
+        page.Finding(
+          f"{name}. {finding}", prefix + getattr(finding, "evidence", "")
+        )
+        for finding in section.findings
+      ],
+      stage=name,
+    )
+    for section in content.sections
+  ]
+  if content.diagram:
+    sections.insert(
+      0,
       page.Section(
-        f"{section.title} ({name})",
-        blocks,
-        findings=[f"{name}. {finding}" for finding in section.findings],
-        panels=section.panels,
-        stage=name,
-      )
+        f"Pathways ({name})", [renamed(content.diagram)], stage=name
+      ),
     )
   return page.Content(sections, [f"{name}: {note}" for note in content.notes])

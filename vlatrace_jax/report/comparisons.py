@@ -1,23 +1,21 @@
-"""Tables of conditions against the baseline, and the episodes behind them."""
+"""The figure and the tables of some conditions against the baseline."""
 
 from collections.abc import Callable, Sequence
-import functools
 import hashlib
 
+from vlatrace_jax.interventions import phrases
+from vlatrace_jax.report import findings
+from vlatrace_jax.report import outcomes
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
 from vlatrace_jax.report import wording
 from vlatrace_jax.runs import tables
-from vlatrace_jax.storage import artifacts
-from vlatrace_jax.storage import store
 
 Run = run_lib.Run
 
-_MAX_NAMED_STARTS = 6
-
 
 def anchor(run: Run, label: str, suite: str) -> str:
-  """Returns the name of a cell's panel."""
+  """Returns what a link names to open a cell's episodes."""
   name = f"{run.prefix} {label} {suite}".encode()
   return f"episode-{hashlib.sha256(name).hexdigest()[:10]}"
 
@@ -57,12 +55,47 @@ def drops(
       by_suite = [run.drops.get((label, suite)) for suite in suites]
       mean = sum(paired.drop for paired in by_suite if paired) / len(suites)
       row.append(f"{100 * mean:.1f}" if all(by_suite) else "")
-  caption = "The drop from the baseline in points, with its paired interval."
+  caption = (
+    "How far success drops from the baseline, in points, with its 95% interval."
+  )
   return (
     [page.Table(name, caption, rows, folded=folded, anchors=anchors)]
     if labels
     else []
   )
+
+
+def blocks(
+  run: Run,
+  labels: Sequence[str],
+  name: str,
+  caption: str,
+  *,
+  drops_name: str = "",
+) -> list[page.Block]:
+  """Returns a figure of some conditions' outcomes, their rates and their drops.
+
+  Args:
+    run: The folder.
+    labels: The conditions.
+    name: Of the figure, and of the table of rates.
+    caption: Of that table.
+    drops_name: Of the table of drops. By default `NAME_drops`.
+  """
+  bars_by_suite = {
+    suite: [
+      _bar(run, label, suite)
+      for label in dict.fromkeys([run_lib.BASELINE, *labels])
+      if (label, suite) in run.cells
+    ]
+    for suite in run.suites(labels)
+  }
+  about = "How episodes ended under each condition. Choose a dot to see them."
+  return [
+    *outcomes.figures(name, about, bars_by_suite),
+    rates(run, labels, name, caption, folded=False),
+    *drops(run, labels, drops_name or f"{name}_drops", folded=False),
+  ]
 
 
 def section(
@@ -73,69 +106,36 @@ def section(
   title: str,
   caption: str,
   stage: str = "",
+  about: str = "",
 ) -> page.Section:
-  """Returns the usual section on some conditions: rates, drops and a finding.
+  """Returns the usual section on some conditions: `blocks`, and findings.
 
   Args:
     run: The folder.
     labels: The conditions, of which there must be one.
-    name: Of the table of rates. The table of drops is `NAME_drops`.
-    title: The section's heading, and the subject of its finding.
+    name: As for `blocks`.
+    title: The section's heading.
     caption: Of the table of rates.
     stage: A heading that it shares with its neighbours.
+    about: Explains the conditions.
   """
   return page.Section(
     title,
-    blocks=[
-      rates(run, labels, name, caption, folded=False),
-      *drops(run, labels, f"{name}_drops", folded=False),
-    ],
-    findings=wording.overall(run.drops_of(labels), title),
-    panels=panels(run, labels),
+    blocks(run, labels, name, caption),
+    findings=findings.of_conditions(run, labels),
+    about=about,
     stage=stage,
   )
 
 
-def panels(run: Run, labels: Sequence[str]) -> list[page.Panel]:
-  """Returns one episode with and without each condition, in each suite."""
-
-  @functools.cache
-  def strip(label: str, entry_key: store.Key) -> page.Strip:
-    entry = run.record.entries[entry_key]
-    frames = artifacts.stills(run.record.folder, entry_key)
-    ending = f"{entry.error or entry.outcome} after {entry.steps} steps"
-    shown = f"Steps {', '.join(map(str, frames))}" if frames else "No images"
-    # Cameras are square and stacked, with the main one on top.
-    main = [frame[: frame.shape[1]] for frame in frames.values()]
-    return page.Strip(f"{label}: {ending}. {shown}.", page.strip(main))
-
-  found = []
-  for cell, row in run.drops.items():
-    label, suite = cell
-    if label not in labels:
-      continue
-    pairs = run.pairs(*cell)
-    before, after = pairs[0]
-    changed = [
-      f"task {entry.task} trial {entry.trial}"
-      for baseline, entry in pairs
-      if baseline.outcome != entry.outcome
-    ]
-    instruction = run.task(suite, after.task).get("instruction")
-    paragraphs = [
-      f"It {wording.effect(row)}. Of {row.pairs} starts, {row.lost} succeeded "
-      f"only without it and {row.gained} only with it"
-      + (
-        f". Those that differ include {', '.join(changed[:_MAX_NAMED_STARTS])}."
-        if changed
-        else "."
-      ),
-      f"The first start is task {after.task}, trial {after.trial}"
-      + (f": {instruction}." if instruction else "."),
-    ]
-    strips = [strip(run_lib.BASELINE, before.key), strip(label, after.key)]
-    found.append(page.Panel(anchor(run, *cell), label, paragraphs, strips))
-  return found
+def _bar(run: Run, label: str, suite: str) -> outcomes.Bar:
+  row, phrase = run.rates[label, suite], phrases.of(label)
+  return outcomes.Bar(
+    title=f"{phrase} ({label})" if phrase else label,
+    entries=run_lib.without_errors(run.cells[label, suite]),
+    interval=(row.ci_low, row.ci_high),
+    link=(anchor(run, label, suite), label),
+  )
 
 
 def _grid(

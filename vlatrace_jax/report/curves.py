@@ -1,4 +1,4 @@
-"""Success against the knocked-out layer: the paper's Figures 4 and 14."""
+"""Success against the layer at which a condition acts."""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,10 +11,13 @@ import numpy as np
 import pandas
 
 from vlatrace_jax.interventions import labels as labels_lib
+from vlatrace_jax.interventions import phrases
 from vlatrace_jax.report import page
 from vlatrace_jax.report import style
+from vlatrace_jax.report import wording
 
 _COLUMNS = 3
+_FEW_LAYERS = 12
 
 
 class Mark(NamedTuple):
@@ -25,29 +28,43 @@ class Mark(NamedTuple):
 
 
 def draw(
-  summary: pandas.DataFrame, suite: str, marks: Mapping[str, Mark]
+  summary: pandas.DataFrame,
+  suite: str,
+  marks: Mapping[str, Mark],
+  only: str | None = None,
 ) -> figure_lib.Figure:
-  """Returns a panel for each windowed condition of a suite."""
+  """Returns a panel for each windowed condition of a suite, or for one."""
   rows = {
     row.condition: row for row in summary.itertuples() if row.suite == suite
   }
   series = _series(rows)
-  columns = min(_COLUMNS, len(series))
-  lines = math.ceil(len(series) / columns)
-  figure, grid = style.panels(lines, columns, width=3.4, height=2.7)
-  for spare in grid.flat[len(series) :]:
+  names = [name for name in series if only in (None, name)]
+  columns = min(_COLUMNS, len(names))
+  lines = math.ceil(len(names) / columns)
+  figure, grid = style.panels(
+    lines, columns, width=2.7, height=2.3, least_width=0
+  )
+  for spare in grid.flat[len(names) :]:
     spare.remove()
-  for axes, name in zip(grid.flat, series, strict=False):
+  for axes, name in zip(grid.flat, names, strict=False):
     _draw_panel(axes, rows, name, series, marks)
+    title = wording.capitalized(phrases.of(name) or "")
+    inches = figure.get_figwidth() / columns - 0.4
+    axes.set_title(
+      "\n".join(style.wrapped(text, inches) for text in (title, name) if text)
+    )
   for axes in grid[:, 0]:
     axes.set_ylabel("success (%)")
   comparable = all(row.comparable for row in rows.values())
-  title = (
-    suite if comparable else f"{suite} (not comparable with published results)"
-  )
-  figure.suptitle(title)
-  style.legend_below(figure, 2 * columns + 2)
+  remark = "" if comparable else "\n(not comparable with published results)"
+  figure.suptitle(suite + remark, size=8.5)
+  style.legend_below(figure, 2 * columns)
   return figure
+
+
+def series_names(labels: Iterable[str]) -> list[str]:
+  """Returns the conditions that some windowed labels make curves of."""
+  return list(_series(labels))
 
 
 def draw_by_task(
@@ -100,9 +117,12 @@ def _draw_panel(
       center: rows[label] for center, label in labels.items() if label in rows
     }
     if points:
-      _draw_curve(axes, points, width, widths.index(width), marks)
+      number = widths.index(width)
+      # Side by side, so that no point hides another.
+      shift = 0.5 * (number - (len(widths) - 1) / 2) / len(widths)
+      _draw_curve(axes, points, width, number, shift, marks)
   axes.set(title=name, xlim=(-0.5, last + 0.5), ylim=(-4, 104))
-  style.layer_axis(axes, "middle layer")
+  style.layer_axis(axes, "the window's middle layer")
 
 
 def _draw_level(
@@ -124,6 +144,7 @@ def _draw_curve(
   points: dict[int, pandas.Series],
   width: int,
   number: int,
+  shift: float,
   marks: Mapping[str, Mark],
 ) -> None:
   # A layer that was not run breaks the line instead of being bridged.
@@ -131,19 +152,23 @@ def _draw_curve(
   rate, low, high = values = np.full((3, len(centers)), np.nan)
   for center, row in points.items():
     values[:, center - centers[0]] = row.rate, row.ci_low, row.ci_high
-  look: dict[str, Any] = style.series(number) | {"markersize": 5}
+  look: dict[str, Any] = style.series(number) | {
+    "markersize": 5 if len(centers) <= _FEW_LAYERS else 3
+  }
   axes.errorbar(
-    centers,
+    centers + shift,
     100 * rate,
     100 * np.maximum([rate - low, high - rate], 0),
     **look,
     markerfacecolor="w",
     elinewidth=0.8,
-    capsize=2,
+    capsize=2 * (len(centers) <= _FEW_LAYERS),
     label=f"window of {width}",
   )
   for center, row in points.items():
     if mark := marks.get(row.condition):
-      page.link(axes, center, 100 * row.rate, mark.anchor, row.condition)
+      page.link(
+        axes, center + shift, 100 * row.rate, mark.anchor, row.condition
+      )
       if mark.decided:
-        axes.plot(center, 100 * row.rate, **look, zorder=3)
+        axes.plot(center + shift, 100 * row.rate, **look, zorder=3)

@@ -6,6 +6,7 @@ from typing import Any
 
 from vlatrace_jax.report import page
 from vlatrace_jax.report import run as run_lib
+from vlatrace_jax.report import wording
 from vlatrace_jax.runs import tables
 from vlatrace_jax.system import host
 
@@ -18,12 +19,21 @@ _STATISTICS = (
   "drop has Tango's paired interval and McNemar's exact test. Every interval "
   "is for one figure at 95%, and for these tasks, not others like them. An "
   "effect is called decided at 5% after Holm's correction for all {} "
-  "comparisons of this run. Undecided does not mean absent."
+  "comparisons of this run. The findings call such an effect clear. Undecided "
+  "does not mean absent. Adding trials after a look at the results voids these "
+  "tests: to run until the answer is known, use --stop_early."
 )
 _SEQUENTIAL_STATISTICS = (
   "A cell that could stop early has confidence sequences and a test by betting "
   "instead, which hold wherever it stops. Its rate is marked stopped, or "
   "sequential if it ran every trial."
+)
+_BRACKETS = "Brackets are 95% intervals."
+CONDITIONS = (
+  "The baseline is the policy left alone. Every other condition changes "
+  "something, and repeats the baseline's starts. Effects are in percentage "
+  "points of success. A finding names one only if it is clear, which means "
+  f"unlikely to be chance among all the comparisons made. {_BRACKETS}"
 )
 _MEASURED = 'See "Closed-loop agreement" in docs/measurements.md.'
 _OF_LIBERO = (
@@ -75,6 +85,32 @@ def short_name(address: str) -> str:
 def is_served(run: run_lib.Run) -> bool:
   """Returns whether a run's episodes came over a socket."""
   return run.manifest.settings.get("physics") == CLIENTS_PHYSICS
+
+
+def title(run: run_lib.Run) -> str:
+  """Returns the heading of a run's report."""
+  suites = list(run.manifest.suites)
+  where = (
+    wording.listed(suites) if len(suites) <= 2 else f"{len(suites)} suites"
+  )
+  question = "What {} relies on in {}" if run.drops else "How {} does in {}"
+  return question.format(checkpoint(run), where)
+
+
+def introduction(run: run_lib.Run) -> list[str]:
+  """Says what was run, and explains the terms that every finding uses."""
+  manifest = run.manifest
+  policy = checkpoint(run)
+  if family := manifest.settings.get("family"):
+    policy += f", of the {family} family"
+  text = (
+    f"This report is on the robot policy {policy}. It rests on "
+    f"{len(run.record.entries):,} simulated episodes in "
+    f"{wording.listed(list(manifest.suites))}. A suite is a set of tasks. An "
+    "episode is one attempt at a task from one start, which is an arrangement "
+    "of the scene."
+  )
+  return [text, CONDITIONS if run.drops else _BRACKETS]
 
 
 def sections(run: run_lib.Run) -> list[page.Section]:

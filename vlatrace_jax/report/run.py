@@ -12,6 +12,7 @@ from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.interventions import matched_control
 from vlatrace_jax.runs import pairing
 from vlatrace_jax.runs import tables
+from vlatrace_jax.storage import artifacts
 from vlatrace_jax.storage import store
 
 BASELINE = pairing.BASELINE
@@ -81,6 +82,16 @@ class Run(pairing.Outcomes):
   def task(self, suite: str, task: int) -> Mapping[str, Any]:
     """Returns what is stored of a task, which in format 1 is nothing."""
     return self.manifest.suites[suite].get("tasks", {}).get(str(task), {})
+
+  def task_title(self, suite: str, task: int) -> str:
+    """Returns a task's number, with its instruction if that was stored."""
+    instruction = self.task(suite, task).get("instruction")
+    return f'task {task} ("{instruction}")' if instruction else f"task {task}"
+
+  @functools.cached_property
+  def keys_with_images(self) -> set[store.Key]:
+    """The episodes of which some images were kept."""
+    return artifacts.keys_with_stills(self.record.folder, self.manifest.suites)
 
   @functools.cached_property
   def drops(self) -> dict[tuple[str, str], Any]:

@@ -83,6 +83,9 @@ def _lacking_images(
 ) -> Iterator[store.Key]:
   """Yields those of the plan's episodes that the examples still need."""
   cells = pairing.Outcomes(record).cells
+  with_images = artifacts.keys_with_stills(
+    record.folder, record.manifest.suites
+  )
   parts = {part.name: part for part in plan.suites}
 
   def is_planned(entry: store.Entry) -> bool:
@@ -110,8 +113,9 @@ def _lacking_images(
     if stats.paired(len(lost), len(gained), len(entries)).p >= stats.ALPHA:
       continue
     lacking_by_start = [
-      [one for one in pair if not artifacts.has_stills(record.folder, one.key)]
+      [one for one in pair if one.key not in with_images]
       for pair in max(lost, gained, key=len)
     ]
-    for entry in filter(is_planned, min(lacking_by_start, key=len)):
+    fewest_lacking = min(lacking_by_start, key=len)
+    for entry in filter(is_planned, fewest_lacking):
       yield entry.key

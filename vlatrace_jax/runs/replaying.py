@@ -163,7 +163,7 @@ def _open_suite(
   seeds = [suite["env_seed"] for suite in manifest.suites.values()]
   env_seed = None if factories.is_factory(name) else next(iter(seeds), None)
   try:
-    suite = envs.load(name, env_seed, **request.suite_options)
+    suite: env.Suite = envs.load(name, env_seed, **request.suite_options)
   except errors.UserError as error:
     raise errors.UserError(
       f"{error} Give {option} and the places of its files as the run had them."

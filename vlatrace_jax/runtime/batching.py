@@ -113,7 +113,8 @@ class Runner:
     count = self.mesh.shape[devices.ROWS]
     if images is not None:
       replicas = {row: row * count // len(images) for row in rows}
-    calls, launch = [], devices.launch
+    calls = []
+    launch: Callable[..., Callable[[], Any]] = devices.launch
     if self._gives_each_call_a_core:
       launch = devices.launch_on_a_core
     is_own = weights is self.weights

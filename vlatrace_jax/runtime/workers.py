@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from vlatrace_jax.system import host
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _OUR_PACKAGES = ("vlatrace_jax.models.", "vlatrace_jax.interventions.")
 _CORES = host.cores()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 import re
+from typing import Any
 
 from vlatrace_jax import errors
 from vlatrace_jax import task as task_lib
@@ -58,7 +59,8 @@ class Suite:
     self, rows: Sequence[editing.Edit]
   ) -> tuple[tuple[str, ...], ...]:
     """Refuses words that no instruction has, which would change nothing."""
-    phrases, found = self._adapter.phrases, {}
+    phrases = self._adapter.phrases
+    found: dict[str, str] = {}
     for row in rows:
       old, new = row.replace
       if not phrases:
@@ -95,6 +97,11 @@ def new_instructions(chosen: Sequence[conditions.Condition]) -> list[str]:
     for edited in edit.tasks.values()
     if not edited.replacements
   ]
+
+
+def as_stored(condition: conditions.Condition) -> dict[str, dict[str, Any]]:
+  """Returns what a manifest keeps of a condition's edit."""
+  return editing.as_stored(condition.interventions)
 
 
 def instruction(

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlatrace_jax.interventions import conditions as conditions_lib
-from vlatrace_jax.interventions import editing
 from vlatrace_jax.report import provenance
 from vlatrace_jax.serving import adapter as adapter_lib
+from vlatrace_jax.serving import edits
 from vlatrace_jax.storage import manifest as manifest_lib
 from vlatrace_jax.storage import store
 
@@ -64,7 +64,7 @@ def enter(
       by_digest[condition.digest] = {adapter.name: skipped}
   update.apply(writer, digest, **about_run)
   for condition in conditions:
-    if stored := editing.as_stored(condition.interventions):
+    if stored := edits.as_stored(condition):
       writer.manifest.edits.setdefault(condition.digest, {}).update(stored)
 
 

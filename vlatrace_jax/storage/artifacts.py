@@ -7,6 +7,7 @@ import hashlib
 import heapq
 import json
 import pathlib
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from vlatrace_jax.system import files
 from vlatrace_jax.system import names
 
 _MAX_STILLS = 6
+_STEM = re.compile(r"(.+)_task(\d+)_trial(\d+)_(\w+)")  # See `stem`.
 
 
 class RolloutContext(NamedTuple):
@@ -147,9 +149,17 @@ class Stills(ArtifactWriter):
       sheet.save(scratch, "JPEG", quality=92, subsampling=0, comment=steps)
 
 
-def has_stills(folder: pathlib.Path, key: store.Key) -> bool:
-  """Returns whether images of an episode were kept."""
-  return _stills_file(folder, key).exists()
+def keys_with_stills(
+  folder: pathlib.Path, suites: Iterable[str]
+) -> set[store.Key]:
+  """Returns the episodes of some suites whose images were kept."""
+  by_file_name = {names.file_name(suite): suite for suite in suites}
+  matches = (_STEM.fullmatch(file.stem) for file in folder.glob("stills/*.jpg"))
+  return {
+    store.Key(match[4], by_file_name[match[1]], int(match[2]), int(match[3]))
+    for match in matches
+    if match and match[1] in by_file_name
+  }
 
 
 def stills(folder: pathlib.Path, key: store.Key) -> dict[int, np.ndarray]:

@@ -156,11 +156,17 @@ def some_rows(places: Sequence[str]) -> str:
   return f"The row at {places[0]} and {len(places) - 1} more are"
 
 
+# A negative number, with any interval and verdict after it, is no formula.
+_FORMULA_START = (
+  r"^(?!-\d[\d.]*%?(?: [\[(][-\d., ]*[\])])?(?:, [a-z]+)?$)([=+@\t\r-])"
+)
+
+
 def write(file: pathlib.Path, table: Any, *, header: bool = True) -> None:
   """Publishes a DataFrame as CSV. A spreadsheet will run none of its texts."""
   guarded = table.copy()
   for name in table.select_dtypes(exclude=["number", "bool"]):
-    guarded[name] = table[name].replace(r"^([=+@\t\r-])", r"'\1", regex=True)
+    guarded[name] = table[name].replace(_FORMULA_START, r"'\1", regex=True)
   files.write_text(file, guarded.to_csv(index=False, header=header))
 
 

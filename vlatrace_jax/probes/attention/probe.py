@@ -41,8 +41,8 @@ class Localization(base.Probe):
   attention: recording.Attention = recording.Attention()  # noqa: RUF009
   earlier_checkpoint: str | None = None
 
-  table_names = ("localization", "attention_mass")
-  printed_tables = ("localization_*",)
+  table_names = ("localization", "localization_by_outcome", "attention_mass")
+  printed_tables = ("attention_by_camera", "localization_*")
   tabletop_suites = ("tabletop_long",)
   libero_suites = ("libero_10",)
 

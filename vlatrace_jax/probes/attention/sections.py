@@ -1,6 +1,6 @@
 """The report's section on where the action queries look."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 import functools
 import math
 from typing import Any
@@ -19,6 +19,11 @@ from vlatrace_jax.runtime import recording
 ALL, MEAN = attention_tables.ALL, attention_tables.MEAN
 TITLES = {"mass": "mass", "iou": "IoU90", "hit": "hit"}
 
+_ABOUT = (
+  "Attention says which patches of an image the action tokens read. Looking at "
+  "something does not show that the policy needs it."
+)
+_EPISODES = {ALL: "all", "success": "successes", "failure": "failures"}
 _REGIONS = recording.REGIONS[:4]
 _GROUPS = {
   "main camera": ("main_image",),
@@ -48,15 +53,22 @@ def sections(run: run_lib.Run, stages: Stages) -> list[page.Section]:
     & (table["patch_rule"] == settings["patch_rule"])
   ]
   mass = _of_all_stages(stages, "attention_mass")
-  blocks: list[page.Block] = [_method(settings)]
+  on_objects = {
+    name: _on_objects(rows, settings["patch_rule"])
+    for name, rows in [*stages.values()][-1].items()
+    if name in ("localization", "localization_by_outcome")
+  }
+  blocks: list[page.Block] = [
+    _by_camera(on_objects.values()),
+    _method(settings),
+  ]
   cells = table.groupby(["condition", "suite"], sort=False)
   for number, ((label, suite), rows) in enumerate(cells):
     is_first = number == 0
     blocks.append(
       page.Table(
         f"localization_{suite}" + ("" if is_first else f"_{number}"),
-        f"{suite}, {label}: means, with their standard deviations (Tables 3 "
-        "and 13).",
+        f"{suite}, {label}: means, with their standard deviations.",
         _numbers(rows),
         folded=not is_first,
       )
@@ -70,13 +82,56 @@ def sections(run: run_lib.Run, stages: Stages) -> list[page.Section]:
     if is_first:
       of_cell = mass[(mass["condition"] == label) & (mass["suite"] == suite)]
       blocks += _figures(f"{suite}, {label}", rows, of_cell)
-  pooled = table[(table["task"] == ALL) & (table["layer"] == MEAN)]
-  findings = _finding(run, pooled[pooled["checkpoint"] == [*stages][-1]])
   return [
     page.Section(
-      "Attention localization", blocks, findings=findings, stage=page.BEHAVIOUR
+      "Where it looks",
+      blocks,
+      findings=_findings(run, on_objects["localization"]),
+      about=_ABOUT,
+      stage=page.BEHAVIOUR,
     )
   ]
+
+
+def _on_objects(table: pandas.DataFrame, patch_rule: str) -> pandas.DataFrame:
+  """Returns the share of each camera's attention on the task's objects."""
+  wanted = {
+    "task": ALL,
+    "phase": "full",
+    "layer": MEAN,
+    "patch_rule": patch_rule,
+    "region": "object",
+    "metric": "mass",
+  }
+  for column, value in wanted.items():
+    if column in table:
+      table = table[table[column] == value]
+  return table.dropna(subset="mean")
+
+
+def _by_camera(tables: Iterable[pandas.DataFrame]) -> page.Table:
+  rows = [
+    ["condition", "suite", "camera", "episodes", "share", "chance", "excess"]
+  ]
+  for table in tables:
+    for row in table.to_dict("records"):
+      rows.append(
+        [
+          row["condition"],
+          row["suite"],
+          row["camera"],
+          f"{_EPISODES[row.get('outcome', ALL)]} ({row['episodes']})",
+          wording.percent(row["mean"]),
+          wording.percent(row["chance"]),
+          wording.percent(row["excess"], row["excess_low"], row["excess_high"]),
+        ]
+      )
+  caption = (
+    "The share of each camera's attention that falls on the task's objects, in "
+    "all episodes and by how they ended. Failures last longer and see other "
+    "scenes, so a difference between the two is no cause."
+  )
+  return page.Table("attention_by_camera", caption, rows)
 
 
 def _episode_count(run: run_lib.Run, label: Any, suite: Any) -> int:
@@ -95,7 +150,8 @@ def _figures(
   return [
     page.Figure(
       "attention_phases",
-      f"{cell}: each subgoal's objects by phase (Figures 5 and 22).",
+      f"{cell}: attention on each subgoal's objects, in each half of an "
+      "episode.",
       functools.partial(_draw_phases, localization),
     ),
     page.Figure(
@@ -105,7 +161,7 @@ def _figures(
     ),
     page.Figure(
       "attention_modalities",
-      f"{cell}: each layer's attention by key (Figure 21, Table 14).",
+      f"{cell}: which tokens the actions attend to at each layer.",
       functools.partial(_draw_modalities, mass),
     ),
   ]
@@ -124,7 +180,9 @@ def _method(settings: Mapping[str, Any]) -> str:
     f"{f' and denoising steps {steps}' if steps else ''}. Each replan is one "
     "sample, and the phases are an episode's halves. An object has the patches "
     f"{rule[settings['patch_rule']]}. Chance is the mean over shuffled "
-    "heatmaps."
+    "heatmaps. Mass is the share of the heatmap on a region, IoU90 the overlap "
+    "of the region with the heatmap's top tenth, and hit how often the "
+    "heatmap's peak is in the region."
   )
 
 
@@ -145,12 +203,13 @@ def _cells(row: Any) -> list[str]:
   return [f"{row.mean:.3f} ({row.std:.3f})", f"{row.chance:.3f}"]
 
 
-def _finding(run: run_lib.Run, pooled: pandas.DataFrame) -> list[str]:
-  chosen = pooled.query(
-    "phase == 'full' & region == 'object' & metric == 'mass'"
-  )
-  found = []
-  for row in chosen.dropna(subset="mean").head(1).itertuples():
+def _findings(run: run_lib.Run, on_objects: pandas.DataFrame) -> list[str]:
+  """Gives a finding for each camera and suite, under the first condition."""
+  found: list[str] = []
+  rows: Any = on_objects.itertuples()
+  for row in rows:
+    if row.condition != on_objects["condition"].iloc[0]:
+      continue
     verdict = "the data cannot tell that from chance"
     if row.excess_low > 0 or row.excess_high < 0:
       verdict = f"that is {'above' if row.excess > 0 else 'below'} chance"
@@ -165,11 +224,12 @@ def _finding(run: run_lib.Run, pooled: pandas.DataFrame) -> list[str]:
         f". This rests on only {row.episodes} of the {episodes} episodes; run "
         "`vlatrace localize` on the folder to record the others"
       )
-    found.append(
-      f"Attention: on {row.suite} under {row.condition}, the task's objects "
+    text = (
+      f"On {row.suite} under {row.condition}, the task's objects "
       f"get {row.mean:.1%} of the attention to the {row.camera} camera and "
       f"fill {row.chance:.1%} of its patches; {verdict}."
     )
+    found.append(page.Finding(text, "attention_by_camera"))
   return found
 
 

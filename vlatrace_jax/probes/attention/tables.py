@@ -21,11 +21,11 @@ _Arrays = dict[str, np.ndarray]
 
 
 def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
-  """Returns `localization.csv` and `attention_mass.csv`, if they have rows."""
+  """Returns the CSV files on attention, if they have rows."""
   settings = run.manifest.attention
   if not settings:
     return {}
-  localization, mass_rows = [], []
+  localization, by_outcome, mass_rows = [], [], []
   for (label, suite), entries in run.cells.items():
     recorded = _read_sums(run, entries)
     if not recorded:
@@ -38,17 +38,27 @@ def tables(run: run_lib.Run) -> dict[str, pandas.DataFrame]:
     for task in np.unique(tasks):
       of_task = _pool(sums[tasks == task], settings, each_layer=False)
       localization.append(of_task.assign(**cell, task=str(task)))
+    outcomes = np.array([run.record.entries[key].outcome for key in recorded])
+    for outcome in np.unique(outcomes):
+      alike = _pool(sums[outcomes == outcome], settings, each_layer=False)
+      by_outcome.append(alike.assign(**cell, outcome=outcome))
     by_role = _mass_by_role(list(recorded.values()), settings["cameras"])
     mass_rows += [cell | row for row in by_role]
   if not localization:
     return {}
-  table = pandas.concat(localization, ignore_index=True)
-  first = ["condition", "suite", "task"]
-  others = [column for column in table if column not in first]
   return {
-    "localization": table[first + others],
+    "localization": _joined(localization, "task"),
+    "localization_by_outcome": _joined(by_outcome, "outcome"),
     "attention_mass": pandas.DataFrame(mass_rows),
   }
+
+
+def _joined(
+  parts: Sequence[pandas.DataFrame], split_by: str
+) -> pandas.DataFrame:
+  table = pandas.concat(parts, ignore_index=True)
+  first = ["condition", "suite", split_by]
+  return table[first + [column for column in table if column not in first]]
 
 
 def _read_sums(

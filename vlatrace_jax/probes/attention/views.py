@@ -27,7 +27,7 @@ View = Mapping[str, np.ndarray]
 Views = Mapping[str, View]  # By checkpoint, the earlier first.
 
 _STILLS = 6
-_WORDS_PER_ROW = 8
+_WORDS_PER_ROW = 6
 _VIDEO_SIDE = 256
 _FRAMES_PER_SECOND = 4
 
@@ -51,7 +51,9 @@ def sections(stages: Mapping[str, run_lib.Run]) -> list[page.Section]:
           outcome = stage.record.entries[key].outcome
           views[f"{name}: {outcome}"] = artifacts.read_arrays(file)
       blocks += _blocks(run, key, views)
-  section = page.Section("Attention views", blocks, stage=page.BEHAVIOUR)
+  section = page.Section(
+    "Attention in one episode", blocks, stage=page.BEHAVIOUR
+  )
   return [section] if blocks else []
 
 
@@ -72,26 +74,25 @@ def _blocks(run: run_lib.Run, key: store.Key, views: Views) -> list[page.Block]:
     "scaled to its own maximum.",
     page.Figure(
       f"overlay_{name}",
-      "From actions to the image, over time (Figure 17).",
+      "Where the action tokens look in the image, over time. Brighter is more.",
       functools.partial(_draw_over_time, views, camera),
     ),
     page.Figure(
       f"iou_{name}",
-      "How IoU90 is found, halfway through the episode (Figure 16).",
+      "How IoU90 is found, halfway through the episode.",
       functools.partial(_draw_iou, views, camera, rule=rule),
     ),
     page.Figure(
       f"words_{name}",
-      "From each instruction token to the image, at the start (Figures 18 and "
-      "19).",
+      "Where each word of the instruction looks in the image, at the start.",
       functools.partial(_draw_from_words, views, camera),
     ),
     page.Figure(
       f"text_{name}",
-      "From actions to the prompt, over time (Figure 20).",
+      "Which words the action tokens look at, over time.",
       functools.partial(_draw_on_words, views),
     ),
-    page.Links({"The overlays as a video": video}),
+    page.Videos({"Attention over the whole episode": video}),
   ]
 
 
@@ -113,7 +114,7 @@ def _overlay(
 def _image_grid(
   rows: int, columns: int
 ) -> tuple[figure_lib.Figure, np.ndarray]:
-  side = min(2.0, 9.5 / columns)
+  side = min(1.55, (style.MOST_INCHES - 0.8) / columns)
   figure, grid = style.panels(rows, columns, width=side, height=side + 0.05)
   for axes in grid.flat:
     axes.set(xticks=[], yticks=[], frame_on=False)
@@ -194,7 +195,7 @@ def _draw_on_words(views: Views) -> figure_lib.Figure:
 
 def _write_video(
   folder: pathlib.Path, name: str, views: Views, camera: int
-) -> str:
+) -> pathlib.Path:
   video = videos.Video(folder, name, _FRAMES_PER_SECOND)
   try:
     steps = np.concatenate([view["steps"] for view in views.values()])
@@ -214,4 +215,4 @@ def _write_video(
     video.publish("overlay")
   finally:
     video.discard()
-  return f"{videos.FOLDER}/{name}.overlay.mp4"
+  return folder / videos.FOLDER / f"{name}.overlay.mp4"

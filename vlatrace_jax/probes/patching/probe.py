@@ -136,7 +136,11 @@ class Patching(base.Probe):
         self._confirm(
           opened.replace(tasks=tasks), folder, mapper, table, report
         )
-      page.publish(path, f"Patching: {path.name}", self.folder_report(path))
+      page.publish(
+        path,
+        f"Which layers and tokens carry a difference ({path.name})",
+        self.folder_report(path),
+      )
 
   def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
     """See `base.Probe`. Nothing can be confirmed without a simulator."""

@@ -19,6 +19,13 @@ from vlatrace_jax.report import wording
 COLUMNS = (*mapping.Place._fields, "condition", "share", "decided")
 
 _TITLE = "Activation patching"
+_ABOUT = (
+  "Patching copies the hidden state at one place from a run under one "
+  "condition into a run under another, and measures what share of the "
+  "difference in actions goes with it. prefix.resid_pre is the state of the "
+  "image and text tokens as they enter a layer, and next_instruction gives "
+  "another task's words."
+)
 _READING = (
   "Each frame is run under {0}, with the activations at one place taken from "
   "the same frame under {1}. A share is how far that moves the actions towards "
@@ -72,7 +79,7 @@ def content(
       "The places that carry the most, with 95% intervals over episodes.",
       _lay_out(strongest(table, _SHOWN_OF_EACH_SITE)),
     ),
-    page.Table("all_places", "Every place", _lay_out(table), folded=True),
+    page.Table("all_places", "Every place.", _lay_out(table), folded=True),
   ]
   unpaired = manifest.get("notes", ())
   findings = [
@@ -89,7 +96,9 @@ def content(
     blocks += unpaired
     notes.append(_UNPAIRED)
   blocks.append(provenance.settings_table("patching_made", manifest))
-  section = page.Section(_TITLE, blocks, findings, stage=page.PATHWAYS)
+  section = page.Section(
+    _TITLE, blocks, findings, about=_ABOUT, stage=page.PATHWAYS
+  )
   return page.Content([section], notes)
 
 

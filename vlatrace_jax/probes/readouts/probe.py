@@ -130,7 +130,11 @@ class LinearProbe(base.Probe):
       )
       folder.manifest |= {"split": self.split, "notes": notes + left_out}
       _store(folder, scores, checkpoint=name)
-      page.publish(path, f"Read-outs: {path.name}", self.folder_report(path))
+      page.publish(
+        path,
+        f"What can be read from the hidden states ({path.name})",
+        self.folder_report(path),
+      )
 
   def plan_on_data(self, opened: data_study.DataStudy) -> questions.Work:
     """Reads out the recorded state and action."""

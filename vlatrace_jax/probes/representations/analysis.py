@@ -271,7 +271,7 @@ def _publish(folder: folder_lib.Folder, results: Results) -> None:
     lists.write(written[-1], table)
   written += page.publish(
     folder.path,
-    f"Representations: {folder.path.name}",
+    f"What training changed in the hidden states ({folder.path.name})",
     sections.content(results.tables, folder.manifest),
   )
   outputs = [file.relative_to(folder.path).as_posix() for file in written]

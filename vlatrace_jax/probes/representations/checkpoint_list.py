@@ -86,7 +86,7 @@ def find(
       given = typed if len(own) == len(names) else {}
       found.append(_user_checkpoint(label, name, given))
       continue
-    address = _address(name)
+    address = address_of(name)
     steps = _steps(address, known)
     found += [
       dataclasses.replace(
@@ -162,7 +162,14 @@ def _shortened(names: Sequence[str]) -> list[str]:
   return ends
 
 
-def _address(name: str) -> str:
+def saved_steps(run: str) -> dict[int, str]:
+  """Returns the address of each step, or nothing if this is no training run."""
+  if released.SUITE in os.fspath(released.address(run)):
+    return {}
+  return _steps(address_of(run), known={})
+
+
+def address_of(name: str) -> str:
   """Returns one spelling for a checkpoint, wherever the command is run."""
   address = os.fspath(released.address(name))
   if released.SUITE in address:

@@ -11,7 +11,7 @@ import pandas
 
 from vlatrace_jax.report import style
 
-_TITLES = {"cka": "CKA, as in the paper", "debiased": "debiased CKA"}
+_TITLES = {"cka": "CKA", "debiased": "debiased CKA"}
 
 
 def cross_modal(table: pandas.DataFrame) -> figure_lib.Figure:
@@ -74,7 +74,7 @@ def layer_map(table: pandas.DataFrame) -> figure_lib.Figure:
   """Draws every layer against every other, for each pair and view of a set."""
   pairs, views = _pairs(table), list(table["view"].unique())
   figure, grid = style.panels(
-    len(pairs), 2 * len(views), width=1.75, height=1.9
+    len(pairs), 2 * len(views), width=1.75, height=1.35
   )
   for (first, second, view), cells in table.groupby(
     ["first", "second", "view"]

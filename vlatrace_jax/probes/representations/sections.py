@@ -15,6 +15,12 @@ from vlatrace_jax.report import page
 from vlatrace_jax.storage import result_tables
 from vlatrace_jax.system import host
 
+_CKA = (
+  "CKA scores how alike two networks' hidden states are on the same inputs, "
+  "from 0 to 1, and its debiased form corrects for having few inputs. A view "
+  "is the image tokens, the text tokens or both (joint). A floor is what "
+  "sharing a task alone would score."
+)
 _READING = (
   "Layer l is the output of the l-th block, counted from 0. Bands and brackets "
   "are 95% jackknife intervals over groups of samples. A floor is the 95th "
@@ -48,9 +54,13 @@ def content(
   """Returns the sections that a study's tables have rows for."""
   made = {**manifest["made"], "packages": host.describe(manifest["versions"])}
   about = dataclasses.replace(
-    page.facts("cka_made", "Checkpoints", made), folded=True
+    page.facts("cka_made", "The checkpoints.", made), folded=True
   )
-  sections = [page.Section("Samples", [_READING, sets(tables["sets"]), about])]
+  sections = [
+    page.Section(
+      "Samples for CKA", [_CKA, _READING, sets(tables["sets"]), about]
+    )
+  ]
   if "cross_modal" in tables:
     sections.append(_cross_modal_section(tables["cross_modal"]))
   if "drift" in tables:
@@ -73,14 +83,16 @@ def content(
 
 
 def _cross_modal_section(table: pandas.DataFrame) -> page.Section:
-  caption = "CKA between the pooled vision and text states (Figure 2)."
+  caption = (
+    "How alike the image tokens and the text tokens are at each layer, by CKA."
+  )
   draw = functools.partial(figures.cross_modal, table)
   rows = values(table[table["plotted"]], ["samples", "checkpoint", "layer"])
   return page.Section(
     "Vision against text",
     [
       page.Figure("cross_modal", caption, draw),
-      page.Table("cross_modal", "The numbers", rows, folded=True),
+      page.Table("cross_modal", "The same values.", rows, folded=True),
     ],
   )
 
@@ -94,9 +106,9 @@ def _drift_section(
       drift,
       name="drift",
       draw=figures.drift,
-      caption="the mean over layers of CKA between two checkpoints (Figure 3).",
+      caption="the mean over layers of CKA between two checkpoints.",
     ),
-    page.Table("drift", "The numbers", rows, folded=True),
+    page.Table("drift", "The same values.", rows, folded=True),
     *_figure_for_each_set(
       layer_map,
       name="layer_map",
@@ -105,7 +117,7 @@ def _drift_section(
     ),
   ]
   return page.Section(
-    "Drift between checkpoints", blocks, findings=_drift_finding(drift)
+    "Drift between checkpoints", blocks, _drift_finding(drift), about=_CKA
   )
 
 
@@ -117,8 +129,8 @@ def _drift_finding(drift: pandas.DataFrame) -> list[str]:
     return []
   row = next(last_pair.nsmallest(1, "debiased").itertuples())
   text = (
-    f"Representations: from {row.first} to {row.second} the {row.view} view "
-    f"changes most on {row.samples}, keeping a debiased CKA of "
+    f"Representations: from {row.first} to {row.second}, on the samples of "
+    f"{row.samples}, the {row.view} view changed most, to a debiased CKA of "
     f"{row.debiased:.2f}"
   )
   if pandas.notna(row.debiased_low):
@@ -128,7 +140,9 @@ def _drift_finding(drift: pandas.DataFrame) -> list[str]:
   others = last_pair[last_pair["view"] != row.view]
   is_apart = others["debiased_low"] > row.debiased_high
   if close := others["view"][~is_apart].tolist():
-    text += f". That is not clearly more than the {' or the '.join(close)} view"
+    text += (
+      f". It did not change clearly more than the {' or the '.join(close)} view"
+    )
   untrained = drift[
     (drift["first"] == folder.UNTRAINED)
     & (drift["second"] == row.second)

@@ -130,7 +130,11 @@ class Screen(base.Probe):
       changes = _measure(path, plan, screener, seen, screened, methods)
       ranking = _rank(screened, methods, changes, seen)
       lists.write(path / RANKING, ranking)
-      page.publish(path, f"Screen: {path.name}", self.folder_report(path))
+      page.publish(
+        path,
+        f"Which conditions move the actions most ({path.name})",
+        self.folder_report(path),
+      )
     return ranking
 
   def _observations(
