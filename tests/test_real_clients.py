@@ -7,8 +7,6 @@ openpi-client would take NumPy and JAX back.
 import collections
 import json
 import os
-import pathlib
-import sqlite3
 import subprocess
 import sys
 
@@ -18,9 +16,9 @@ import pytest
 
 from tests import clients
 from tests import families
+from tests import harness
 from tests import installing
 from tests import libero_files
-from tests import own
 from tests import toy
 from vlatrace_jax import envs
 from vlatrace_jax import models
@@ -31,14 +29,8 @@ from vlatrace_jax.envs.libero.original import launcher
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.serving import adapters
 from vlatrace_jax.serving import server
-from vlatrace_jax.storage import artifacts
-from vlatrace_jax.storage import store
 
 pytestmark = [pytest.mark.slow, pytest.mark.lengthy]
-
-SIMULATORS = pathlib.Path(__file__).with_name("simulators")
-# A Python with CALVIN and vla-eval, and the folder of its validation config.
-CALVIN = [os.environ.get(f"VLATRACE_CALVIN_{it}") for it in ("PYTHON", "DATA")]
 
 
 @pytest.fixture(scope="module")
@@ -72,59 +64,6 @@ def original(tmp_path_factory):
   return python, suite, home, variables
 
 
-def start(python, arguments, path, **variables):
-  usual = {
-    "PYTHONPATH": os.pathsep.join(map(str, path)),
-    "PYTHONDONTWRITEBYTECODE": "1",
-    "HF_HUB_OFFLINE": "1",
-    "no_proxy": "127.0.0.1",
-  }
-  command = [python, *map(str, arguments)]
-  return subprocess.Popen(command, env=os.environ | usual | variables)
-
-
-def harness(python, config, path, workers=1, change=None, **variables):
-  """Runs vla-eval, and returns its own record of each episode."""
-  settings = json.loads(config.read_text())
-  assert "127.0.0.1" in settings["server"]["url"]
-  settings["output_dir"] = str(config.parent / "results")
-  for entry in settings["benchmarks"]:
-    entry["recording"] = {"record_step": False}
-  if change:
-    change(settings)
-  config.write_text(json.dumps(settings))
-  run = ["-m", "vla_eval.cli.main", "run", "--no-docker", "--config", config]
-  run += ["--eval-id=test", f"--num-shards={workers}"]
-  path = [config.parent, SIMULATORS, *path]
-  shards = [
-    start(python, [*run, f"--shard-id={it}"], path, **variables)
-    for it in range(workers)
-  ]
-  try:
-    assert [it.wait(1800) for it in shards] == [0] * workers
-  finally:
-    for shard in shards:
-      shard.kill()
-  (file,) = (config.parent / "results").glob("*.sqlite")
-  query = "SELECT eval_id, status, steps, sid FROM episode_results"
-  return sqlite3.connect(file).execute(query).fetchall()
-
-
-def stand_in(name):
-  def change(settings):
-    for entry in settings["benchmarks"]:
-      entry["benchmark"] = f"stand_ins:{name}"
-
-  return change
-
-
-def first_still(folder, label):
-  record = store.read(folder)
-  digest = record.manifest.conditions[label]
-  key = min(it for it in record.entries if it.condition_digest == digest)
-  return artifacts.stills(folder, key)[0]
-
-
 def test_a_sweep_by_several_workers_matches_vla_evals_counts(
   checkpoint, packages, bare_python, tmp_path, monkeypatch
 ):
@@ -144,13 +83,15 @@ def test_a_sweep_by_several_workers_matches_vla_evals_counts(
     try:
       assert "Serving at ws://127.0.0.1" in serving.stdout.readline()
       config = folder / "client/vla-eval.yaml"
-      theirs = harness(bare_python, config, [packages], 3, stand_in("Listed"))
+      theirs = harness.run(
+        bare_python, config, [packages], 3, harness.stand_in("Listed")
+      )
       assert serving.wait(300) == 0
     finally:
       serving.kill()
   ours = sweep.read(folder)
   print(ours.summary)
-  assert len({shard for *_, shard in theirs}) > 1
+  assert len({shard for *_, shard, _ in theirs}) > 1
   for number, row in enumerate(ours.summary.itertuples()):
     its = [it for it in theirs if f"run0_{number}_" in it[0]]
     counts = collections.Counter(status for _, status, *_ in its)
@@ -174,7 +115,7 @@ def test_a_sweep_by_several_workers_matches_vla_evals_counts(
     **{"conditions": labels, "tasks": range(3), "trials": 8, "report": False},
     output_dir=tmp_path / "b",
   ) as served:
-    harness(bare_python, served.client_config, [packages], 2, unlisted)
+    harness.run(bare_python, served.client_config, [packages], 2, unlisted)
   same = ["condition", "task", "trial", "outcome", "steps", "hand_x"]
   assert served.results.episodes[same].equals(ours.episodes[same])
 
@@ -189,7 +130,13 @@ def test_a_worker_that_dies_in_an_episode_leaves_an_error(
   sweeping = {"conditions": ["baseline"], "tasks": [0], "trials": 2}
   sweeping |= {"output_dir": tmp_path, "report": False}
   with server.vla_eval(adapter, server.Options(port=0), **sweeping) as served:
-    harness(bare_python, served.client_config, [packages], 1, stand_in("Dying"))
+    harness.run(
+      bare_python,
+      served.client_config,
+      [packages],
+      1,
+      harness.stand_in("Dying"),
+    )
     served.wait(linger=0)
   rows = served.results.episodes[["outcome", "steps", "error"]].values.tolist()
   assert rows == [["failure", 4, ""], ["error", 3, "client disconnected"]]
@@ -203,10 +150,13 @@ def test_openpis_client_plays_the_original_libero(
   text, label = suite.tasks[0].instruction, "gen_no_text@1w1"
   options = server.Options(port=0, api_key="secret")
   with server.openpi(adapters.adapt(policy), label, options) as served:
-    arguments = [SIMULATORS / "openpi_libero.py", served.port, "secret"]
+    arguments = [harness.SIMULATORS / "openpi_libero.py", served.port, "secret"]
     arguments += [suite.task_file(0), text, home / "init.npy", suite.max_steps]
     arguments.append(tmp_path / "asked.npz")
-    assert start(python, arguments, [home, packages], **variables).wait() == 0
+    assert (
+      harness.start(python, arguments, [home, packages], **variables).wait()
+      == 0
+    )
   asked, actor = dict(np.load(tmp_path / "asked.npz")), acting.Actor(policy)
 
   def act(images, state, replan):
@@ -252,8 +202,8 @@ def test_the_original_liberos_masks_are_those_of_our_world(
     **sweeping,
     output_dir=tmp_path / "served",
   ) as served:
-    path, change = [home, packages], stand_in("Libero")
-    harness(python, served.client_config, path, 1, change, **variables)
+    path, change = [home, packages], harness.stand_in("Libero")
+    harness.run(python, served.client_config, path, 1, change, **variables)
   sweeping |= {"max_steps": 6, "attention": sweep.Attention()}
   sweep.run(policy, suite, output_dir=tmp_path / "ours", **sweeping)
   theirs, ours = (
@@ -279,10 +229,12 @@ def test_our_simplerenv_class_on_a_stand_in(packages, bare_python, tmp_path):
   with server.vla_eval(
     adapter, clients.LOCAL, output_dir=folder, **sweeping
   ) as it:
-    harness(bare_python, it.client_config, [packages], 1, stand_in("Simpler"))
+    harness.run(
+      bare_python, it.client_config, [packages], 1, harness.stand_in("Simpler")
+    )
   assert it.results.episodes["outcome"].tolist() == ["failure", "success"] * 3
   for label, band in zip(labels, [1, 3, 0], strict=True):
-    dark = first_still(folder, label)[7:28:6, 16, 0] < 50
+    dark = harness.first_still(folder, label)[7:28:6, 16, 0] < 50
     assert np.flatnonzero(dark).tolist() == [band]
 
 
@@ -294,79 +246,11 @@ def test_our_robotwin_class_on_a_stand_in(packages, bare_python, tmp_path):
   adapter, folder = adapters.adapt(policy, "robotwin"), tmp_path / "run"
   options = server.Options(port=0)
   with server.vla_eval(adapter, options, output_dir=folder, **sweeping) as it:
-    harness(bare_python, it.client_config, [packages], 1, stand_in("RoboTwin"))
+    harness.run(
+      bare_python, it.client_config, [packages], 1, harness.stand_in("RoboTwin")
+    )
   assert it.results.summary["successes"].tolist() == [2, 2]
   assert set(it.results.episodes["start"]) == {"seed 100000", "seed 100001"}
   for label, band in zip(labels, [1, 2], strict=True):
-    dark = first_still(folder, label)[7:28:6, 16, 0] < 50
+    dark = harness.first_still(folder, label)[7:28:6, 16, 0] < 50
     assert np.flatnonzero(dark).tolist() == [band]
-
-
-needs_calvin = pytest.mark.skipif(
-  not all(CALVIN), reason="VLATRACE_CALVIN_PYTHON and _DATA are not set"
-)
-
-
-def on_a_cpu(settings):
-  settings["render"] = "cpu"
-  for entry in settings["benchmarks"]:
-    entry["params"] |= {"dataset_path": CALVIN[1], "num_sequences": 4}
-
-
-@needs_calvin
-def test_calvin_is_driven_with_a_knockout_and_a_mask(policy, tmp_path):
-  labels = ["baseline", "gen_no_image", "target_black", "robot_black"]
-  with server.vla_eval(
-    adapters.adapt(policy, "calvin", max_steps=20),
-    server.Options(port=0, attention=sweep.Attention()),
-    **{"conditions": labels, "trials": 2, "output_dir": tmp_path},
-  ) as served:
-    theirs = harness(CALVIN[0], served.client_config, [], 1, on_a_cpu)
-  episodes = served.results.episodes
-  assert len(theirs) == len(episodes) == 8 and not episodes["error"].any()
-  assert episodes["hand_x"].nunique() == 8  # Every condition has its effect.
-  plain, hidden = (
-    (first_still(tmp_path, it) < 10).all(axis=-1).sum() for it in labels[::3]
-  )
-  assert hidden > plain + 2000
-
-
-class _Closing(own.Policy):
-  """Closes CALVIN's gripper, and raises it by 2 cm."""
-
-  def __init__(self, family):
-    super().__init__(family=family, absolute_actions=family == "xvla")
-
-  def prepare(self, instruction, images, state):
-    return super().prepare(instruction, images[:, :4, :4], state)
-
-  def to_env(self, actions, state):
-    if self.description.family != "xvla":
-      return np.tile([0, 0, 0.1, 0, 0, 0, -1.0], (2, 1))
-    up = state + 0.004 * np.eye(20)[2]
-    return np.tile([*up[:9], 1, *up[10:]], (2, 1))
-
-
-@needs_calvin
-@pytest.mark.parametrize("family", ["own", "xvla"])
-def test_a_close_command_narrows_calvins_fingers(family, tmp_path, monkeypatch):
-  adapter = adapters.adapt(_Closing(family), "calvin", max_steps=10)
-  states = []
-  monkeypatch.setattr(
-    adapter, "hand", lambda seen: states.append(seen.vector("states"))
-  )
-
-  def stock(settings):
-    name = "vla_eval.benchmarks.calvin.benchmark:CALVINBenchmark"
-    settings["benchmarks"] = [{"benchmark": name, "params": {}, "max_tasks": 1}]
-    on_a_cpu(settings)
-
-  sweeping = {"conditions": ["baseline"], "trials": 1, "output_dir": tmp_path}
-  with server.vla_eval(adapter, clients.LOCAL, **sweeping) as served:
-    harness(CALVIN[0], served.client_config, [], 1, stock)
-  first, *_, last = states
-  print(first.round(3), last.round(3))
-  assert first[6] > 0.07 and last[6] < 0.01
-  np.testing.assert_allclose(last[:3] - first[:3], [0, 0, 0.018], atol=0.006)
-  np.testing.assert_allclose(np.sin(last[3:6] - first[3:6]), 0, atol=0.02)
-  assert served.results.tables["chains"]["length"].tolist() == [0]

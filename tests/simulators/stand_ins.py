@@ -82,6 +82,7 @@ def _segmentation(*ids):
 
 class _Bridge:
   control_mode = "arm_pd_ee_target_delta_pose_align2_gripper_pd_joint_pos"
+  robot_uid = "widowx"
   rgb_always_overlay_objects = ("sink",)
   episode_source_obj, episode_target_obj = Thing(name="cup"), Thing(name="sink")
   links = (Thing(id=3, name="wrist_link"), Thing(id=4, name="left_finger_link"))

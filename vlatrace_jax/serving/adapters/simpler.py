@@ -70,7 +70,15 @@ class Adapter(adapter.Adapter):
     """See `adapter.Adapter`."""
     number = self._task_number(task.text("task_name"))
     trial = task.count("episode_idx")
-    return adapter.Start(number, trial, f"episode {trial}", trial)
+    caveat = ""
+    if "sink_camera_moved" in task:
+      is_moved = task.switch("sink_camera_moved")
+      if is_moved != self._is_xvla:
+        whose = "X-VLA's fork" if is_moved else "the original SimplerEnv"
+        caveat = f"the sink's camera stands as in {whose}"
+    return adapter.Start(
+      number, trial, f"episode {trial}", trial, caveat=caveat
+    )
 
   def state(self, seen: wire.Fields, last: np.ndarray | None) -> np.ndarray:
     """Returns position, a quaternion (w first) and the gripper's opening."""

@@ -9,6 +9,8 @@ from vlatrace_client import probing
 
 _CAMERA = "3rd_view_camera"
 _STAGE = ("ground", "goal_site", "", "arena")
+_MOVES = "arm_pd_ee_target_delta_pose_align2_gripper_pd_joint_pos"
+_SINK_CAMERA_HEIGHT = 0.39  # In metres. X-VLA's fork has it lower.
 
 
 class Simpler(probing.Probing, benchmark.SimplerEnvBenchmark):
@@ -19,13 +21,23 @@ class Simpler(probing.Probing, benchmark.SimplerEnvBenchmark):
     return tasks[0]
 
   def reset(self, task: dict) -> Any:
-    """Begins an episode, unless the simulator has ignored the controller."""
+    """Begins an episode, unless the simulator has another controller."""
     raw = super().reset(task)
-    if self.control_mode not in (None, self._env.unwrapped.control_mode):
+    simulator = self._env.unwrapped
+    # The original and X-VLA's fork each impose their own, and say nothing.
+    if self.control_mode not in (None, simulator.control_mode):
       raise RuntimeError(
         f"This SimplerEnv lacks {self.control_mode}, and would take poses for "
         "moves. Use X-VLA's fork, as in vla-eval's simpler-xvla image."
       )
+    if self.control_mode is None and simulator.control_mode != _MOVES:
+      raise RuntimeError(
+        f"This SimplerEnv has the controller {simulator.control_mode}, and "
+        "would take moves for poses. Use the original, not X-VLA's fork."
+      )
+    if "sink" in simulator.robot_uid:
+      height = simulator.agent.config.cameras[0].p[2]
+      task["sink_camera_moved"] = abs(height - _SINK_CAMERA_HEIGHT) > 1e-3
     return raw
 
   def draw_masks(self, raw: Any, cameras: dict[str, Any]) -> dict[str, Any]:
