@@ -58,6 +58,8 @@ class Description:
     mixed_image_sizes: Whether its cameras may differ in size. If they do,
       `prepare` is given a list of images in place of one array.
     widths: The size of the last axis of each site but `attention`.
+    reads_last_prefix_layer: False if actions take only that layer's keys and
+      values, and nothing that comes after its attention.
   """
 
   family: str
@@ -87,6 +89,7 @@ class Description:
   action_ranges: tuple[robot_lib.Range, ...] = ()
   mixed_image_sizes: bool = False
   widths: Mapping[str, int] = dataclasses.field(default_factory=dict)
+  reads_last_prefix_layer: bool = True
 
 
 def summarize(description: Description) -> str:

@@ -26,6 +26,8 @@ def _blank() -> tuple[mjx.Model, mjx.Data]:
     return mjx.put_model(*given, impl="jax"), mjx.make_data(*given, impl="jax")
 
 
+# Tracing MJX takes a second, which every program that draws would repeat.
+@functools.partial(jax.jit, inline=True)
 def posed(configuration: scene.Configuration) -> mjx.Data:
   """Returns data with the poses of all geoms and cameras filled in."""
   model, data = _blank()

@@ -100,6 +100,7 @@ class Policy(base.Policy):
       patches=patches.Geometry(config.vision.grid, padding_before=0.5),
       denoising_steps=network.FLOW_STEPS,
       actions_after_prefix=True,
+      reads_last_prefix_layer=False,
       sites=sites.ALL if acts else sites.PREFIX,
       widths=config.language.site_widths("prefix")
       | sites.widths(

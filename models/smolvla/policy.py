@@ -123,6 +123,7 @@ class Policy(Encoder):
       acts=True,
       denoising_steps=config.steps,
       actions_after_prefix=True,
+      reads_last_prefix_layer=False,
       sites=sites.ALL,
       **embodiment.described(),
     )

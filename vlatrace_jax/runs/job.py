@@ -10,6 +10,7 @@ from typing import Any
 from vlatrace_jax import env
 from vlatrace_jax.runs import bookkeeping
 from vlatrace_jax.runs import cells
+from vlatrace_jax.runs import equivalents
 from vlatrace_jax.runs import examples
 from vlatrace_jax.runs import goal_labels
 from vlatrace_jax.runs import opening
@@ -97,6 +98,7 @@ class _Job:
       shard, first_after=_SECONDS_BEFORE_FIRST_REPORT
     )
     self._cells_reported = 0
+    self._copier = equivalents.Copier(plan, writer)
 
   def run(self) -> None:
     """Rolls out the missing episodes and the replays."""
@@ -111,6 +113,7 @@ class _Job:
         parts = list(group)
         with plan.holding_weights(self._writer, parts):
           self._roll_out(actor, parts, meter)
+          self._store([])  # Copies that came after the last round.
     finally:
       meter.close()
       with self._writer.lock():
@@ -230,7 +233,8 @@ class _Job:
       episode = self._plan.episode(key)
       for artifact_writer in self._books.artifact_writers:
         episode = artifact_writer.attach(key, episode, context)
-      yield episode
+      if not self._copier.takes(key, episode):
+        yield episode
 
   def _store(self, finished: Sequence[rollout.EpisodeResult]) -> None:
     entries = [self._entry(result) for result in finished]
@@ -241,6 +245,10 @@ class _Job:
         trajectory = trajectories.Trajectory(result.actions, result.path)
         trajectories.write(self._writer.folder, entry.key, trajectory)
     self._books.add(entries)
+    copies = self._copier.copy_ended(
+      run=self._run_number, with_trajectories=self._study.trajectories
+    )
+    self._books.add(copies)
 
   def _entry(self, result: rollout.EpisodeResult) -> store.Entry:
     episode, suite, verdict = result.episode, result.suite, result.verdict

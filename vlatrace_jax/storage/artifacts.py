@@ -145,7 +145,7 @@ class Stills(ArtifactWriter):
       return
     sheet = Image.fromarray(np.concatenate(list(by_step.values()), axis=1))
     steps = json.dumps(list(by_step))
-    with files.replacing(_stills_file(self._folder, entry.key)) as scratch:
+    with files.replacing(stills_file(self._folder, entry.key)) as scratch:
       sheet.save(scratch, "JPEG", quality=92, subsampling=0, comment=steps)
 
 
@@ -165,7 +165,7 @@ def keys_with_stills(
 def stills(folder: pathlib.Path, key: store.Key) -> dict[int, np.ndarray]:
   """Returns an episode's stills by step, with the cameras one below another."""
   try:
-    with Image.open(_stills_file(folder, key)) as sheet:
+    with Image.open(stills_file(folder, key)) as sheet:
       steps, pixels = json.loads(sheet.info["comment"]), np.asarray(sheet)
   except (OSError, KeyError, ValueError):  # The page then says there are none.
     return {}
@@ -256,7 +256,8 @@ def read_arrays(file: pathlib.Path) -> dict[str, np.ndarray]:
     ) from None
 
 
-def _stills_file(folder: pathlib.Path, key: store.Key) -> pathlib.Path:
+def stills_file(folder: pathlib.Path, key: store.Key) -> pathlib.Path:
+  """Returns where an episode's stills are kept."""
   return folder / "stills" / f"{stem(key)}.jpg"
 
 
