@@ -2,6 +2,8 @@
 
 The default parts take up to an hour and 16 GB on two cores.
 Without --checkpoint, the LIBERO part runs a small π0.5 with random weights.
+The gpu_plan part needs no GPU. Unless JAX's CUDA plugin is installed, it first
+downloads that (600 MB) into the cache folder.
 """
 
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from absl import flags
 from vlatrace_jax import errors
 from vlatrace_jax.experiments import command
 from vlatrace_jax.experiments import common_flags
+from vlatrace_jax.system import files
 
 _PROBES = (
   "attention",
@@ -25,6 +28,7 @@ _PROBES = (
   "screen",
   "ablation",
 )
+_PLANNED = ("pi05", "pi0", "openvla", "openvla_oft", "xvla", "smolvla")
 # The module and the function of each part that yields its lines.
 _IN_LINES = {
   "batched": ("sweeps", "batched"),
@@ -40,7 +44,8 @@ def _define(values: flags.FlagValues) -> None:
     "libero,batched,padded,scaling",
     "Any of libero, batched, padded, scaling, serve, tabletop, "
     "tabletop_memory, cka, attention, libero_attention, trace, report, screen, "
-    "ablation, sampling, and for a family at full size full_size (π0.5), "
+    "ablation, sampling, gpu_plan, "
+    "and for a family at full size full_size (π0.5), "
     "full_size_openvla and full_size_xvla. Those write random weights, need up "
     "to 16 GB of disk and 20 GB of memory, and run in bfloat16 unless --dtype "
     "is given.",
@@ -56,6 +61,18 @@ def _define(values: flags.FlagValues) -> None:
     "data",
     None,
     "LeRobot datasets of different sizes, for the sampling part to compare.",
+    flag_values=values,
+  )
+  flags.DEFINE_list(
+    "families",
+    ",".join(_PLANNED),
+    "Those that the gpu_plan part compiles.",
+    flag_values=values,
+  )
+  flags.DEFINE_string(
+    "output_dir",
+    "runs/gpu_plan",
+    "Where the gpu_plan part writes FAMILY.hlo, the program for an H100.",
     flag_values=values,
   )
   common_flags.define_policy(values)
@@ -154,6 +171,31 @@ def _sampling(values: flags.FlagValues) -> None:
   print(*sampling.lines(values.data), sep="\n")
 
 
+def _gpu_plan(values: flags.FlagValues) -> None:
+  from vlatrace_jax.experiments.benchmarks import gpu_compiler
+
+  folder = files.user_path("output_dir", values.output_dir)
+  print(
+    "Full-size policies in bfloat16, as XLA plans them with its own attention. "
+    "Nothing is run.\nThe batch is the default of a run on that card, and "
+    "working memory grows about in proportion to it.",
+    flush=True,
+  )
+  gpu_compiler.run(
+    "vlatrace_jax.experiments.benchmarks.gpu_plan",
+    [str(folder), *dict.fromkeys(values.families)],
+  )
+  print(f"The programs for the H100 are in {folder}.")
+
+
+def _check_gpu_plan(values: flags.FlagValues) -> None:
+  for family in values.families:
+    if family not in _PLANNED:
+      raise errors.unknown("family", family, _PLANNED)
+  folder = files.user_path("output_dir", values.output_dir)
+  files.check_folder("output_dir", folder)
+
+
 def _full_size(family: str, values: flags.FlagValues) -> None:
   from vlatrace_jax import precision
   from vlatrace_jax.experiments.benchmarks import full_size
@@ -213,6 +255,7 @@ def _main(values: flags.FlagValues) -> int:
     "cka": _cka,
     "padded": _padded,
     "sampling": _sampling,
+    "gpu_plan": _gpu_plan,
     **{
       name: functools.partial(_print_lines, module, function)
       for name, (module, function) in _IN_LINES.items()
@@ -233,8 +276,13 @@ def _main(values: flags.FlagValues) -> int:
     used.add("data")
     if not values.data:
       raise errors.UserError("--parts=sampling needs --data=SMALL,LARGE.")
+  if "gpu_plan" in values.parts:
+    used |= {"families", "output_dir"}
+    _check_gpu_plan(values)
   unused = command.typed(values).keys() - used
-  if unused and "libero" not in values.parts:
+  if "libero" in values.parts:  # It takes every flag of a policy and a suite.
+    unused &= {"families", "output_dir"}
+  if unused:
     raise errors.UserError(f"--{min(unused)} applies to none of these --parts.")
   for name in dict.fromkeys(values.parts):
     parts[name](values)

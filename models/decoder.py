@@ -132,8 +132,9 @@ class Blocks(nnx.Module):
     hooks: transformer.Unhooked,
     *,
     positions: jax.Array,
-    earlier: Cache | None = None,
+    earlier: tuple[Cache, ...] = (),
     modulations: tuple[Any, Any] = (None, None),
+    only: jax.Array | None = None,
   ) -> tuple[jax.Array, Cache]:
     """Runs one layer.
 
@@ -142,44 +143,55 @@ class Blocks(nnx.Module):
       allowed: The attention mask, `[heads, tokens, keys]`.
       hooks: Is called at each site inside the block.
       positions: Each token's, for the rotary embedding, `[tokens]`.
-      earlier: Keys and values that come before the tokens' own.
-      modulations: What `modulate` returns, if the norms are adaptive.
+      earlier: Keys and values that come before the tokens' own, in order.
+      modulations: Its part of `modulate`'s result, if the norms are adaptive.
+      only: Indexes the tokens to update, if the others are just attended to.
 
     Returns:
-      The new `x`, and all keys and values.
+      The new `x`, and the tokens' own keys and values.
     """
     normed, gate = self.attention_norm(x, modulations[0])
-    query = self._project("query", "td,hdw->thw", normed)
-    key, value = self._project("key_value", "td,ckdw->ctkw", normed)
+    key, value = jnp.unstack(
+      self._project("key_value", "td,ckdw->tckw", normed), axis=1
+    )
     dtype = precision.read(self.key_value).dtype
-    query = layers.rope(query, positions, self.rope_base)
     key = layers.rope(key, positions, self.rope_base)
     cache = Cache(key.astype(dtype), value.astype(dtype))
-    if earlier is not None:
-      cache = jax.tree.map(lambda *parts: jnp.concat(parts), earlier, cache)
-    mixed = hooks.attend(query, cache.keys, cache.values, allowed)
+    if only is not None:
+      x, normed, positions = x[only], normed[only], positions[only]
+      allowed = allowed[:, only]
+    query = self._project("query", "td,hdw->thw", normed)
+    query = layers.rope(query, positions, self.rope_base)
+    keys, values = zip(*earlier, cache, strict=True)
+    mixed = hooks.attend(query, keys, values, allowed)
     x += gate * self._project("out", "thw,hwd->td", mixed)
 
     normed, gate = self.mlp_norm(x, modulations[1])
-    # Two products: a joint one would transpose the largest weight each call.
-    switch, up = (
-      self._project("gate_up", "td,df->tf", normed, part) for part in range(2)
-    )
+    if jax.default_backend() == "cpu":
+      # A joint product would transpose the largest stacked weight each call.
+      switch, up = (
+        self._project("gate_up", "td,df->tf", normed, part) for part in range(2)
+      )
+    else:  # Two would each copy their half of the unstacked one.
+      joint = self._project("gate_up", "td,cdf->tcf", normed)
+      switch, up = jnp.unstack(joint, axis=1)
     hidden = layers.ACTIVATIONS[self.activation](switch) * up
     hidden = hooks.visit("mlp_hidden", hidden)
     down = self._project("down", "tf,fd->td", hidden)
     return x + hooks.visit("mlp_out", gate * down), cache
 
   def modulate(self, conditioning: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns what one layer's adaptive norms take, given `[..., width]`."""
-    first, second = self.attention_norm, self.mlp_norm
-    assert isinstance(first, AdaptiveNorm) and isinstance(second, AdaptiveNorm)
-    return first.modulation(conditioning), second.modulation(conditioning)
+    """Returns what every layer's adaptive norms take, given `[..., width]`."""
+    return jax.lax.map(
+      lambda norms: tuple(norm.modulation(conditioning) for norm in norms),
+      (self.attention_norm, self.mlp_norm),
+    )
 
   def _project(
     self, name: str, subscripts: str, x: jax.Array, part: Any = ...
   ) -> jax.Array:
-    y = precision.einsum(subscripts, x, getattr(self, name)[part])
+    matrix = getattr(self, name)[part]
+    y = precision.einsum(subscripts, x, matrix, is_rounded=True)
     if name not in self.adapters:
       return y
     # As in openpi, an axis that the result lacks is summed after each factor.

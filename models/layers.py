@@ -30,11 +30,22 @@ def normal(rngs: nnx.Rngs, shape: Shape, fan_in: float) -> nnx.Param:
 
 
 class Dense(nnx.Module):
-  """An affine map from the last axes of an array to new ones."""
+  """An affine map from the last axes of an array to new ones.
+
+  Attributes:
+    is_rounded: As for `precision.einsum`.
+  """
 
   def __init__(
-    self, inputs: Shape, outputs: Shape, *, stack: Shape = (), rngs: nnx.Rngs
+    self,
+    inputs: Shape,
+    outputs: Shape,
+    *,
+    stack: Shape = (),
+    is_rounded: bool = False,
+    rngs: nnx.Rngs,
   ):
+    self.is_rounded = is_rounded
     self.kernel = normal(rngs, (*stack, *inputs, *outputs), math.prod(inputs))
     self.bias = nnx.Param(jnp.zeros((*stack, *outputs)))
     old = string.ascii_lowercase[: len(inputs)]
@@ -43,7 +54,10 @@ class Dense(nnx.Module):
 
   def __call__(self, x: jax.Array) -> jax.Array:
     """Applies the map."""
-    return precision.einsum(self.subscripts, x, self.kernel) + self.bias[...]
+    product = precision.einsum(
+      self.subscripts, x, self.kernel, is_rounded=self.is_rounded
+    )
+    return product + self.bias[...]
 
 
 class LayerNorm(nnx.Module):

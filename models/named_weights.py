@@ -10,6 +10,7 @@ import numpy as np
 
 from vlatrace_jax import devices
 from vlatrace_jax import precision
+from vlatrace_jax.models import unstacked
 
 _Network = TypeVar("_Network", bound=nnx.Module)
 
@@ -55,6 +56,10 @@ _SPLIT_AXES = {
   "head": 0,
 }
 
+# The matrices of `decoder.Blocks`, each with the axis of a layer that meets the
+# input. An accelerator holds them unstacked, with that axis first.
+_INPUT_AXES = {"query": 1, "key_value": 2, "out": 0, "gate_up": 1, "down": 0}
+
 
 def of(network: nnx.Module) -> dict[str, Any]:
   """Returns the weights, or for a skeleton their shapes and types."""
@@ -87,9 +92,21 @@ def shards(skeleton: nnx.Module, dtype: str) -> int:
   )
 
 
-def hold(name: str, weight: np.ndarray, shards: int) -> jax.Array:
+def hold(name: str, weight: Any, shards: int) -> Any:
   """Moves a weight to the device, or splits it over `shards` devices."""
-  return precision.hold(weight, shards, split_axis(name, weight.shape, shards))
+  axis = split_axis(name, weight.shape, shards)
+  weight = arrange(name, weight)
+  if axis is not None and isinstance(weight, unstacked.Unstacked):
+    axis = weight.stored_axes.index(axis - 1)
+  return jax.tree.map(lambda part: precision.hold(part, shards, axis), weight)
+
+
+def arrange(name: str, weight: Any) -> Any:
+  """Returns a weight in the form in which this kind of device holds it."""
+  input_axis = _INPUT_AXES.get(name.rpartition("/")[2])
+  if input_axis is None or jax.default_backend() == "cpu":
+    return weight
+  return unstacked.Unstacked.of(weight, first_axis=input_axis)
 
 
 def split_axis(name: str, shape: tuple[int, ...], shards: int) -> int | None:

@@ -1,6 +1,6 @@
 """The one loop over a transformer's layers, where `sites.Hooks` take effect."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from vlatrace_jax import errors
 from vlatrace_jax import policy
 from vlatrace_jax import sites
 from vlatrace_jax import tokens as tokens_lib
+from vlatrace_jax.models import unstacked
 
 EVERY_TOKEN = slice(None)
 
@@ -54,8 +55,9 @@ class Pass(NamedTuple):
   """The result of running some tokens through every layer.
 
   Attributes:
-    states: After the last layer, `[queries, width]`.
-    cache: Each layer's keys and values, if the blocks keep them.
+    states: The output tokens', after the last layer, `[outputs, width]`.
+    cache: Each layer's keys and values, if the blocks keep them. They are
+      `Unstacked` if the weights are.
     record: The taps and captures.
   """
 
@@ -72,12 +74,13 @@ def run(
   *,
   step: Position | None = None,
   by_layer: Mapping[str, Any] | None = None,
+  outputs: Any = None,
   **shared: Any,
 ) -> Pass:
   """Runs tokens through a stack of blocks.
 
   Args:
-    blocks: All layers' weights, stacked. One layer is called as
+    blocks: All layers' weights, stacked or `Unstacked`. One layer is called as
       `block(x, allowed, layer_hooks, ...)`, and returns `x` and its cache.
     states: Before the first layer, `[queries, width]`.
     tokens: What those tokens are.
@@ -85,6 +88,8 @@ def run(
       another pass. The token mask may cover later tokens too.
     step: The denoising step, if this pass is one of several.
     by_layer: More arguments of a block, with a leading axis of layers.
+    outputs: Indexes the tokens whose last states are needed, if not all. The
+      block must then take the argument `only`, as `decoder.Blocks` does.
     **shared: More arguments of a block, the same for all layers.
 
   Returns:
@@ -120,10 +125,51 @@ def run(
     blocked_tokens,
     jnp.arange(depth),
   )
-  last, (cache, record) = jax.lax.scan(run_layer, states, layers)
+  if not unstacked.is_in(layers):
+    last, (cache, record) = jax.lax.scan(run_layer, states, layers)
+    last = last if outputs is None else last[outputs]
+  else:
+    last, (cache, record), before_last = _unroll(
+      run_layer, states, layers, has_large_masks=queries == keys
+    )
+    is_edited = any(
+      edit.site.partition(".")[0] in tokens.stacks for edit in hooks.edits
+    )
+    if outputs is not None and is_edited:  # An edit takes all tokens at once.
+      last = last[outputs]
+    elif outputs is not None:
+      # The last layer again, for these tokens alone. Of its first run, the
+      # compiler keeps only the cache and whatever is recorded.
+      block, arguments, *blocked, _ = unstacked.layer_of(layers, depth - 1)
+      allowed = attention.mask(tokens.edges, tokens.roles, *blocked)
+      last, _ = block(
+        before_last, allowed, Unhooked(), only=outputs, **arguments, **shared
+      )
   for name, first in _state_taps(hooks.taps, states, tokens).items():
     record[name] = jnp.concat([first[None], record[name]])
   return Pass(last, cache, record)
+
+
+def _unroll(
+  run_layer: Callable[..., Any],
+  x: jax.Array,
+  layers: Any,
+  *,
+  has_large_masks: bool,
+) -> tuple[jax.Array, tuple[Any, policy.Record], jax.Array]:
+  """Returns what `jax.lax.scan` would, and the last layer's input."""
+  run_layer = jax.jit(run_layer)  # So that all layers share one trace.
+  caches, records = [], []
+  for index in range(len(layers[-1])):
+    block, arguments, blocked, *rest = unstacked.layer_of(layers, index)
+    if has_large_masks:  # XLA would make all layers' at once, and hold them.
+      x, blocked = jax.lax.optimization_barrier((x, blocked))
+    before = x
+    x, (cache, record) = run_layer(x, (block, arguments, blocked, *rest))
+    caches.append(cache)
+    records.append(record)
+  record = jax.tree.map(lambda *by_layer: jnp.stack(by_layer), *records)
+  return x, (unstacked.gather(caches), record), before
 
 
 class Unhooked:
@@ -134,7 +180,11 @@ class Unhooked:
     return x
 
   def attend(
-    self, query: jax.Array, key: jax.Array, value: jax.Array, allowed: Any
+    self,
+    query: jax.Array,
+    key: attention.Parts,
+    value: attention.Parts,
+    allowed: Any,
   ) -> jax.Array:
     """Returns each head's output, `[queries, heads, head_width]`."""
     return attention.attend(query, key, value, allowed)[0]
@@ -163,7 +213,11 @@ class LayerHooks(Unhooked):
     return x
 
   def attend(
-    self, query: jax.Array, key: jax.Array, value: jax.Array, allowed: Any
+    self,
+    query: jax.Array,
+    key: attention.Parts,
+    value: attention.Parts,
+    allowed: Any,
   ) -> jax.Array:
     """Attends, and visits the sites `attention` and `head_out`."""
     present: Any = True

@@ -18,14 +18,17 @@ def like(policy: base.Policy, seed: int) -> Any:
   def make() -> tuple[Any, str]:
     kind, config = type(policy.weights), policy.weights.config
     held = {
-      name: (weight.dtype, weight.sharding)
+      name: (weight.dtype, jax.tree.map(lambda part: part.sharding, weight))
       for name, weight in named_weights.of(policy.weights).items()
     }
     policy.release()  # Only one network may fit in memory.
 
-    def draw(key: jax.Array) -> dict[str, jax.Array]:
+    def draw(key: jax.Array) -> dict[str, Any]:
       weights = named_weights.of(kind(config, rngs=nnx.Rngs(key)))
-      return {name: _as_held(weights[name], held[name][0]) for name in held}
+      return {
+        name: named_weights.arrange(name, _as_held(weights[name], dtype))
+        for name, (dtype, _) in held.items()
+      }
 
     shardings = {name: sharding for name, (_, sharding) in held.items()}
     with jax.threefry_partitionable(True):

@@ -1,6 +1,7 @@
 """A vision transformer, as in SigLIP and DINOv2."""
 
 import dataclasses
+import functools
 
 import chex
 from flax import nnx
@@ -81,14 +82,17 @@ class Blocks(nnx.Module):
     def norm() -> layers.LayerNorm:
       return layers.LayerNorm(config.width, stack=stack, epsilon=config.epsilon)
 
+    dense = functools.partial(
+      layers.Dense, stack=stack, is_rounded=True, rngs=rngs
+    )
     self.attention_norm = norm()
-    self.query = layers.Dense(width, heads, stack=stack, rngs=rngs)
-    self.key = layers.Dense(width, heads, stack=stack, rngs=rngs)
-    self.value = layers.Dense(width, heads, stack=stack, rngs=rngs)
-    self.out = layers.Dense(heads, width, stack=stack, rngs=rngs)
+    self.query = dense(width, heads)
+    self.key = dense(width, heads)
+    self.value = dense(width, heads)
+    self.out = dense(heads, width)
     self.mlp_norm = norm()
-    self.up = layers.Dense(width, mlp, stack=stack, rngs=rngs)
-    self.down = layers.Dense(mlp, width, stack=stack, rngs=rngs)
+    self.up = dense(width, mlp)
+    self.down = dense(mlp, width)
     self.gain = nnx.data(None)
     if config.layer_scale:
       self.gain = nnx.Param(jnp.ones((*stack, 2, *width)))

@@ -1,11 +1,18 @@
 """The one attention function, with its mask as an explicit argument."""
 
+import functools
+import operator
+
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from vlatrace_jax import fused_attention
 from vlatrace_jax import precision
+
+# Keys or values, or their consecutive parts, such as a cache and new tokens'.
+Parts = jax.Array | tuple[jax.Array, ...]
 
 
 def mask(
@@ -48,15 +55,16 @@ def to_self(queries: int, keys: int) -> jax.Array:
 
 def attend(
   query: jax.Array,
-  key: jax.Array,
-  value: jax.Array,
+  key: Parts,
+  value: Parts,
   allowed: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
   """Scaled dot-product attention. A removed edge weighs exactly zero.
 
   Args:
     query: `[queries, heads, head_width]`.
-    key: `[keys, key_heads, head_width]`. Its type is that of the products.
+    key: `[keys, key_heads, head_width]`. Its type is that of the products. If
+      it is a tuple of parts, an accelerator reads the first where it lies.
     value: Like `key`. Neighbouring heads share a key head.
     allowed: What `mask` returns, or None for every edge.
 
@@ -64,20 +72,22 @@ def attend(
     The mixed values, shaped like `query`, and the weights,
     `[heads, queries, keys]`, both in float32.
   """
-  chex.assert_equal_shape([key, value])
-  mix = fused_attention.choose(_mix, query, key, allowed)
+  whole_key, whole_value = _joined(key), _joined(value)
+  chex.assert_equal_shape([whole_key, whole_value])
+  mix = fused_attention.choose(_mix, query, whole_key, allowed)
   if mix is _mix:
     weights = _weigh(query, key, allowed)
     return mix_values(weights, value), weights
   # The compiler drops the weights unless they are recorded. The values come
   # from the fused kernel even then, so that recording changes no action.
-  return mix(query, key, value, allowed), _weigh(query, key, allowed)
+  mixed = mix(query, whole_key, whole_value, allowed)
+  return mixed, _weigh(query, key, allowed)
 
 
 def attend_among(
   query: jax.Array,
-  key: jax.Array,
-  value: jax.Array,
+  key: Parts,
+  value: Parts,
   allowed: jax.Array,
   present: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
@@ -99,7 +109,7 @@ def attend_among(
   allowed = allowed * present
   is_empty = ~(allowed > 0).any(axis=-1, keepdims=True)
   # The softmax of an empty row would put NaN into the gradients.
-  filled = jnp.where(is_empty, to_self(len(query), len(key)), allowed)
+  filled = jnp.where(is_empty, to_self(len(query), len(present)), allowed)
   mixed, weights = attend(query, key, value, filled)
   return (
     jnp.where(is_empty.swapaxes(0, 1), 0, mixed),
@@ -114,14 +124,21 @@ def _mix(
 
 
 def _weigh(
-  query: jax.Array, key: jax.Array, allowed: jax.Array | None
+  query: jax.Array, key: Parts, allowed: jax.Array | None
 ) -> jax.Array:
   queries, heads, width = query.shape
-  keys, key_heads, _ = key.shape
+  parts = _operands(key)
+  key_heads = parts[0].shape[1]
   # Heads that share keys become more rows of one product.
   grouped = (query * width**-0.5).swapaxes(0, 1).reshape(key_heads, -1, width)
-  logits = precision.einsum("hqd,hkd->hqk", grouped, key.swapaxes(0, 1))
-  logits = logits.reshape(heads, queries, keys)
+  grouped, by_part = grouped.astype(parts[0].dtype), []
+  for part in parts:
+    by_part.append(
+      precision.einsum("hqd,hkd->hqk", grouped, part.swapaxes(0, 1))
+    )
+    # XLA would merge products that share an operand, by joining the others.
+    grouped = jax.lax.optimization_barrier(grouped)
+  logits = jnp.concat(by_part, axis=-1).reshape(heads, queries, -1)
   if allowed is not None and allowed.dtype != bool:
     logits += jnp.log(jnp.where(allowed > 0, allowed, 1))
     allowed = allowed > 0
@@ -130,9 +147,31 @@ def _weigh(
   return jax.nn.softmax(logits)
 
 
-def mix_values(weights: jax.Array, value: jax.Array) -> jax.Array:
+def mix_values(weights: jax.Array, value: Parts) -> jax.Array:
   """Sums the values by weights of shape `[heads, queries, keys]`."""
   heads, queries, keys = weights.shape
-  grouped = weights.reshape(value.shape[1], -1, keys)
-  mixed = precision.einsum("hqk,hkd->hqd", grouped, value.swapaxes(0, 1))
+  parts = _operands(value)
+  grouped = weights.reshape(parts[0].shape[1], -1, keys)
+  ends = np.cumsum([len(part) for part in parts])
+  by_part = [
+    precision.einsum(
+      "hqk,hkd->hqd", grouped[..., end - len(part) : end], part.swapaxes(0, 1)
+    )
+    for part, end in zip(parts, ends, strict=True)
+  ]
+  mixed = functools.reduce(operator.add, by_part)
   return mixed.reshape(heads, queries, -1).swapaxes(0, 1)
+
+
+def _joined(parts: Parts) -> jax.Array:
+  return jnp.concat(parts) if isinstance(parts, tuple) else parts
+
+
+def _operands(parts: Parts) -> list[jax.Array]:
+  """Returns the arrays that each get a product of their own."""
+  is_split = isinstance(parts, tuple) and len(parts) > 1
+  if not is_split or jax.default_backend() == "cpu":
+    return [_joined(parts)]
+  # Joining would copy the whole cache at every step, which takes an accelerator
+  # twice as long as attending to it.
+  return [parts[0], _joined(parts[1:])]

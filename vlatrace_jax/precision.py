@@ -50,14 +50,28 @@ def read(held: Any) -> jax.Array:
   return array
 
 
-def einsum(subscripts: str, x: jax.Array, weight: Any) -> jax.Array:
-  """Multiplies in the weight's precision, and sums in float32."""
+def einsum(
+  subscripts: str, x: jax.Array, weight: Any, *, is_rounded: bool = False
+) -> jax.Array:
+  """Multiplies in the weight's precision, and sums in float32.
+
+  Args:
+    subscripts: As for `jnp.einsum`.
+    x: The activations.
+    weight: A held weight, or any array.
+    is_rounded: Whether an accelerator writes the sums to memory in the weight's
+      precision, as the original models do. That halves a block's traffic.
+
+  Returns:
+    The product, in float32.
+  """
   weight = read(weight)
+  is_rounded = is_rounded and jax.default_backend() != "cpu"
   return jnp.einsum(
     subscripts,
     x.astype(weight.dtype),
     weight,
     # An accelerator would otherwise round float32 operands to about 10 bits.
     precision="highest" if weight.dtype == jnp.float32 else None,
-    preferred_element_type=jnp.float32,
-  )
+    preferred_element_type=weight.dtype if is_rounded else jnp.float32,
+  ).astype(jnp.float32)

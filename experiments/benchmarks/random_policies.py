@@ -1,6 +1,10 @@
-"""Policies of any size with random weights, which are never written to disk."""
+"""Policies of any size with random weights, which are never written to disk.
+
+With `shapes_only`, weights take no memory, and serve only to compile a policy.
+"""
 
 from collections.abc import Callable
+import dataclasses
 import functools
 import pathlib
 import tempfile
@@ -12,12 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vlatrace_jax import devices
 from vlatrace_jax import policy
 from vlatrace_jax import tokens
 from vlatrace_jax.envs.libero import catalog
 from vlatrace_jax.models import base
+from vlatrace_jax.models import embodiment
 from vlatrace_jax.models import named_weights
+from vlatrace_jax.models.checkpoints import lerobot_processors
 from vlatrace_jax.models.openvla import network as openvla_network
 from vlatrace_jax.models.openvla import oft
 from vlatrace_jax.models.openvla import policy as openvla_policy
@@ -28,6 +33,10 @@ from vlatrace_jax.models.pi05 import policy as pi05_policy
 from vlatrace_jax.models.pi05 import prompt as pi05_prompt
 from vlatrace_jax.models.pi05 import recipe
 from vlatrace_jax.models.pi05 import statistics as pi05_statistics
+from vlatrace_jax.models.smolvla import network as smolvla_network
+from vlatrace_jax.models.smolvla import policy as smolvla_policy
+from vlatrace_jax.models.smolvla import prompt as smolvla_prompt
+from vlatrace_jax.models.smolvla import synthetic as smolvla_synthetic
 from vlatrace_jax.models.xvla import network as xvla_network
 from vlatrace_jax.models.xvla import policy as xvla_policy
 
@@ -39,16 +48,22 @@ _ORIGINS = {"checkpoint": "random weights"}
 _LARGEST_ACTION = 0.2  # So that the arm stays above the table.
 
 
-def pi05(config: pi05_network.Config, dtype: str) -> policy.Policy:
-  """Returns a π0.5 that is run as `pi05_libero` is."""
+def pi05(
+  config: pi05_network.Config,
+  dtype: str,
+  *,
+  horizon: int = 10,
+  shapes_only: bool = False,
+) -> policy.Policy:
+  """Returns a π0.5 or a π0 that is run as `pi05_libero` is."""
   pieces = pi05_prompt.fit_tokenizer(catalog.all_instructions(), _PIECES)
   limits = np.full(7, _LARGEST_ACTION)
   return pi05_policy.Policy(
     config,
     _weights(
-      pi05_network.Network, config, dtype, 0.5 * config.language.width**-0.5
+      config.build, dtype, 0.5 * config.language.width**-0.5, shapes_only
     ),
-    recipe=recipe.Recipe(10, state_in_prompt=False),
+    recipe=recipe.Recipe(horizon, state_in_prompt=False),
     tokenizer=_tokenizer(pi05_prompt.Tokenizer, pieces),
     statistics=pi05_statistics.Statistics(
       pi05_statistics.Quantiles(-np.ones(8), np.ones(8)),
@@ -64,13 +79,15 @@ def openvla(
   config: openvla_network.Config | oft.Config,
   dtype: str,
   pieces: bytes | None = None,
+  *,
+  shapes_only: bool = False,
 ) -> policy.Policy:
   """Returns an OpenVLA or an OFT, by default with a tokenizer for LIBERO."""
   pieces = pieces or openvla_prompt.fit_tokenizer(
     catalog.all_instructions(), _PIECES
   )
   is_oft = isinstance(config, oft.Config)
-  network = oft.Network if is_oft else openvla_network.Network
+  network: Any = oft.Network if is_oft else openvla_network.Network
   bounds = {
     "action": {"q01": [-_LARGEST_ACTION] * 7, "q99": [_LARGEST_ACTION] * 7},
     "proprio": {"q01": [-1.0] * 8, "q99": [4.0] * 8},
@@ -78,7 +95,10 @@ def openvla(
   return openvla_policy.Policy(
     config,
     _weights(
-      network, config, dtype, 0.5 * config.backbone.language.width**-0.5
+      functools.partial(network, config),
+      dtype,
+      0.5 * config.backbone.language.width**-0.5,
+      shapes_only,
     ),
     recipe=openvla_policy.Recipe(camera_count=2 if is_oft else 1),
     tokenizer=_tokenizer(openvla_prompt.Tokenizer, pieces),
@@ -91,7 +111,12 @@ def openvla(
 
 
 def xvla(
-  config: xvla_network.Config, dtype: str, *, image_size: int, horizon: int
+  config: xvla_network.Config,
+  dtype: str,
+  *,
+  image_size: int,
+  horizon: int,
+  shapes_only: bool = False,
 ) -> policy.Policy:
   """Returns an X-VLA whose tokens are the characters of its prompt."""
   tokenizer: Any = _CharacterTokenizer()
@@ -99,13 +124,47 @@ def xvla(
     config,
     # With smaller matrices, its knockouts would hardly move an action.
     _weights(
-      xvla_network.Network, config, dtype, 1.2 * config.actor.width**-0.5
+      functools.partial(xvla_network.Network, config),
+      dtype,
+      1.2 * config.actor.width**-0.5,
+      shapes_only,
     ),
     horizon=horizon,
     replan_steps=horizon,
     domain_id=0,
     tokenizer=tokenizer,
     image_size=image_size,
+    dtype=dtype,
+    origins=_ORIGINS,
+  )
+
+
+def smolvla(
+  config: smolvla_network.Config, dtype: str, *, shapes_only: bool = False
+) -> policy.Policy:
+  """Returns a SmolVLA for LIBERO, with lerobot's default chunk and prompt."""
+  robot = embodiment.Embodiment()
+  backbone = dataclasses.replace(
+    config.backbone, cameras=tokens.camera_roles(robot.cameras)
+  )
+  config = dataclasses.replace(config, backbone=backbone)
+  pieces = smolvla_synthetic.fit_tokenizer(catalog.all_instructions(), _PIECES)
+  return smolvla_policy.Policy(
+    config,
+    _weights(
+      functools.partial(smolvla_network.Network, config),
+      dtype,
+      0.5 * backbone.language.width**-0.5,
+      shapes_only,
+    ),
+    processors=lerobot_processors.Processors(
+      embodiment=robot, state=None, actions=None, file=None
+    ),
+    horizon=50,
+    replan_steps=10,
+    text_slots=48,
+    settings={},
+    tokenizer=_tokenizer(smolvla_prompt.Tokenizer, pieces),
     dtype=dtype,
     origins=_ORIGINS,
   )
@@ -140,31 +199,36 @@ def _tokenizer(read: Callable[[pathlib.Path, int], Any], content: bytes) -> Any:
 
 
 def _weights(
-  network: Any, config: Any, dtype: str, matrix_deviation: float
+  build: Callable[..., nnx.Module],
+  dtype: str,
+  matrix_deviation: float,
+  shapes_only: bool,
 ) -> base.Weights:
   """Returns weights that depend only on their names and shapes."""
 
   def draw_all() -> tuple[Any, str]:
-    skeleton = nnx.eval_shape(lambda: network(config, rngs=nnx.Rngs(0)))
+    skeleton = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     blanks = named_weights.of(skeleton)
     shards = named_weights.shards(skeleton, dtype)
     count = sum(blank.size for blank in blanks.values())
-    weights = {}
+    weights: dict[str, Any] = {}
     for name, blank in blanks.items():
       seed = zlib.crc32(name.encode())
       mean = 1.0 if name.endswith(("scale", "gain")) else 0.0
       is_vector = name.endswith(("scale", "gain", "bias"))
       deviation = 0.1 if is_vector else matrix_deviation
       held_as = jnp.dtype(named_weights.dtype_of(name, dtype))
-      if count <= _MOST_WEIGHTS_ON_THE_HOST:
+      if shapes_only:
+        zeros = np.broadcast_to(np.zeros((), held_as), blank.shape)
+        weights[name] = named_weights.arrange(name, zeros)
+      elif count <= _MOST_WEIGHTS_ON_THE_HOST:
         drawn = np.random.RandomState(seed).normal(mean, deviation, blank.shape)
         weights[name] = named_weights.hold(name, drawn.astype(held_as), shards)
       else:
         on_device = _draw_on_device(
           np.uint32(seed), mean, deviation, blank.shape, held_as
         )
-        axis = named_weights.split_axis(name, blank.shape, shards)
-        weights[name] = devices.put_weight(on_device, shards, axis)
+        weights[name] = named_weights.hold(name, on_device, shards)
     return named_weights.fill(skeleton, weights), "random"
 
   return base.Weights(draw_all)

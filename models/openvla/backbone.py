@@ -111,7 +111,8 @@ class Backbone(nnx.Module):
     stacks: Mapping[str, slice],
     action_queries: jax.Array,
     prompt_queries: np.ndarray | None = None,
-    earlier: decoder.Cache | None = None,
+    earlier: tuple[decoder.Cache, ...] = (),
+    outputs: jax.Array | None = None,
     causal: bool = True,
   ) -> transformer.Pass:
     """Runs the last tokens of a sequence through Llama.
@@ -123,12 +124,13 @@ class Backbone(nnx.Module):
       stacks: Which of the tokens each stack of sites means.
       action_queries: Those that actions are read from.
       prompt_queries: Those that are the prompt's slots.
-      earlier: The cache of the tokens before them.
+      earlier: The caches of the tokens before them.
+      outputs: Those whose states are returned, if not all.
       causal: Whether a token is blind to later ones.
 
     Returns:
       The pass, with its states after the last norm. With the `hidden` tap, its
-      record holds those as `final` too.
+      record holds every token's as `final`.
     """
     queries, keys = len(embedded), len(roles)
     real = roles != Role.PADDING
@@ -147,11 +149,12 @@ class Backbone(nnx.Module):
       ),
       hooks,
       by_layer={"earlier": earlier},
+      outputs=outputs,
       positions=(jnp.cumsum(real) - 1)[-queries:],
     )
     final, _ = self.language_norm(last)
     if hooks.taps.hidden:
-      record["final"] = final
+      record["final"] = self.language_norm(record["hidden"][-1])[0]
     return transformer.Pass(final, cache, record)
 
 

@@ -1,9 +1,8 @@
 """OpenVLA's network: Prismatic generates an action as seven greedy tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 import dataclasses
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flax import nnx
 import jax
@@ -22,6 +21,7 @@ from vlatrace_jax.models.openvla import backbone
 Role = tokens.Role
 
 ACTION_WIDTH = 7
+_FED = ACTION_WIDTH - 1  # The last action token is never an input.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,13 +83,14 @@ class Network(nnx.Module):
       stacks={"prefix": transformer.EVERY_TOKEN},
       action_queries=last[None],
       prompt_queries=backbone.word_slots(inputs, len(roles)),
+      outputs=last[None],
     )
     words = jnp.sum(inputs.text_roles != Role.PADDING)
     end = jnp.asarray(inputs.token_ids)[words + jnp.arange(-ACTION_WIDTH, 0)]
     context = Context(
       cache=cache,
       roles=roles,
-      readout=final[last],
+      readout=final[0],
       prompt_end=end,
       attention=record.pop("attention", None),
     )
@@ -106,14 +107,13 @@ class Network(nnx.Module):
         ids before its own.
       hooks: What to change and record.
     """
-    fed = ACTION_WIDTH - 1
     final, _, record = self.backbone.run(
-      self.backbone.embed_words(ids[:fed]),
-      jnp.concat([context.roles, jnp.full(fed, Role.ACTION)]),
+      self.backbone.embed_words(ids[:_FED]),
+      jnp.concat([context.roles, jnp.full(_FED, Role.ACTION)]),
       hooks,
       stacks={"action": transformer.EVERY_TOKEN},
-      action_queries=jnp.arange(fed),
-      earlier=context.cache,
+      action_queries=jnp.arange(_FED),
+      earlier=(context.cache,),
     )
     return jnp.concat([context.readout[None], final]), record
 
@@ -122,10 +122,7 @@ class Network(nnx.Module):
   ) -> tuple[jax.Array, policy.Record]:
     """Decodes greedily against the prefill's cache. See `Policy.decode`."""
     taps, unrecorded = hooks.taps, hooks.without_recording()
-    ids = _greedy(
-      self.logits(context.readout),
-      functools.partial(self.logits_at, context, unrecorded),
-    )
+    ids = _greedy([(self, context)], unrecorded, lambda logits: logits)
     record: policy.Record = {}
     if taps.hidden or taps.attention or set(hooks.capture) & set(sites.ACTION):
       # One more pass, over the chosen tokens, repeats what each step computed.
@@ -146,13 +143,51 @@ class Network(nnx.Module):
       chunk += expected - jax.lax.stop_gradient(expected)
     return chunk, record
 
-  def logits_at(
-    self, context: Context, hooks: sites.Hooks, place: jax.Array, ids: jax.Array
-  ) -> jax.Array:
-    """Scores every token as the one at a place, given the earlier ids."""
-    # Every step feeds all six slots, so that the cache keeps one shape. That
-    # costs little, since a step's time goes into reading the weights.
-    return self.logits(self.follow(context, ids, hooks)[0][place])
+  def step(
+    self,
+    context: Context,
+    generated: decoder.Cache,
+    ids: jax.Array,
+    place: jax.Array,
+    hooks: sites.Hooks,
+  ) -> tuple[jax.Array, decoder.Cache]:
+    """Feeds one action token, and scores every token as the next.
+
+    Args:
+      context: What `encode` returned.
+      generated: The keys and values of the action tokens before it, in a slot
+        for each that there can be.
+      ids: `[ACTION_WIDTH]`, of which those after `place` do not matter.
+      place: Which of them is fed.
+      hooks: What to change.
+
+    Returns:
+      The logits, and `generated` with this token's slot filled.
+    """
+    if any(edit.site in sites.ACTION for edit in hooks.edits):
+      # An edit is given all the action tokens at once, so all are fed.
+      states, _ = self.follow(context, ids, hooks)
+      return self.logits(states[place + 1]), generated
+
+    # The token comes last among the keys, after any slots that are still empty.
+    slots = jnp.where(jnp.arange(_FED - 1) < place, Role.ACTION, Role.PADDING)
+    roles = jnp.concat([context.roles, slots, jnp.array([Role.ACTION])])
+    if (blocked := hooks.blocked_tokens) is not None:
+      own_row = jnp.asarray(blocked)[:, len(context.roles) + place, None]
+      blocked = jnp.broadcast_to(own_row, blocked.shape)
+    final, cache, _ = self.backbone.run(
+      self.backbone.embed_words(ids[place][None]),
+      roles,
+      hooks.replace(blocked_tokens=blocked),
+      stacks={"action": transformer.EVERY_TOKEN},
+      action_queries=jnp.arange(1),
+      earlier=(context.cache, generated),
+    )
+    is_own_slot = (jnp.arange(_FED - 1) == place)[:, None, None]
+    generated = jax.tree.map(
+      lambda own, old: jnp.where(is_own_slot, own, old), cache, generated
+    )
+    return self.logits(final[0]), generated
 
 
 def decode_guided(
@@ -166,31 +201,40 @@ def decode_guided(
 ) -> jax.Array:
   """Implements `policy.TokenPolicy`. The hooks act in both branches."""
   hooks = sites.Hooks(knockout, blocked_tokens=blocked_tokens, edits=edits)
-  branches = list(zip(weights, contexts, strict=True))
-
-  def mixed(place: jax.Array, ids: jax.Array) -> jax.Array:
-    instructed, free = (
-      network.logits_at(context, hooks, place, ids)
-      for network, context in branches
-    )
-    return policy.mix(instructed, free, strength)
-
-  instructed, free = (
-    network.logits(context.readout) for network, context in branches
+  ids = _greedy(
+    list(zip(weights, contexts, strict=True)),
+    hooks,
+    lambda instructed, free: policy.mix(instructed, free, strength),
   )
-  ids = _greedy(policy.mix(instructed, free, strength), mixed)
   return _chunk(weights[0].config, contexts[0], ids)
 
 
 def _greedy(
-  first: jax.Array, later: Callable[[jax.Array, jax.Array], jax.Array]
+  branches: Sequence[tuple[Network, Context]],
+  hooks: sites.Hooks,
+  combine: Callable[..., jax.Array],
 ) -> jax.Array:
-  """Returns the likeliest ids, given the first logits and a way to the rest."""
-  return jax.lax.fori_loop(
-    1,
-    ACTION_WIDTH,
-    lambda place, ids: ids.at[place].set(_best(later(place, ids))),
-    jnp.full(ACTION_WIDTH, _best(first)),
+  """Returns the likeliest ids, by what `combine` makes of branches' logits."""
+
+  def step(place: jax.Array, carry: Any) -> Any:
+    ids, caches = carry
+    stepped = [
+      network.step(context, generated, ids, place, hooks)
+      for (network, context), generated in zip(branches, caches, strict=True)
+    ]
+    logits, caches = zip(*stepped, strict=True)
+    return ids.at[place + 1].set(_best(combine(*logits))), caches
+
+  first = [network.logits(context.readout) for network, context in branches]
+  ids = jnp.full(ACTION_WIDTH, _best(combine(*first)))
+  caches = tuple(_empty_slots(context.cache) for _, context in branches)
+  return jax.lax.fori_loop(0, _FED, step, (ids, caches))[0]
+
+
+def _empty_slots(prefix: decoder.Cache) -> decoder.Cache:
+  """Returns room for the action tokens that a later one attends to."""
+  return jax.tree.map(
+    lambda held: jnp.zeros_like(held[..., : _FED - 1, :, :]), prefix
   )
 
 

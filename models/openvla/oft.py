@@ -109,9 +109,10 @@ class Network(nnx.Module):
       stacks={"prefix": slice(start), "action": slice(start, None)},
       action_queries=readout,
       prompt_queries=backbone.word_slots(inputs, start),
+      outputs=readout,
       causal=False,
     )
-    return Context(final[readout], record.pop("attention", None)), record
+    return Context(final, record.pop("attention", None)), record
 
   def decode(
     self, context: Context, noise: jax.Array, hooks: sites.Hooks

@@ -164,10 +164,7 @@ class Network(nnx.Module):
     """Computes what depends on the flow's time alone."""
     hidden = jax.nn.silu(self.time_in(self._waves(time)))
     conditioning = jax.nn.silu(self.time_out(hidden))
-    modulations = jax.lax.map(
-      lambda block: block.modulate(conditioning), self.expert
-    )
-    return Moment(time, conditioning, modulations)
+    return Moment(time, conditioning, self.expert.modulate(conditioning))
 
   def velocity(
     self,
@@ -200,7 +197,7 @@ class Network(nnx.Module):
       suffix,
       hooks,
       step=step,
-      by_layer={"earlier": context.cache, "modulations": moment.modulations},
+      by_layer={"earlier": (context.cache,), "modulations": moment.modulations},
       positions=(jnp.cumsum(real) - 1)[-len(own) :],
     )
     record.pop("pooled", None)  # That tap is of the prefix.

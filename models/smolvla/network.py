@@ -21,6 +21,7 @@ from vlatrace_jax import tokens
 from vlatrace_jax.models import decoder
 from vlatrace_jax.models import layers
 from vlatrace_jax.models import transformer
+from vlatrace_jax.models import unstacked
 from vlatrace_jax.models.smolvla import backbone as backbone_lib
 
 
@@ -104,7 +105,7 @@ class Network(nnx.Module):
     prefix_length = jnp.sum(context.roles != tokens.Role.PADDING)
     first = jnp.where(self.config.is_of_kind(Kind.CROSS), 0, prefix_length)
     by_layer = {
-      "earlier": self._as_the_expert_reads(context.cache),
+      "earlier": (self._as_the_expert_reads(context.cache),),
       "positions": first[:, None] + jnp.arange(horizon),
     }
 
@@ -160,12 +161,14 @@ class Network(nnx.Module):
     if not len(crossing):
       return cache
 
-    def project(stored: jax.Array, part: int) -> jax.Array:
+    def project(held: Any, part: int) -> Any:
+      stored = held[...]
       chosen = stored[crossing]
       flat = chosen.reshape(*chosen.shape[:2], -1)
       projected = precision.einsum("lti,lio->lto", flat, self.cross[:, part])
       projected = projected.reshape(chosen.shape).astype(stored.dtype)
-      return stored.at[crossing].set(projected)
+      stored = stored.at[crossing].set(projected)
+      return unstacked.Unstacked.of(stored) if unstacked.is_in(held) else stored
 
     return decoder.Cache(project(cache.keys, 0), project(cache.values, 1))
 

@@ -127,7 +127,7 @@ def _write_processor(
 def _write_vlm_files(
   folder: pathlib.Path, config: backbone.Config, sentences: Iterable[str]
 ) -> None:
-  """Writes SmolVLM2's config, and a small tokenizer with its conventions."""
+  """Writes SmolVLM2's config, and a small tokenizer."""
   folder.mkdir(exist_ok=True)
   settings = {
     "model_type": "smolvlm",
@@ -141,14 +141,20 @@ def _write_vlm_files(
     },
   }
   _write_json(folder / "config.json", settings)
+  tokenizer = fit_tokenizer(sentences, min(config.vocabulary, 512))
+  (folder / prompt.FILE_NAME).write_bytes(tokenizer)
+
+
+def fit_tokenizer(sentences: Iterable[str], size: int) -> bytes:
+  """Returns a small tokenizer's file, with SmolVLM2's conventions."""
   tokenizer = tokenizers.ByteLevelBPETokenizer()
   tokenizer.train_from_iterator(
     iter(sentences),
-    vocab_size=min(config.vocabulary, 512),
+    vocab_size=size,
     special_tokens=[prompt.AROUND_IMAGE, prompt.GLOBAL_IMAGE],
     show_progress=False,
   )
-  (folder / prompt.FILE_NAME).write_text(tokenizer.to_str(), "utf-8")
+  return tokenizer.to_str().encode()
 
 
 def _write_json(file: pathlib.Path, content: Any) -> None:
