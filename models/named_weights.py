@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from flax import nnx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from vlatrace_jax import devices
 from vlatrace_jax import precision

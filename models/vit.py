@@ -13,6 +13,9 @@ from vlatrace_jax import sites
 from vlatrace_jax.models import layers
 from vlatrace_jax.models import transformer
 
+# What a block's states are multiplied by after attention, and then shifted by.
+Modulation = tuple[jax.Array, jax.Array]
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -98,7 +101,11 @@ class Blocks(nnx.Module):
       self.gain = nnx.Param(jnp.ones((*stack, 2, *width)))
 
   def __call__(
-    self, x: jax.Array, allowed: jax.Array | None, hooks: transformer.Unhooked
+    self,
+    x: jax.Array,
+    allowed: jax.Array | None,
+    hooks: transformer.Unhooked,
+    modulation: Modulation | None = None,
   ) -> tuple[jax.Array, None]:
     """Runs one layer, and returns the new `x`. An encoder keeps no cache."""
     norm_first = self.config.norm_first
@@ -114,6 +121,8 @@ class Blocks(nnx.Module):
     )
     x += gain[0] * self.out(mixed)
     x = x if norm_first else self.attention_norm(x)
+    if modulation is not None:
+      x = x * modulation[0] + modulation[1]
 
     normed = self.mlp_norm(x) if norm_first else x
     hidden = layers.ACTIVATIONS[self.config.activation](self.up(normed))
@@ -151,7 +160,9 @@ class Vit(nnx.Module):
         rngs, (config.extra_tokens, config.width), config.width
       )
 
-  def __call__(self, pixels: jax.Array) -> jax.Array:
+  def __call__(
+    self, pixels: jax.Array, by_layer: Modulation | None = None
+  ) -> jax.Array:
     """Maps normalized `[height, width, 3]` to `[patches, width]`."""
     grid, patch = self.config.grid, self.config.patch
     chex.assert_shape(pixels, (grid * patch, grid * patch, 3))
@@ -160,6 +171,10 @@ class Vit(nnx.Module):
     if self.extra_tokens is not None:
       x = jnp.concat([self.extra_tokens[...], x])
     hooks = transformer.Unhooked()  # The vision tower has no sites.
-    x, _ = jax.lax.scan(lambda x, block: block(x, None, hooks), x, self.blocks)
+    x, _ = jax.lax.scan(
+      lambda x, layer: layer[0](x, None, hooks, layer[1]),
+      x,
+      (self.blocks, by_layer),
+    )
     x = x[self.config.extra_tokens :]
     return x if self.norm is None else self.norm(x)

@@ -19,7 +19,7 @@ Role = tokens.Role
 _ROLE_NAMES = {
   "main": Role.MAIN_IMAGE,
   "wrist": Role.WRIST_IMAGE,
-  **{role.name.lower(): role for role in Role},
+  **{role.name.lower(): role for role in Role if role != Role.FILM},
 }
 _GROUP_NAMES = ("image", "text", "structure", "prompt")
 # A camera that has one of these names is reached by its role's, as `camera_1`.
@@ -55,6 +55,7 @@ class Stack:
     encoder: A transformer of its own for the prefill, if the model has one.
     cameras: The role of each camera, under every name that it has.
     action_tokens: Without an encoder, the roles of the `action` stack's tokens.
+    has_film: Whether the vision tower reads the prompt, as `Role.FILM`.
   """
 
   depth: int
@@ -68,6 +69,7 @@ class Stack:
     default_factory=dict, compare=False
   )
   action_tokens: frozenset[Role] = frozenset({Role.ACTION})
+  has_film: bool = False
 
   def roles_in(self, stack_of_sites: str) -> frozenset[Role]:
     """Returns the roles of the `prefix` stack's tokens, or the `action`'s."""

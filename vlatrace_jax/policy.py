@@ -322,6 +322,8 @@ def for_suite(policy: Any, suite: str) -> Policy:
 # Keys of `Description.origins` that results repeat: the defaults that an older
 # folder has kept, and who published `Description.published_rates`.
 KEPT_DEFAULTS, RATES_SOURCE = "kept_defaults", "published_rates"
+# The origin that warns of a path to the actions which no knockout can block.
+UNBLOCKED_PATH = "unblocked_path"
 
 
 @runtime_checkable
@@ -426,3 +428,9 @@ def check_images(images: Any, description: Description) -> Any:
       "width, 3]."
     )
   return images
+
+
+def notes_in(origins: Mapping[str, str]) -> list[str]:
+  """Returns what a model's origins tell a reader of its results."""
+  names = (KEPT_DEFAULTS, UNBLOCKED_PATH)
+  return [f"{origins[name]}." for name in names if origins.get(name)]

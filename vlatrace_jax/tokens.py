@@ -30,6 +30,7 @@ class Role(enum.IntEnum):
   CAMERA_6 = 17
   CAMERA_7 = 18
   CAMERA_8 = 19
+  FILM = 20  # No token, but what reads the prompt for the vision tower.
 
 
 NUMBERED_CAMERAS = tuple(role for role in Role if role.name[:7] == "CAMERA_")

@@ -81,18 +81,33 @@ def merged(
     module = match[1] if (match := _FACTOR.fullmatch(name)) else ""
     weight = base.get(f"{module}.weight")
     a, b = (adapter.get(f"{module}.lora_{side}.weight") for side in "AB")
-    if (
-      not (weight and a and b)
-      or a.shape != (rank, *weight.shape[1:])
-      or b.shape != (weight.shape[0], rank)
-    ):
+    if not (weight and a and b and fits(weight, a, b, rank)):
       raise errors.UserError(
         f"{tensor.name} in {folder / WEIGHTS} lacks its partner or fits no "
         f"weight of the base model. Check {errors.option('base_checkpoint')}."
       )
-    read = functools.partial(_add, weight, a, b, scale)
-    result[f"{module}.weight"] = weight._replace(read=read)
+    result[f"{module}.weight"] = with_factors(weight, a, b, scale)
   return result
+
+
+def fits(
+  weight: tensors.Tensor, a: tensors.Tensor, b: tensors.Tensor, rank: int
+) -> bool:
+  """Returns whether LoRA's factors fit a matrix, or a convolution's kernel."""
+  if len(weight.shape) < 2:
+    return False
+  outputs, inputs, *window = weight.shape
+  return (a.shape, b.shape) == (
+    (rank, inputs, *window),
+    (outputs, rank, *[1] * len(window)),
+  )
+
+
+def with_factors(
+  weight: tensors.Tensor, a: tensors.Tensor, b: tensors.Tensor, scale: float
+) -> tensors.Tensor:
+  """Returns a weight that adds the product of two factors as it is read."""
+  return weight._replace(read=functools.partial(_add, weight, a, b, scale))
 
 
 def _add(
@@ -101,4 +116,5 @@ def _add(
   base, down, up = (
     tensor.read().astype(np.float32) for tensor in (weight, a, b)
   )
-  return base + scale * (up @ down)
+  product = up.reshape(len(up), -1) @ down.reshape(len(down), -1)
+  return base + scale * product.reshape(base.shape)

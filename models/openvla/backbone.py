@@ -28,6 +28,10 @@ CAMERAS = ("main", "wrist", "second_wrist")
 CAMERA_ROLES = tokens.camera_roles(CAMERAS)
 END_TOKEN = 2
 
+# What FiLM does in DINOv2 and in SigLIP.
+Modulations = tuple[vit.Modulation | None, vit.Modulation | None]
+_NO_FILM = (None, None)
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -81,23 +85,30 @@ class Backbone(nnx.Module):
     self.language = decoder.Blocks(config.language, adaptive=False, rngs=rngs)
     self.language_norm = decoder.Norm(width, epsilon=config.language.epsilon)
 
-  def features(self, image: jax.Array) -> jax.Array:
+  def features(
+    self, image: jax.Array, film: Modulations = _NO_FILM
+  ) -> jax.Array:
     """Maps RGB bytes to both towers' features, `[patches, widths]`."""
     chex.assert_type(image, jnp.uint8)
     means = np.array(self.config.pixel_means, np.float32)
     deviations = np.array(self.config.pixel_deviations, np.float32)
     means, deviations = means[:, None, None], deviations[:, None, None]
     dino, siglip = (image / 255 - means) / deviations
-    return jnp.concat([self.dino(dino), self.siglip(siglip)], axis=-1)
+    return jnp.concat(
+      [self.dino(dino, film[0]), self.siglip(siglip, film[1])], axis=-1
+    )
 
   def embed_words(self, ids: jax.Array) -> jax.Array:
     """Looks tokens up."""
     return precision.read(self.embedding[...][ids]).astype(jnp.float32)
 
-  def embed(self, inputs: policy.Inputs) -> jax.Array:
+  def embed(
+    self, inputs: policy.Inputs, film: Modulations = _NO_FILM
+  ) -> jax.Array:
     """Returns the prefix's first states, in the order of `prefix_roles`."""
     gelu = layers.ACTIVATIONS["exact_gelu"]
-    x = gelu(self.projector_in(jax.vmap(self.features)(inputs.images)))
+    features = jax.vmap(lambda image: self.features(image, film))(inputs.images)
+    x = gelu(self.projector_in(features))
     patches = self.projector_out(gelu(self.projector_middle(x)))
     words = self.embed_words(inputs.token_ids)
     return jnp.concat([words[:1], *patches, words[1:]])

@@ -7,6 +7,7 @@ import pathlib
 import posixpath
 
 from vlatrace_jax import errors
+from vlatrace_jax import policy as policy_lib
 from vlatrace_jax.models import base
 from vlatrace_jax.models import openvla
 from vlatrace_jax.models import options as options_lib
@@ -16,6 +17,7 @@ from vlatrace_jax.models.checkpoints import places
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_zip
 from vlatrace_jax.models.openvla import backbone
+from vlatrace_jax.models.openvla import film
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.openvla import oft
 from vlatrace_jax.models.openvla import policy
@@ -32,15 +34,10 @@ _TOKENIZER = "tokenizer.model"
 # OFT stores neither its cameras nor its horizon. These are its own constants.
 _ONE_ARM = {"camera_count": 2, "action_horizon": 8}
 _TWO_ARMS = {"camera_count": 3, "action_horizon": 25}
-_TWO_ARM_ACTION_WIDTH = 14
 # What OFT's code, and the trainers built on it, leave in a checkpoint.
 _OFT_CODE = ("constants.py", "modeling_prismatic.py")
 _OFT_CONSTANT = b"NUM_ACTIONS_CHUNK"
 _OFT_SETTINGS = ("num_action_chunks", "num_images_in_input", "use_proprio")
-_OTHER_MODELS = {
-  "vision_backbone": "FiLM",
-  "noisy_action_projector": "a diffusion head",
-}
 
 
 def open_policy(
@@ -63,6 +60,9 @@ def open_policy(
     options = options.limited_to(names)
   stored, base_model = _find_tensors(place, folder, options)
   for part, file in side_files.items():
+    if part == film.SIDE_FILE:
+      stored = film.with_towers(stored, torch_zip.in_file(file))
+      continue
     for name, tensor in torch_zip.in_file(file).items():
       stored[f"{part}.{name}"] = tensor
   stored = stored_lib.canonical(stored)
@@ -80,12 +80,19 @@ def open_policy(
       vlm, vlm.vocabulary - padding, settings.get("n_action_bins", 256)
     )
     widths = {"action": network.ACTION_WIDTH}
+  has_film = getattr(config, "has_film", False)
+  if film.SIDE_FILE in side_files and not has_film:
+    raise errors.UserError(
+      f"{side_files[film.SIDE_FILE]} holds no weights of FiLM. Restore it."
+    )
   layout = stored_lib.layout_of(config)
   layout.check(stored, place.address)
   tokenizer_file = find_tokenizer(
     options, [folder, base_model.folder], settings.get("llm_backbone_id")
   )
   origins = {"checkpoint": place.address}
+  if has_film:
+    origins[policy_lib.UNBLOCKED_PATH] = film.NOTE
   if base_model is not place:
     origins["base_checkpoint"] = base_model.address
   return policy.Policy(
@@ -166,7 +173,7 @@ def _oft_config(
   options: options_lib.Options,
 ) -> tuple[oft.Config, policy.Recipe]:
   config = stored_lib.oft_config(stored, vlm, horizon=1)
-  has_two_arms = config.action_width == _TWO_ARM_ACTION_WIDTH
+  has_two_arms = config.action_width == policy.TWO_ARM_ACTION_WIDTH
   usual = _TWO_ARMS if has_two_arms else _ONE_ARM
   horizon = options.count(
     "action_horizon",
@@ -201,15 +208,14 @@ def _read_statistics(
 
 
 def _find_side_files(folder: pathlib.Path) -> Mapping[str, pathlib.Path]:
-  """Returns OFT's head and state projector, or nothing for OpenVLA."""
-  for part, what in _OTHER_MODELS.items():
-    for file in folder.glob(f"{part}--*"):
-      raise errors.UserError(
-        f"{folder} holds {file.name}, so it was trained with {what}, which "
-        "cannot be run. Use a checkpoint with the L1 head and without FiLM."
-      )
+  """Returns OFT's head, state projector and towers, or none for OpenVLA."""
+  for file in folder.glob("noisy_action_projector--*"):
+    raise errors.UserError(
+      f"{folder} holds {file.name}, so it was trained with a diffusion head, "
+      "which cannot be run. Use a checkpoint with the L1 head."
+    )
   found = {}
-  for part in ("action_head", "proprio_projector"):
+  for part in ("action_head", "proprio_projector", film.SIDE_FILE):
     files = sorted(folder.glob(f"{part}--*checkpoint.pt"))
     if len(files) > 1:
       raise errors.UserError(

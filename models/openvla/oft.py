@@ -17,6 +17,7 @@ from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.models import layers
 from vlatrace_jax.models.openvla import backbone
+from vlatrace_jax.models.openvla import film
 
 Role = tokens.Role
 
@@ -32,12 +33,14 @@ class Config:
     horizon: Actions in a chunk.
     action_width: Values in an action.
     state_width: Values in the state, or 0 if it is not read.
+    has_film: Whether the prompt modulates the vision towers.
   """
 
   backbone: backbone.Config
   horizon: int
   action_width: int
   state_width: int
+  has_film: bool = False
 
 
 class Context(NamedTuple):
@@ -71,9 +74,28 @@ class Network(nnx.Module):
     if config.state_width:
       self.state_in = layers.Dense((config.state_width,), (width,), rngs=rngs)
       self.state_out = layers.Dense((width,), (width,), rngs=rngs)
+    if config.has_film:
+      self.dino_film = film.Film(config.backbone.dino, width, rngs=rngs)
+      self.siglip_film = film.Film(config.backbone.siglip, width, rngs=rngs)
     self.head_in = _NormedDense(config.action_width * width, width, rngs=rngs)
     self.head_blocks = _NormedDense(width, width, _HEAD_BLOCKS, rngs=rngs)
     self.action_out = _NormedDense(width, config.action_width, rngs=rngs)
+
+  def modulations(
+    self, inputs: policy.Inputs, hooks: sites.Hooks
+  ) -> backbone.Modulations:
+    """Returns FiLM's, from the mean of the prompt and the stop token."""
+    if not self.config.has_film:
+      return None, None
+    is_hidden = jnp.asarray(hooks.knockout.blocked)[0, 0, Role.FILM]
+    is_read = (inputs.text_roles != Role.PADDING) & ~is_hidden[
+      inputs.text_roles
+    ]
+    ids = jnp.append(inputs.token_ids, backbone.END_TOKEN)
+    prompt = self.backbone.embed_words(ids).mean(
+      axis=0, where=jnp.append(is_read, True)[:, None]
+    )
+    return self.dino_film(prompt), self.siglip_film(prompt)
 
   def encode(
     self,
@@ -82,7 +104,8 @@ class Network(nnx.Module):
     camera_roles: Sequence[Role] = backbone.CAMERA_ROLES,
   ) -> tuple[Context, policy.Record]:
     """Runs the whole sequence, since the prompt attends to the actions too."""
-    config, prefix = self.config, self.backbone.embed(inputs)
+    config = self.config
+    prefix = self.backbone.embed(inputs, self.modulations(inputs, hooks))
     values, words = config.horizon * config.action_width, len(inputs.token_ids)
     state = []
     if config.state_width:

@@ -30,6 +30,11 @@ from vlatrace_jax.models.openvla import statistics
 Role = tokens.Role
 
 READOUTS = ("text", "action")
+TWO_ARM_ACTION_WIDTH = 14
+
+# Two arms command joint angles, which OFT scales by their whole range.
+_BOUNDS = "action_bounds"
+_QUANTILES, _EXTREMES = ("q01", "q99"), ("min", "max")
 
 # The data set whose statistics a suite takes, where that is not its own name.
 _TRAINING_DATA = {**benchmarks.TRAINED_ON, benchmarks.BRIDGE: "bridge_orig"}
@@ -111,6 +116,10 @@ class Policy(base.Policy):
       settings[base.SECOND_WRIST_ROLE] = True
       self.changed_defaults = {base.SECOND_WRIST_ROLE: False}
     self._action_width = getattr(config, "action_width", network.ACTION_WIDTH)
+    if self._action_width == TWO_ARM_ACTION_WIDTH:
+      self.datasets = dataclasses.replace(datasets, ends=_EXTREMES)
+      settings[_BOUNDS] = "extremes"
+      self.changed_defaults = {**self.changed_defaults, _BOUNDS: "quantiles"}
     trained = robot.Robot.of_widths(
       cameras, state=self._state_width, actions=self._action_width
     )
@@ -153,8 +162,7 @@ class Policy(base.Policy):
     variant._resumed = {}
     variant._key, variant._bilinear, variant._served = key, bilinear, served
     if suite == benchmarks.ROBOTWIN:
-      # Its actions are joint angles, which must keep their whole range.
-      variant.datasets = dataclasses.replace(self.datasets, ends=("min", "max"))
+      variant._use_extremes_unrecorded()
     state_bounds = variant.datasets.state(key) if self._state_width else None
     bounds = variant.datasets.actions(key)
     digest = bounds.digest(state_bounds)
@@ -173,7 +181,7 @@ class Policy(base.Policy):
     elif suite == benchmarks.BRIDGE:
       settings["resize"] = "area"
     variant.description = dataclasses.replace(
-      self.description,
+      variant.description,
       suite_settings=settings,
       action_ranges=() if served else (*moves, (-1.0, 1.0)),
     )
@@ -184,6 +192,8 @@ class Policy(base.Policy):
 
   def _follow_settings(self) -> None:
     self._variants = {}
+    if _BOUNDS in self._kept:
+      self.datasets = dataclasses.replace(self.datasets, ends=_QUANTILES)
     stack = _stack(self._config, self._recipe, self._camera_roles())
     self.description = dataclasses.replace(self.description, stack=stack)
 
@@ -193,6 +203,18 @@ class Policy(base.Policy):
     if isinstance(self._config, oft.Config):
       return weights.encode(inputs, hooks, [*self._camera_roles().values()])
     return weights.encode(inputs, hooks)
+
+  def _use_extremes_unrecorded(self) -> None:
+    """RoboTwin has had them in every release, so its folders do not say so."""
+
+    def others(settings: Mapping[str, Any]) -> dict[str, Any]:
+      return {name: settings[name] for name in settings if name != _BOUNDS}
+
+    self.datasets = dataclasses.replace(self.datasets, ends=_EXTREMES)
+    self.changed_defaults = others(self.changed_defaults)
+    self.description = dataclasses.replace(
+      self.description, settings=others(self.description.settings)
+    )
 
   def _leave_uncropped(self) -> None:
     self._recipe = dataclasses.replace(self._recipe, center_crop=False)
@@ -311,4 +333,5 @@ def _stack(
     prefill="prefill_no_image",
     action_queries=frozenset(queries),
     cameras=cameras,
+    has_film=getattr(config, "has_film", False),
   )

@@ -11,6 +11,7 @@ from vlatrace_jax.models.checkpoints import layout as layout_lib
 from vlatrace_jax.models.checkpoints import tensors
 from vlatrace_jax.models.checkpoints import torch_names
 from vlatrace_jax.models.openvla import backbone
+from vlatrace_jax.models.openvla import film
 from vlatrace_jax.models.openvla import network
 from vlatrace_jax.models.openvla import oft
 
@@ -82,7 +83,8 @@ def oft_config(
   if state in stored:
     state_width = tensors.shape_of(stored, state, 2)[1]
   actions, _ = tensors.shape_of(stored, "action_head.model.fc2.weight", 2)
-  return oft.Config(vlm, horizon, actions, state_width)
+  has_film = f"{DINO}.blocks.0.scale.weight" in stored
+  return oft.Config(vlm, horizon, actions, state_width, has_film)
 
 
 def layout_of(config: network.Config | oft.Config) -> layout_lib.Layout:
@@ -105,6 +107,9 @@ def layout_of(config: network.Config | oft.Config) -> layout_lib.Layout:
     return layout
 
   layout.unused.append(r"language_model\.lm_head\.weight")
+  if config.has_film:
+    film.add_to_layout(layout, "dino_film", DINO, vlm.dino.depth)
+    film.add_to_layout(layout, "siglip_film", SIGLIP, vlm.siglip.depth)
   if config.state_width:
     layout.dense("state_in", "proprio_projector.fc1")
     layout.dense("state_out", "proprio_projector.fc2")

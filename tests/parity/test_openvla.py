@@ -1,6 +1,7 @@
 """OpenVLA and OpenVLA-OFT against their authors' own outputs."""
 
 import functools
+import pathlib
 import re
 
 import jax
@@ -12,6 +13,7 @@ from tests.parity import reference
 from vlatrace_jax import knockout
 from vlatrace_jax import models
 from vlatrace_jax import policy as policy_lib
+from vlatrace_jax import sites
 from vlatrace_jax import tokens
 from vlatrace_jax.interventions import building
 from vlatrace_jax.models import pieces
@@ -26,6 +28,7 @@ assert_close = reference.assert_close
 HIDDEN = ATTENTION = OFT_ACTIONS = 1e-4
 LOGITS, ACTIONS = 5e-4, 1e-5
 FOLDER = "models/openvla_*"
+WITH_FILM = pathlib.Path(__file__).parents[1] / "fixtures/oft_film/case_0.npz"
 
 
 @functools.cache
@@ -143,7 +146,13 @@ def tokenizer(tmp_path_factory):
   return small_tokenizers.llama(tmp_path_factory.mktemp("llama"))
 
 
-@pytest.fixture(scope="module", params=reference.cases(f"{FOLDER}/case_*.npz"))
+@pytest.fixture(
+  scope="module",
+  params=[
+    *reference.cases(f"{FOLDER}/case_*.npz"),
+    pytest.param(WITH_FILM, id="oft_film"),
+  ],
+)
 def case(request, tokenizer):
   return Case(request.param, tokenizer)
 
@@ -182,8 +191,16 @@ def test_tokens_with_the_checkpoints_own_tokenizer(case):
 
 
 def test_vision_features(case):
-  features = jax.jit(lambda it, images: jax.vmap(it.backbone.features)(images))
-  ours = np.concatenate(features(case.policy.weights, case.inputs.images))
+  @jax.jit
+  def features(weights, inputs):
+    film = (None, None)
+    if case.is_oft:
+      film = weights.modulations(inputs, sites.none(case.stack))
+    return jax.vmap(lambda it: weights.backbone.features(it, film))(
+      inputs.images
+    )
+
+  ours = np.concatenate(features(case.policy.weights, case.inputs))
   reference.assert_states(
     ours[::16], case.stored["vision_features_sub"], HIDDEN, case.stored
   )
@@ -253,6 +270,14 @@ def test_named_knockouts_are_the_stored_masks_and_act_alike(case):
     assert differs.any() == but_for_bos, name
     if not but_for_bos:
       case.check_outputs(case.run(removed), f"ko.{name}.")
+
+
+def test_no_film_is_the_original_without_the_instruction_in_film(tokenizer):
+  case = Case(WITH_FILM, tokenizer)
+  theirs = case.stored["actions_no_film"]
+  assert np.abs(theirs - case.stored["actions_normalized"]).max() > 0.01
+  actions, _ = case.run(building.parse("no_film", case.stack).knockout)
+  assert_close(actions, theirs, OFT_ACTIONS)
 
 
 @pytest.mark.parametrize(
