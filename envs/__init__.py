@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,12 @@ def load(
   robosuite_root: files.PathLike | None = None,
   starts_dir: files.PathLike | None = None,
   libero_cf_root: files.PathLike | None = None,
+  libero_pro_root: files.PathLike | None = None,
+  libero_plus_root: files.PathLike | None = None,
+  prompts: str | None = None,
+  plus_categories: Sequence[str] | None = None,
+  plus_sample: int | None = None,
+  plus_seed: int | None = None,
 ) -> libero_suite.Suite | tabletop_suite.Suite:
   """Opens a suite of tasks.
 
@@ -35,7 +42,9 @@ def load(
       `libero_90`; or `tabletop_spatial`, `tabletop_object`, `tabletop_goal`,
       `tabletop_long`, `tabletop_unseen` or `tabletop_cf`, which need no files;
       or `libero_cf_` and `spatial`, `spatial_focused`, `object`, `long` or
-      `ood`; or the path of a BDDL file, or of a folder of them; or
+      `ood`; or one of LIBERO-PRO's, such as `libero_pro_goal_swap`, or of
+      LIBERO-Plus's, such as `libero_plus_goal`; or the path of a BDDL file, or
+      of a folder of them; or
       `module:factory`, for a suite of your own. The factory is called with the
       other arguments that are given, and must have a parameter for each.
     env_seed: Which set of starts; by default 7. In LIBERO, the original's
@@ -47,6 +56,13 @@ def load(
       shipped starts are used, then those in the cache.
     libero_cf_root: A LIBERO-CF checkout. By default `LIBERO_CF_ROOT`, then
       the LIBERO checkout.
+    libero_pro_root: A copy of LIBERO-PRO. By default `LIBERO_PRO_ROOT`.
+    libero_plus_root: A copy of LIBERO-Plus. By default `LIBERO_PLUS_ROOT`.
+    prompts: For those two, `intended` (the default), or `published` for the
+      prompts that their own code gives.
+    plus_categories: Which of LIBERO-Plus's to run. By default all.
+    plus_sample: How many variants of each category. By default all.
+    plus_seed: Decides which variants those are. By default 0.
 
   Returns:
     The suite, with `.tasks[i].instruction` and `.start(task, trial).qpos`.
@@ -68,7 +84,7 @@ def load(
     from vlatrace_jax.envs.tabletop import suite as tabletop_suite
 
     return tabletop_suite.Suite(name, env_seed)
-  known = [*libero_catalog.MAX_STEPS, *libero_catalog.CF_MAX_STEPS]
+  known = libero_catalog.ALL_SUITES
   if name not in known and not os.path.exists(os.path.expanduser(name)):
     unknown = errors.unknown("suite", name, [*known, *tabletop_catalog.SUITES])
     raise errors.UserError(
@@ -84,6 +100,18 @@ def load(
   }
   if name in libero_catalog.MAX_STEPS:
     return libero_suite.Suite(name, env_seed, **places)
+  prompts = "intended" if prompts is None else prompts
+  if name in libero_catalog.PRO:
+    from vlatrace_jax.envs.libero import pro
+
+    return pro.Suite(name, env_seed, libero_pro_root, prompts, **places)
+  if name in libero_catalog.PLUS:
+    from vlatrace_jax.envs.libero.plus import suite as plus
+
+    selection = plus.Selection(plus_categories, plus_sample, plus_seed or 0)
+    return plus.Suite(
+      name, env_seed, libero_plus_root, prompts, selection, **places
+    )
   if name in known:
     return file_suites.Counterfactual(name, env_seed, libero_cf_root, **places)
   return file_suites.UserSuite(

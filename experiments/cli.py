@@ -21,6 +21,7 @@ COMMANDS = {
   "localize": "Measures where the action queries look.",
   "mask": "Hides the target, the robot or the background.",
   "edit": "Edits instructions and layouts.",
+  "perturb": "Perturbs the scene, the images or the words, by degrees.",
   "counterfactual": "Runs LIBERO-CF's test, with its controls.",
   "serve": "Serves a policy to CALVIN, SimplerEnv, RoboTwin or LIBERO.",
   "report": "Rebuilds reports, and sets runs side by side.",

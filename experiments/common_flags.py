@@ -27,6 +27,36 @@ _CHECKPOINT = family.Option(
   "suite. Or module:factory, for a policy of your own.",
 )
 
+# Where the suites that fork LIBERO are.
+FORK_ROOTS = {
+  "libero_cf_root": command.Flag(
+    str, "A LIBERO-CF checkout. By default $LIBERO_CF_ROOT, then --libero_root."
+  ),
+  "libero_pro_root": command.Flag(
+    str, "A copy of LIBERO-PRO. By default $LIBERO_PRO_ROOT."
+  ),
+  "libero_plus_root": command.Flag(
+    str, "A copy of LIBERO-Plus. By default $LIBERO_PLUS_ROOT."
+  ),
+}
+_PLUS_FLAGS = {
+  "plus_categories": command.Flag(
+    list,
+    "Of LIBERO-Plus's variants, run only some of camera, robot, language, "
+    "light, background, noise and layout.",
+  ),
+  "plus_sample": command.Flag(
+    int, "Run only so many variants of each of those categories."
+  ),
+  "plus_seed": command.Flag(int, "Decides which variants. By default 0."),
+}
+_PROMPTS = command.Flag(
+  str,
+  "For LIBERO-PRO and LIBERO-Plus: intended (the default), or published for "
+  "the faulty prompts that their own code gives.",
+)
+_PRO, _PLUS = "libero_pro_", "libero_plus_"
+
 
 def define_policy(
   values: flags.FlagValues, names: Sequence[str] | None = None
@@ -68,7 +98,7 @@ def define_roots(values: flags.FlagValues) -> None:
 def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
   """Adds the choice of suites, tasks and starts."""
   others = (
-    ", tabletop_spatial, tabletop_object, tabletop_goal, tabletop_long, "
+    "; tabletop_spatial, tabletop_object, tabletop_goal, tabletop_long, "
     "tabletop_unseen, tabletop_cf; a .bddl file or a folder of them; or "
     "module:factory, for a suite of your own. A small model has a default"
   )
@@ -77,7 +107,8 @@ def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
     None,
     "Any of libero_spatial, libero_object, libero_goal, libero_10, libero_90, "
     "libero_cf_spatial, libero_cf_spatial_focused, libero_cf_object, "
-    "libero_cf_long, libero_cf_ood"
+    "libero_cf_long, libero_cf_ood; libero_plus_ and spatial, object, goal or "
+    "10; libero_pro_ and one of those four, then _lan, _swap, _task or _object"
     f"{others if tabletop else ''}.",
     flag_values=values,
   )
@@ -94,20 +125,36 @@ def define_suites(values: flags.FlagValues, *, tabletop: bool = True) -> None:
     + (" By default 0 for OpenVLA and OFT, else 7." if tabletop else ""),
     flag_values=values,
   )
-  flags.DEFINE_string(
-    "libero_cf_root",
-    None,
-    "A LIBERO-CF checkout. By default $LIBERO_CF_ROOT, then --libero_root.",
-    flag_values=values,
-  )
+  command.define(values, FORK_ROOTS | _PLUS_FLAGS | {"prompts": _PROMPTS})
   define_roots(values)
 
 
 def suite_options(values: flags.FlagValues) -> dict[str, Any]:
-  """Returns the places of LIBERO's files and starts that were given."""
+  """Returns the options of `envs.load` that were given."""
   given = values.flag_values_dict()
-  names = ("libero_root", "robosuite_root", "libero_cf_root", "starts_dir")
-  return {name: given[name] for name in names if given.get(name) is not None}
+  names = ["libero_root", "robosuite_root", "starts_dir", "prompts"]
+  names += [*FORK_ROOTS, *_PLUS_FLAGS]
+  options = {name: given[name] for name in names if given.get(name) is not None}
+  suites = given.get("suite") or ()
+  if "prompts" in options and not any(
+    suite.startswith((_PRO, _PLUS)) for suite in suites
+  ):
+    raise errors.UserError(
+      "--prompts is for the suites of LIBERO-PRO and LIBERO-Plus. Leave it out."
+    )
+  for name in sorted(options.keys() & _PLUS_FLAGS.keys()):
+    if not has_plus_suite(values):
+      raise errors.UserError(
+        f"--{name} needs a suite of LIBERO-Plus, such as --suite={_PLUS}goal."
+      )
+    if given.get("tasks") is not None:
+      raise errors.UserError(f"--tasks replaces --{name}. Leave one out.")
+  return options
+
+
+def has_plus_suite(values: flags.FlagValues) -> bool:
+  """Returns whether `--suite` names any of LIBERO-Plus's."""
+  return any(suite.startswith(_PLUS) for suite in values.suite or ())
 
 
 def load_suites(

@@ -42,6 +42,7 @@ _OF_COMMAND = {
   "screen": _OF_KNOCKOUTS,
   "localize": _OF_ATTENTION,
   "edit": ("edits",),
+  "perturb": ("perturbations", "severities"),
   "patch": ("conditions", "sites", "roles", "each_head"),
   "linear_probe": ("sites", "roles", "split"),
   "trace": (

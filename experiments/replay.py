@@ -23,7 +23,7 @@ _FLAGS = {
     "Needed if the condition ran in several, or in one of your own: then give "
     "it as the run had it.",
   ),
-  "libero_cf_root": command.Flag(str, "As the run had it."),
+  **common_flags.FORK_ROOTS,
   "starts_dir": command.Flag(str, "As the run had it."),
   "edits": command.Flag(str, "As the run had it, if the policy must run."),
   "guide_checkpoint": command.Flag(str, "Likewise."),

@@ -75,6 +75,7 @@ _FLAGS = {
   "guide_checkpoint": _Flag(
     str, "The checkpoint that guidance_va runs without language."
   ),
+  "stop_early": _Flag(float, "Refused: a client chooses its own episodes."),
   "env_seed": _Flag(int, "Which set of starts, in LIBERO and RoboTwin."),
   "seed": _Flag(int, "Decides the policy's noise.", default=0),
   "policy_batch_size": _Flag(
@@ -183,6 +184,11 @@ def _check(values: flags.FlagValues) -> None:
   suite = values.suite or adapters.ANY_LIBERO
   adapters.check(suite, values.max_steps, values.env_seed)
   errors.check_count("port", values.port, least=0, most=65535)
+  if values.stop_early is not None:
+    raise errors.UserError(
+      "--stop_early cannot be served, since the client chooses which episodes "
+      "run, and in what order. Leave it out, and fix --trials beforehand."
+    )
   for name in ("trials", "policy_batch_size", "max_message_mb"):
     if name in typed:
       limits.check(name, typed[name])

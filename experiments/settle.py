@@ -40,10 +40,9 @@ def _main(values: flags.FlagValues) -> int:
   from vlatrace_jax.envs.libero import settling
   from vlatrace_jax.envs.libero import suite as suite_lib
 
-  known = [*catalog.MAX_STEPS, *catalog.CF_MAX_STEPS]
   for name in values.suite:
-    if name not in known:
-      raise errors.unknown("suite", name, known)
+    if name not in catalog.ALL_SUITES:
+      raise errors.unknown("suite", name, catalog.ALL_SUITES)
   suites = cast(
     list[suite_lib.Suite], common_flags.load_suites(values, values.suite)
   )

@@ -41,7 +41,8 @@ _SWEEP_FLAGS = {
     "action:wrist. @14w3 limits one to three layers around 14, and @14w1h5 to "
     "head 5 of layer 14. Masks: target, gripper, robot, arm or background, "
     "then _black, _background or _mosaic. Also edit=ID, vision_only, "
-    "language_only, guidance=WEIGHT and guidance_va=WEIGHT. Hidden states: "
+    "language_only, no_film, guidance=WEIGHT and guidance_va=WEIGHT. "
+    "Perturbations such as camera=0.5. Hidden states: "
     "ablate=SITE, steer=SITE:vector=FILE and patch=SITE:from=CONDITION. One "
     "object or word: mask=NAME, action:object=NAME and action:word=WORD. "
     "Times: @steps10-19, @before_grasp, @after_grasp and @denoise7-9. Join any "
@@ -64,7 +65,11 @@ _SWEEP_FLAGS = {
     "or a word, and test each against its control.",
     default=False,
   ),
-  "trials": _Flag(int, "Starts for each task.", default=20),
+  "trials": _Flag(
+    int,
+    "Starts for each task. LIBERO-Plus has one, which is then the default.",
+    default=20,
+  ),
   "stop_early": _Flag(
     float,
     "A margin in points, such as 10. A condition stops before its last trial "
@@ -274,6 +279,10 @@ def read_study(values: flags.FlagValues) -> study_lib.Study:
   from vlatrace_jax.runs import study as study_lib
 
   given = values.flag_values_dict()
+  if common_flags.has_plus_suite(values) and "trials" not in command.typed(
+    values
+  ):
+    given["trials"] = 1
   return study_lib.Study(
     **{
       name: given[name] for name in _STUDY_FIELDS if given.get(name) is not None

@@ -1,5 +1,6 @@
 """Programs and folders from release 0.1 keep working."""
 
+import io
 import json
 import pathlib
 import shutil
@@ -13,6 +14,7 @@ from vlatrace_jax import envs
 from vlatrace_jax import models
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cka
+from vlatrace_jax.experiments import cli
 from vlatrace_jax.screening import screen
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
@@ -138,3 +140,35 @@ def test_a_version_1_cka_study_can_be_extended(tmp_path):
     assert (len(old_states), len(states)) == (10, 15)
     for sample, state in old_states.items():
       np.testing.assert_array_equal(states[sample], state)
+
+
+def test_a_version_3_run_opens_whole_and_resumes(tmp_path):
+  folder = shutil.copytree(FIXTURES / "run_v3", tmp_path / "run")
+  journal = folder / "episodes.jsonl"
+  lines = journal.read_text().splitlines(keepends=True)
+  stored = sweep.read(folder)
+  for name, table in [
+    ("episodes", stored.episodes),
+    ("paired", stored.tables["paired"]),
+  ]:
+    as_written = pandas.read_csv(folder / f"{name}.csv")
+    read_back = pandas.read_csv(io.StringIO(table.to_csv(index=False)))
+    pandas.testing.assert_frame_equal(read_back[as_written.columns], as_written)
+  assert stored.summary["stopped_early"].all()
+  assert (
+    cli.main(["replay", str(folder), "--condition=objects=1+gen_no_image"]) == 0
+  )
+
+  journal.write_text("".join(lines[:3]))
+  (folder / "episodes.csv").unlink()
+  resumed = sweep.run(
+    models.load("pi05-tiny"),
+    envs.load("tabletop_goal"),
+    conditions=["baseline", "objects=1+gen_no_image"],
+    tasks=[0],
+    trials=12,
+    stop_early=10,
+    output_dir=folder,
+    report=False,
+  )
+  pandas.testing.assert_frame_equal(resumed.summary, stored.summary)

@@ -50,7 +50,7 @@ def study(tmp_path_factory):
   views = {"vision": vision, "text": text}
   banks.write(folder / "a.npz", banks.Bank(list("abcd"), [0, 1], views, {}), {})
   with pytest.MonkeyPatch.context() as patch:
-    patch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+    patch.setattr(page, "_save_figure", lambda *_: [])
     yield lambda: cka.run([folder / "a.npz"], output_dir=folder / "cka").folder
 
 

@@ -50,7 +50,7 @@ def rolled_out(policy, tmp_path_factory):
   return episodes, artifacts(folder)
 
 
-# With many slots, the originals are still under way when their equivalents come up.
+# With many slots, the originals are still under way when copies are due.
 @pytest.mark.parametrize("slots", [1, 32])
 def test_copies_are_what_rollouts_give(policy, rolled_out, tmp_path, slots):
   episodes, count = run(policy, tmp_path, batch_size=slots)

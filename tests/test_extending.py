@@ -43,7 +43,7 @@ def lab(tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   monkeypatch.setattr(sys, "path", [it for it in sys.path if it])
   monkeypatch.setattr(sys, "dont_write_bytecode", True)
-  monkeypatch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+  monkeypatch.setattr(page, "_save_figure", lambda *_: [])
   (tmp_path / "my_lab.py").write_text(LAB)
   yield tmp_path / "my_lab.py"
   sys.modules.pop("my_lab", None)

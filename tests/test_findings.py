@@ -40,13 +40,18 @@ def test_the_main_result_is_said_with_its_layers_and_how_it_fails(tmp_path):
 
 def test_ties_and_gains_are_all_named(tmp_path):
   successes = {"baseline": 20, "prefill": 0, "gen_no_text": 0, "guidance=2": 40}
-  successes |= {"target_black": 1, "target_mosaic": 3, "gen_no_image@1w1": 40}
+  successes |= {
+    "target_black": 1,
+    "target_background": 3,
+    "gen_no_image@1w1": 40,
+  }
   text = " ".join(findings_of(tmp_path, successes))
   assert "(prefill), success falls from 20 to 0 of 40" in text
   assert "(gen_no_text), success falls from 20 to 0 of 40" in text
   assert "(guidance=2), success rises from 20 to 40 of 40" in text
   assert (
-    "(target_black, target_mosaic), success falls from 20 to 1 and 3" in text
+    "(target_black, target_background), success falls from 20 to 1 and 3"
+    in text
   )
   assert "at layer 1, one layer raises success by 50 points" in text
 

@@ -89,7 +89,7 @@ def run(policy, folder, suite=None, trials=20, **options):
 def planted(policy, tmp_path_factory):
   folder = tmp_path_factory.mktemp("planted")
   with pytest.MonkeyPatch.context() as patch:
-    patch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+    patch.setattr(page, "_save_figure", lambda *_: [])
     return folder, run(policy, folder).set_index(["variable", "role", "layer"])
 
 
@@ -184,7 +184,7 @@ def test_bad_options_are_refused_before_any_episode(
 
 
 def test_a_version_1_folder_gets_its_report(tmp_path, monkeypatch, capsys):
-  monkeypatch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+  monkeypatch.setattr(page, "_save_figure", lambda *_: [])
   folder = shutil.copytree(FIXTURE, tmp_path / "stored")
   assert cli.main(["report", str(folder)]) == 0
   assert "target_position is read best from" in capsys.readouterr().out

@@ -128,7 +128,7 @@ def test_the_tabletop_lowers(lower):
 
   def replan(state, progress, score, goals, actions, counts):
     seen = environment_lib._draw_slots(
-      state.configuration, counts > 0, ("main", "wrist"), True
+      state.configuration, None, counts > 0, ("main", "wrist"), True
     )
     state, after = mjx_engine.advance(state, progress, actions, counts)
     return (

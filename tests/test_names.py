@@ -74,7 +74,7 @@ def test_distinct_ids_stay_distinct_edits(policy, tmp_path):
   found = building.expand(labels, policy.description.stack, resources=resources)
   assert [condition.label for condition in found] == labels
   for number, condition in enumerate(found, start=1):
-    ((edited, _),) = condition.interventions[0].tasks.values()
+    ((edited, *_),) = condition.interventions[0].tasks.values()
     assert [change.offset for change in edited.changes] == [(0, number / 1000)]
 
 

@@ -26,7 +26,7 @@ DONOR = "instruction=close_the_drawer"
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-  monkeypatch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+  monkeypatch.setattr(page, "_save_figure", lambda *_: [])
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def run(policy, folder, suite=None, **options):
 def mapped(planted, tmp_path_factory):
   folder = tmp_path_factory.mktemp("patch")
   with pytest.MonkeyPatch.context() as patch:
-    patch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+    patch.setattr(page, "_save_figure", lambda *_: [])
     report = run(
       planted, folder, sites=["action.head_out"], each_head=True, confirm=1
     )

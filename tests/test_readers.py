@@ -100,7 +100,7 @@ HEAD = "action_head--latest_checkpoint.pt"
     (
       "openvla_oft",
       lambda it: (it / "vision_backbone--1_checkpoint.pt").touch(),
-      "FiLM",
+      "of different steps",
     ),
     (
       "openvla_oft",

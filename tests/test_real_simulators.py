@@ -239,7 +239,8 @@ def test_table_11_runs_on_simplerenv(tmp_path):
   results = sweep.read(folder)
   assert len(theirs) == 13 * 3 and not results.summary["errors"].any()
   assert_counts_equal(results, theirs, folder / "client/vla-eval.yaml")
-  assert "Table 11" in (folder / "report.html").read_text()
+  page = (folder / "report.html").read_text()
+  assert "Success in each task of simpler_bridge." in page
 
 
 @needs_calvin

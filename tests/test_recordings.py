@@ -37,7 +37,7 @@ def dataset(tmp_path_factory):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-  monkeypatch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+  monkeypatch.setattr(page, "_save_figure", lambda *_: [])
 
 
 def run(command, dataset, folder, *more):

@@ -426,7 +426,7 @@ def test_the_log_has_the_traceback_of_a_failure(
 
 
 def test_localization_over_the_wire(policy, tmp_path, monkeypatch):
-  monkeypatch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+  monkeypatch.setattr(page, "_save_figure", lambda *_: [])
   seen, task = clients.observation(CAMERAS, masks=True), clients.libero_task()
   with vla_eval(policy, tmp_path) as served:
     clients.VlaEval(served).play(task, seen, 7)

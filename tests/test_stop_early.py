@@ -303,3 +303,8 @@ def test_every_table_of_a_trace_has_confidence_sequences(
       _, high = sequential.rate_interval(count, row["episodes"])
       assert row[f"{measure}_high"] == high
   assert "confidence sequences" in capsys.readouterr().out
+
+
+def test_serve_refuses_it(capsys):
+  assert cli.main(["serve", "--stop_early=10"]) == 2
+  assert "client chooses which episodes" in capsys.readouterr().err

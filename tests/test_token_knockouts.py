@@ -249,7 +249,7 @@ def test_an_object_that_a_task_lacks_is_refused_before_the_sweep(tmp_path):
 def test_a_sweep_tests_each_intervention_against_its_control(
   tmp_path, monkeypatch
 ):
-  monkeypatch.setattr(page, "_save_figure", lambda *_: page._Drawn("", 1, []))
+  monkeypatch.setattr(page, "_save_figure", lambda *_: [])
   results = vt.sweep.run(
     vt.models.load(),
     vt.envs.load("tabletop_goal"),

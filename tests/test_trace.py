@@ -9,14 +9,15 @@ import shutil
 from unittest import mock
 
 import pandas
-from playwright import sync_api
 import pytest
 
+from tests import test_page
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments import cli
 from vlatrace_jax.probes import reporting
 from vlatrace_jax.report import latex
 from vlatrace_jax.runs import estimating
+from vlatrace_jax.runs import planning
 from vlatrace_jax.runtime.rollout import slots
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
@@ -67,6 +68,9 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
     "chains",
     "subtasks",
     "matched_controls",
+    "robustness",
+    "categories",
+    "missing_tasks",
   }
   pngs, pdfs = (
     {file.stem for file in (folder / "figures").glob(pattern)}
@@ -74,8 +78,13 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
   )
   assert pngs and pngs == pdfs
   monkeypatch.setattr(slots, "Slots", None)
+  prepare = mock.Mock(wraps=planning.prepare)
+  monkeypatch.setattr(planning, "prepare", prepare)
   said = command(line)
-  assert "the data cannot decide" in said and "Representations:" in said
+  assert "the data cannot decide" in said and "CKA" in said
+  planned = [call.args[0].study for call in prepare.call_args_list]
+  in_folder = [study.conditions for study in planned if study.folder == folder]
+  assert len(in_folder) == 4  # Each sweep once.
 
 
 def test_a_users_text_stays_text_in_csv_and_latex(traced):
@@ -89,56 +98,34 @@ def test_a_users_text_stays_text_in_csv_and_latex(traced):
   assert "\\\\\n{[1]}" in latex.table([["a"], ["b"], ["[1]"]], "")
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="No chromium")
-@pytest.mark.parametrize("width", [1280, 390])
-def test_a_reader_follows_a_point_to_its_episodes(traced, tmp_path, width):
+@test_page.needs_chromium
+def test_a_point_of_a_real_trace_shows_its_episodes(traced, tmp_path):
   alone = pathlib.Path(shutil.copy(traced[0] / store.REPORT, tmp_path))
-  with sync_api.sync_playwright() as playwright:
-    browser = playwright.chromium.launch(
-      executable_path=shutil.which("chromium"),
-      args=["--host-resolver-rules=MAP * ~NOTFOUND"],
-    )
-    page = browser.new_page(viewport={"width": width, "height": 800})
-    complaints, requests = [], []
-    for event in ("console", "pageerror", "dialog"):
-      page.on(event, lambda it: complaints.append(it))
-    page.on("request", lambda it: requests.append(it.url))
-    page.goto(alone.as_uri())
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+  with test_page.opened(alone, width=390) as page:
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert page.get_by_text(HOSTILE, exact=True).count() == 1
-    assert page.locator("h2").count() == 4
-
-    panel = page.locator(".panel:visible")
-    assert panel.count() == 0
-    page.get_by_title("gen_no_image@4w3").click()
-    assert panel.locator("h3").inner_text() == "gen_no_image@4w3"
-    without, with_it = panel.get_by_role("img").all()
-    assert without.get_attribute("aria-label").startswith("baseline: success")
-    assert with_it.get_attribute("aria-label").startswith(
-      "gen_no_image@4w3: fail"
+    page.locator("figure").get_by_title("gen_no_image@4w3").click()
+    without, with_it = test_page.headings(page)
+    assert without.startswith("baseline: succeeded")
+    assert (
+      with_it.startswith("gen_no_image@4w3:") and "succeeded" not in with_it
     )
-    assert without.screenshot() != with_it.screenshot()
-    panel.get_by_text("Close").click()
-    assert panel.count() == 0
-    browser.close()
-  assert not complaints
-  assert {it for it in requests if not it.startswith("data:")} == {
-    alone.as_uri()
-  }
+    first, second = page.locator(".panel svg").all()
+    assert first.screenshot() != second.screenshot()
 
 
 def test_runs_of_every_format_side_by_side_while_one_is_written(
   tmp_path, monkeypatch, capsys
 ):
   monkeypatch.chdir(tmp_path)
-  for name in ("run_v1", "run_v2", "screen_v1"):
+  for name in ("run_v1", "run_v2", "run_v3", "screen_v1"):
     shutil.copytree(FIXTURES / name, name)
   journal = tmp_path / "run_v1" / store.JOURNAL
   journal.write_text("".join(journal.read_text().splitlines(True)[:-1]))
   (tmp_path / "run_v1" / store.EPISODES).unlink()
   with files.locked("", tmp_path / "run_v1"):
     assert "runs/report/report.html" in command("report run_v1")
-    command("report run_v1 run_v2 screen_v1")
+    command("report run_v1 run_v2 run_v3 screen_v1")
   page = (tmp_path / "runs/report" / store.REPORT).read_text()
   assert "run_v1: Cells with episodes still to run: 1" in page
   assert "Side by side" in page and "Open-loop screening" in page

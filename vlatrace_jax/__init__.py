@@ -22,6 +22,7 @@ if TYPE_CHECKING:
   from vlatrace_jax import envs
   from vlatrace_jax import errors
   from vlatrace_jax import experiments
+  from vlatrace_jax import failures
   from vlatrace_jax import knockout
   from vlatrace_jax import localization
   from vlatrace_jax import models
@@ -58,6 +59,7 @@ __all__ = [
   "envs",
   "errors",
   "experiments",
+  "failures",
   "frames",
   "hook",
   "knockout",

@@ -313,6 +313,20 @@ class FileSuite(Suite, Protocol):
 
 
 @runtime_checkable
+class VariantSuite(Suite, Protocol):
+  """A benchmark of varied tasks, of whose files a user may have only some."""
+
+  def settings(self) -> Mapping[str, Any]:
+    """Returns the options that alter its episodes."""
+
+  def category(self, task: int) -> str:
+    """Returns the kind of variation that a task has."""
+
+  def missing_tasks(self) -> Mapping[int, str]:
+    """Returns why each task that would be run by default cannot be."""
+
+
+@runtime_checkable
 class AbsoluteSuite(Suite, Protocol):
   """A suite whose controller can take absolute poses."""
 
@@ -435,7 +449,7 @@ def check_actions(actions: Any, slots: int, width: int) -> None:
 def choose_tasks(suite: Suite, tasks: Sequence[int] | None) -> tuple[int, ...]:
   """Returns valid task numbers, each once and in order; all for None."""
   if tasks is None:
-    # A checkout of LIBERO-CF may hold only some of a suite's files.
+    # A copy of one of LIBERO's forks may hold only some of a suite's files.
     return tuple(getattr(suite, "present", range(len(suite.tasks))))
   if not len(tasks):
     raise errors.UserError(

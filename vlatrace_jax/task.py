@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
 import re
 from typing import NamedTuple
+import zlib
+
+import numpy as np
 
 from vlatrace_jax import errors
 
@@ -11,6 +14,14 @@ Predicate = tuple[str, ...]
 
 FAITHFUL, BIASED, OTHER = LABELS = ("faithful", "biased", "other")
 CHANGES = ("move", "swap", "remove", "recolour")
+# The perturbations that change only a scene's images, and those that move it.
+CAMERA, LIGHT, COLOUR, DISTRACTORS = OF_THE_LOOK = (
+  "camera",
+  "light",
+  "colour",
+  "distractors",
+)
+START_POSE, OBJECTS = OF_THE_START = ("start_pose", "objects")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +60,28 @@ class Change:
 
 
 @dataclasses.dataclass(frozen=True)
+class Perturbation:
+  """A random change of one episode's scene, which its environment works out.
+
+  A suite lists the kinds that it carries out in its `perturbations`.
+
+  Attributes:
+    kind: One of `OF_THE_LOOK` or `OF_THE_START`.
+    severity: From 0, which changes nothing, to 1.
+    seed: Whole numbers that name the episode.
+  """
+
+  kind: str
+  severity: float = 0.0
+  seed: tuple[int, ...] = ()
+
+  def rng(self, stream: int = 0) -> np.random.Generator:
+    """Returns a new generator, which gives the same at every severity."""
+    kind = zlib.crc32(self.kind.encode())
+    return np.random.default_rng([kind, stream, *self.seed])
+
+
+@dataclasses.dataclass(frozen=True)
 class TaskSpec:
   """A task as it is run. An episode succeeds by reaching a faithful goal.
 
@@ -59,6 +92,7 @@ class TaskSpec:
     first_goal_ends: Whether any goal ends the episode. Otherwise it goes on
       until each has held at some step, so that none cuts another short.
     changes: What is done to each start.
+    perturbations: What is done to the scene after that. One of a kind at most.
   """
 
   instruction: str
@@ -66,6 +100,22 @@ class TaskSpec:
   targets: tuple[str, ...]
   first_goal_ends: bool = False
   changes: tuple[Change, ...] = ()
+  perturbations: tuple[Perturbation, ...] = ()
+
+  @property
+  def changes_scene(self) -> bool:
+    """Whether its frames differ from those of the task as it is usually run."""
+    return bool(self.changes or self.perturbations)
+
+  @property
+  def changes_look(self) -> bool:
+    """Whether one of its perturbations is `OF_THE_LOOK`."""
+    return any(one.kind in OF_THE_LOOK for one in self.perturbations)
+
+  def perturbation(self, kind: str) -> Perturbation:
+    """Returns its perturbation of a kind, or else one of severity 0."""
+    found = (one for one in self.perturbations if one.kind == kind)
+    return next(found, Perturbation(kind))
 
   @property
   def asked(self) -> tuple[Predicate, ...]:

@@ -188,18 +188,20 @@ def _step(name: str, probe: base.Probe, opened: opening.OpenedStudy) -> Step:
 
 
 def _corrected_together(steps: Sequence[Step]) -> list[Step]:
-  """Tells each sweep of all the comparisons that its folder will hold."""
+  """Gives each sweep its plan, and all the comparisons of its folder."""
   cells: dict[object, set[tuple[str, str]]] = collections.defaultdict(set)
   for step in steps:
     for sweep, plan in zip(step.sweeps, step.plans, strict=True):
       cells[sweep.study.folder].update(schedule.compared_tasks(plan))
 
-  def told(sweep: opening.OpenedStudy) -> opening.OpenedStudy:
+  def told(
+    sweep: opening.OpenedStudy, plan: plan_lib.Plan
+  ) -> opening.OpenedStudy:
     together = frozenset(cells[sweep.study.folder])
-    return dataclasses.replace(sweep, cells_of_other_sweeps=together)
+    return dataclasses.replace(sweep, cells_of_other_sweeps=together, plan=plan)
 
   return [
-    dataclasses.replace(step, sweeps=list(map(told, step.sweeps)))
+    dataclasses.replace(step, sweeps=list(map(told, step.sweeps, step.plans)))
     for step in steps
   ]
 

@@ -23,7 +23,7 @@ class Arena:
   """A room.
 
   Attributes:
-    file: Its scene file, under `assets/scenes`.
+    file: Its scene file, under `assets/scenes` unless the path is absolute.
     surface: The category that task files give to its table or floor.
     floor_texture: The image that replaces the file's own.
     wall_texture: Likewise.

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from vlatrace_jax import errors
+from vlatrace_jax.envs.libero import arenas
 from vlatrace_jax.system import lists
 
 Predicate = tuple[str, ...]
@@ -56,6 +57,7 @@ class Problem:
     language: Its own wording, which LIBERO's evaluations do not use.
     path: The file.
     lines: Where each predicate and each name first stands in it.
+    room: The one that `arena` names, if it is none of LIBERO's own.
   """
 
   arena: str
@@ -68,6 +70,7 @@ class Problem:
   language: str
   path: pathlib.Path = dataclasses.field(compare=False)
   lines: Mapping[Any, int] = dataclasses.field(compare=False)
+  room: arenas.Arena | None = None
 
   def owner(self, name: str) -> str:
     """Returns what a region belongs to. Anything else is its own."""

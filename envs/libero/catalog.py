@@ -25,6 +25,19 @@ CF_MAX_STEPS = {
   "libero_cf_long": 500,
   "libero_cf_ood": 220,
 }
+_FORKED = ("spatial", "object", "goal", "10")
+# LIBERO-PRO's suites, each with the suite that it changes, and how.
+PRO = {
+  f"libero_pro_{base}_{change}": (f"libero_{base}", change)
+  for base in _FORKED
+  for change in ("lan", "swap", "task", "object")
+} | {
+  f"libero_pro_object_{change}": ("libero_object", change)
+  for change in (f"temp_{axis}0.{size}" for axis in "xy" for size in "12345")
+}
+# LIBERO-Plus's suites, each with the suite that it varies.
+PLUS = {f"libero_plus_{base}": f"libero_{base}" for base in _FORKED}
+ALL_SUITES = (*MAX_STEPS, *CF_MAX_STEPS, *PRO, *PLUS)
 
 
 def instruction(task_name: str) -> str:

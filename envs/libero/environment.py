@@ -5,7 +5,7 @@ from concurrent import futures
 import dataclasses
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -18,15 +18,34 @@ from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs import scoring
 from vlatrace_jax.envs import tracking
 from vlatrace_jax.envs.libero import bddl
+from vlatrace_jax.envs.libero import distractors as distractors_lib
 from vlatrace_jax.envs.libero import editing
 from vlatrace_jax.envs.libero import goals
 from vlatrace_jax.envs.libero import mjcf
+from vlatrace_jax.envs.libero import perturbing
 from vlatrace_jax.envs.libero import scene
 from vlatrace_jax.envs.libero import scene_editor
 from vlatrace_jax.envs.physics import engine as engine_lib
 from vlatrace_jax.envs.physics import engines
+from vlatrace_jax.envs.physics import mujoco_engine
 from vlatrace_jax.envs.rendering import messages
 from vlatrace_jax.envs.rendering import renderers
+
+
+class Setup(NamedTuple):
+  """What a task changes beyond its file. By default nothing.
+
+  Attributes:
+    look: How its images differ.
+    posture: The joint angles that the controller rests at. Only MuJoCo's own
+      engine takes any.
+    corrupt: Changes the main camera's image, given the steps taken so far. The
+      image has its bottom row first.
+  """
+
+  look: messages.Look = messages.USUAL_LOOK
+  posture: np.ndarray | None = None
+  corrupt: Callable[[np.ndarray, int], np.ndarray] | None = None
 
 
 class Environment:
@@ -48,6 +67,8 @@ class Environment:
     edited: Sequence[tuple[int, task_lib.TaskSpec]] = (),
     shows_burners: bool = True,
     renderer: str = "gl",
+    distractors: distractors_lib.Distractors | None = None,
+    find_setup: Callable[[int], Setup] = lambda task: Setup(),
   ):
     """Builds the scene.
 
@@ -62,19 +83,22 @@ class Environment:
       edited: The edited specs that those tasks may be run with.
       shows_burners: Whether a lit burner is drawn.
       renderer: One of `renderers.NAMES`.
+      distractors: Those of the scene, if an edited spec has any.
+      find_setup: Returns a task's.
     """
     self.slots = slots
     self.steps_in_parts = physics == "mujoco"
-    self._assembly = assembly
+    self._assembly, self._distractors = assembly, distractors
     self._layout = mjcf.Layout.of(next(iter(problems.values())))
     self.instances = scene.instance_names(self._layout)
     self._things = self.instances[1 : -len(scene.ROBOT_PARTS)]
+    specs = [*default_specs.items(), *edited]
     goal_problems_of = {
-      (task, brief): [
+      (task, brief.goals): [
         dataclasses.replace(problems[task], goal=goal.predicates)
         for goal in brief.goals
       ]
-      for task, brief in [*default_specs.items(), *edited]
+      for task, brief in specs
     }
     touches = [("gripper", name) for name in self._things]
     touches += goals.touches(
@@ -84,16 +108,21 @@ class Environment:
     self.model = physics_scene.model
     self.editor = scene_editor.SceneEditor(physics_scene, self._layout)
     self._default_specs = default_specs
-    # Each pair of a task and its spec that a slot may run, and their goals.
+    # Each pair of a task and its goals that a slot may run, and their tests.
     self._variants = list(goal_problems_of)
     self._goals = [
       [goals.Goal(problem, self.model, touches) for problem in goal_problems]
       for goal_problems in goal_problems_of.values()
     ]
     self._sizes = (len(self._things), max(map(len, self._goals)))
-    self._score = scoring.start([self._variants[0][1]] * slots, *self._sizes)
+    self._specs = [specs[0][1]] * slots
+    self._looks = [messages.USUAL_LOOK] * slots
+    self._find_setup, self._setups = find_setup, [Setup()] * slots
+    self._steps_taken = np.zeros(slots, int)
+    self._shifts = np.zeros((slots, 1, 3))  # Of perturbed layouts.
+    self._score = scoring.start(self._specs, *self._sizes)
     self._most_predicates = max(
-      len(goal.predicates) for _, spec in self._variants for goal in spec.goals
+      len(goal.predicates) for _, spec in specs for goal in spec.goals
     )
     self._tracker = tracking.Tracker(slots, self._things)
     self._grip_site = self.model.site(scene.GRIP_SITE).id
@@ -145,10 +174,23 @@ class Environment:
       )
     brief = brief or self._default_specs[task]
     start = editing.apply(start, brief.changes, self.editor, self._layout)
-    self._engine.reset(slot, start)
-    self._starts[slot] = start
+    start, self._shifts[slot] = perturbing.shift_layout(
+      start, brief.perturbation(task_lib.OBJECTS), self.editor, self._layout
+    )
+    start = perturbing.move_hand(
+      start, brief.perturbation(task_lib.START_POSE), self.editor
+    )
+    setup = self._setups[slot] = self._find_setup(task)
+    self._looks[slot] = self._look(start, brief, setup.look)
+    self._steps_taken[slot] = 0
+    if setup.posture is None:
+      self._engine.reset(slot, start)
+    else:
+      assert isinstance(self._engine, mujoco_engine.MujocoEngine)
+      self._engine.reset(slot, start, rest_posture=setup.posture)
+    self._starts[slot], self._specs[slot] = start, brief
     self._tracker.reset(slot)
-    self._variant_of_slot[slot] = self._variants.index((task, brief))
+    self._variant_of_slot[slot] = self._variants.index((task, brief.goals))
     fresh = scoring.start([brief], *self._sizes)
     for field, (value,) in zip(self._score, fresh, strict=True):
       field[slot] = value
@@ -199,17 +241,16 @@ class Environment:
       self._gripper[live[valid]] = result.gripper[valid]
       self._seen_qpos[live[valid]] = result.seen_qpos[valid]
       self._seen_fingers[live[valid]] = result.seen_fingers[valid]
+    self._steps_taken[steps > 0] += steps[steps > 0]
     return env.Progress(steps, success, diverged)
 
   def verdict(self, slot: int) -> task_lib.Verdict:
     """Returns what a slot's episode has done."""
-    _, brief = self._variants[self._variant_of_slot[slot]]
-    return scoring.verdict(self._score, slot, brief, self._things)
+    return scoring.verdict(self._score, slot, self._specs[slot], self._things)
 
   def path(self, slot: int) -> failures.Path | None:
     """Implements `env.TrackedEnv`."""
-    _, brief = self._variants[self._variant_of_slot[slot]]
-    return self._tracker.path(slot, brief)
+    return self._tracker.path(slot, self._specs[slot])
 
   def has_grasped(self, slot: int) -> bool:
     """Implements `env.GraspingEnv`."""
@@ -250,6 +291,9 @@ class Environment:
     state = np.array([self._state(slot) for slot in slots])
     shape = (len(slots), len(cameras), scene.IMAGE_SIZE, scene.IMAGE_SIZE)
     renderer = self._renderer if requests else None
+    corruptions = [
+      self._corruption(slot, camera) for slot in slots for camera in cameras
+    ]
 
     def rotated(frames: list[Any], *channels: int) -> np.ndarray:
       # Evaluations give OpenGL's bottom-up frames a half turn, so policies are
@@ -263,8 +307,12 @@ class Environment:
 
     def draw() -> env.Observation:
       images = renderer.draw(requests) if renderer else []
+      colours = [
+        corrupt(image.rgb) if corrupt else image.rgb
+        for corrupt, image in zip(corruptions, images, strict=True)
+      ]
       return env.Observation(
-        rotated([image.rgb for image in images], 3),
+        rotated(colours, 3),
         state,
         rotated([image.mask for image in images]) if masks else None,
       )
@@ -298,10 +346,15 @@ class Environment:
     )
     touching[live] = result.sensors[:, : len(self._things)] > 0
     subgoals = np.zeros((*holding.shape, self._most_predicates), bool)
+    # Goals see a shifted layout where it was, so the table's regions follow it.
+    unshifted = result._replace(
+      body_pos=result.body_pos - self._shifts[live],
+      site_pos=result.site_pos - self._shifts[live],
+    )
     for number in np.unique(self._variant_of_slot[live]):
       rows = self._variant_of_slot[live] == number
       for column, goal in enumerate(self._goals[number]):
-        held = goal.subgoals(result)[rows]
+        held = goal.subgoals(unshifted)[rows]
         subgoals[live[rows], column, : held.shape[1]] = held
         holding[live[rows], column] = held.all(axis=1)
     valid = ~result.diverged
@@ -325,20 +378,41 @@ class Environment:
   @functools.cached_property
   def _renderer(self) -> renderers.Renderer:
     fixtures = [name for name, _ in self._layout.fixtures]
+    added = self._distractors
+    assembly = added.assembly if added else self._assembly
     visual_scene = messages.VisualScene(
-      xml=scene.visual_xml(self._assembly, self._layout),
+      xml=scene.visual_xml(assembly, self._layout),
       size=scene.IMAGE_SIZE,
       placed_bodies=tuple(map(scene.root_body, fixtures)),
       switched_sites=tuple(scene.burners(self._layout)),
       mask_values=scene.instance_of_body(self.model, self._layout),
+      optional_bodies=added.bodies if added else (),
+      surfaces=scene.surface_materials(assembly),
     )
     most_requests = self.slots * len(scene.CAMERAS)
     return renderers.build(self._renderer_name, visual_scene, most_requests)
 
+  def _look(
+    self, start: engine_lib.Start, spec: task_lib.TaskSpec, usual: messages.Look
+  ) -> messages.Look:
+    look = perturbing.look(spec, self._layout.arena, usual)
+    if (added := spec.perturbation(task_lib.DISTRACTORS)).severity:
+      assert self._distractors, "Open the suite with this spec in `edited`."
+      poses = self._distractors.place(start, added)
+      look = dataclasses.replace(look, shown_bodies=poses)
+    return look
+
+  def _corruption(
+    self, slot: int, camera: str
+  ) -> Callable[[np.ndarray], np.ndarray] | None:
+    corrupt, steps = self._setups[slot].corrupt, int(self._steps_taken[slot])
+    if corrupt is None or camera != "main":
+      return None
+    return lambda image: corrupt(image, steps)
+
   def _request(self, slot: int, camera: str, mask: bool) -> messages.Request:
     if camera not in scene.CAMERAS:
       raise errors.unknown("camera", camera, scene.CAMERAS)
-    _, brief = self._variants[self._variant_of_slot[slot]]
     return messages.Request(
       camera=scene.CAMERAS[camera],
       qpos=self._seen_qpos[slot],
@@ -349,9 +423,10 @@ class Environment:
       series=slot,
       colours={
         self.instances.index(change.thing): editing.colour(change.colour)
-        for change in brief.changes
+        for change in self._specs[slot].changes
         if change.colour
       },
+      look=self._looks[slot],
     )
 
   def _state(self, slot: int) -> np.ndarray:

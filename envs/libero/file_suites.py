@@ -31,7 +31,7 @@ _MOST_DRAWN = 2**32 - 1
 _CHECKOUT = "Point --libero_cf_root at a checkout of LIBERO-CF."
 
 
-class _FileSuite(suite_lib.Suite):
+class TaskFileSuite(suite_lib.Suite):
   """Tasks whose files nobody has pinned, and whose starts may be missing."""
 
   _absent: tuple[str, ...] = ()
@@ -39,6 +39,7 @@ class _FileSuite(suite_lib.Suite):
   def __init__(self, *arguments: Any, **others: Any):
     super().__init__(*arguments, **others)
     self._contents = functools.cache(self._digest_contents)
+    self._altered_assets = functools.cache(self._find_altered_assets)
 
   def trials(self, task: int) -> int:
     """Returns how many starts a task has."""
@@ -99,13 +100,15 @@ class _FileSuite(suite_lib.Suite):
     return self._altered(task)
 
   def _find_altered(self, task: int) -> dict[str, str]:
-    used = self._assembly(self._layout(task)).files
+    return self._altered_assets(self._layout(task))
+
+  def _find_altered_assets(self, layout: mjcf.Layout) -> dict[str, str]:
     pinned = {
       f"{project.name}/{path}"
       for project in (sources_lib.LIBERO, sources_lib.ROBOSUITE)
       for path in project.pins
     }
-    altered = self.sources.altered(used)
+    altered = self.sources.altered(self._assembly(layout).files)
     return {path: blob for path, blob in altered.items() if path in pinned}
 
   def _warm_up_here(self, task: int, trial: int) -> engine.Start:
@@ -120,7 +123,7 @@ class _FileSuite(suite_lib.Suite):
     return warm_up.run(row, *fixtures)
 
 
-class Counterfactual(_FileSuite):
+class Counterfactual(TaskFileSuite):
   """One of LIBERO-CF's suites (Fang et al., 2026), as its evaluator has it."""
 
   # The evaluator renders segmentation too, which hides a lit burner.
@@ -192,7 +195,7 @@ class Counterfactual(_FileSuite):
     return _with_conditions(self.tasks[task], conditions, labels, file)
 
 
-class UserSuite(_FileSuite):
+class UserSuite(TaskFileSuite):
   """A user's task file, or a folder of them. It is an `env.FileSuite`."""
 
   def __init__(self, path: pathlib.Path, env_seed: int, **others: Any):

@@ -20,9 +20,14 @@ Test = Callable[[engine.StepResult], np.ndarray]
 STOVE_ON_FROM = 0.5
 
 _CABINET = {"open": lambda qpos: qpos < -0.14, "close": lambda qpos: qpos > 0}
+_STOVE = {
+  "turnon": lambda qpos: qpos >= STOVE_ON_FROM,
+  "turnoff": lambda qpos: qpos < 0,
+}
 _JOINT_TESTS: dict[str, dict[str, Callable[[np.ndarray], np.ndarray]]] = {
   "wooden_cabinet": _CABINET,
   "white_cabinet": _CABINET,
+  "yellow_cabinet": _CABINET,  # LIBERO-PRO's.
   "microwave": {
     "open": lambda qpos: qpos < -1.3,
     "close": lambda qpos: qpos > -0.005,
@@ -35,10 +40,7 @@ _JOINT_TESTS: dict[str, dict[str, Callable[[np.ndarray], np.ndarray]]] = {
     "open": lambda qpos: qpos > 2.0,
     "close": lambda qpos: qpos < 0,
   },
-  "flat_stove": {
-    "turnon": lambda qpos: qpos >= STOVE_ON_FROM,
-    "turnoff": lambda qpos: qpos < 0,
-  },
+  **dict.fromkeys(scene.STOVES, _STOVE),
 }
 _SURFACE_REGION_HALF_HEIGHT = 0.007
 _UP_FROM = 1.0  # Metres above the floor, in every room.

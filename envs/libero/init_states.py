@@ -59,10 +59,16 @@ def read(path: pathlib.Path) -> np.ndarray:
   if not path.is_file():
     raise errors.UserError(f"{path} is missing. Restore it.")
   try:
-    with zipfile.ZipFile(path) as archive:
-      rows = _ArrayUnpickler(archive).load()
+    if path.suffix == ".npz":  # As some copies of LIBERO-PRO have them.
+      with np.load(path) as arrays:
+        rows = arrays["states"]
+    else:
+      with zipfile.ZipFile(path) as archive:
+        rows = _ArrayUnpickler(archive).load()
     if not isinstance(rows, np.ndarray) or rows.dtype != np.float64:
       raise ValueError("it holds no array of float64")
+    if rows.ndim == 1:  # LIBERO-Plus's layouts have one state each.
+      rows = rows.reshape(min(1, rows.size), rows.size)
     if rows.ndim != 2 or not np.isfinite(rows).all():
       raise ValueError("it holds no table of finite numbers")
   except (

@@ -46,10 +46,10 @@ class Layout:
   @classmethod
   def of(cls, problem: bddl.Problem) -> "Layout":
     """Returns the layout of a task."""
-    if problem.arena not in arenas.BY_PROBLEM:
+    arena = problem.room or arenas.BY_PROBLEM.get(problem.arena)
+    if arena is None:
       unknown = errors.unknown("problem", problem.arena, arenas.BY_PROBLEM)
       raise problem.error(problem.arena, str(unknown).rstrip("."))
-    arena = arenas.BY_PROBLEM[problem.arena]
     fixtures = [
       (name, category)
       for name, category in problem.fixtures.items()
@@ -107,7 +107,7 @@ def assemble(layout: Layout, sources: sources_lib.Sources) -> Assembly:
   root = load(sources.robosuite, "base.xml")
   worldbody = child(root, "worldbody")
   arena = layout.arena
-  room = load(sources.libero, f"assets/scenes/{arena.file}")
+  room = load(sources.libero, os.path.join("assets/scenes", arena.file))
   _furnish(room, arena)
   _merge(root, room, worldbody, child(room, "worldbody"))
 
@@ -150,7 +150,8 @@ def check_objects(problem: bddl.Problem, sources: sources_lib.Sources) -> None:
     try:
       _object_file(category, sources)
     except errors.UserError as error:
-      raise problem.error(name, str(error).rstrip(".")) from None
+      located = problem.error(name, str(error).rstrip("."))
+      raise sources_lib.MissingAssetError(str(located), category) from None
 
 
 def _object_file(category: str, sources: sources_lib.Sources) -> str:
@@ -162,6 +163,8 @@ def _object_file(category: str, sources: sources_lib.Sources) -> str:
       return path
     if (folder / path).is_file():
       return str(folder / path)
+  if (file := sources.object_files.get(category)) and file.is_file():
+    return str(file)
   searched = " or ".join(f"{folder}/assets" for folder in folders)
   raise errors.UserError(
     f"The asset {category} is missing: there is no {category}.xml under "
@@ -215,7 +218,7 @@ def _furnish(room: Element, arena: arenas.Arena) -> None:
   textures = {"texplane": arena.floor_texture, "tex-wall": arena.wall_texture}
   for name, file_name in textures.items():
     texture = child(room, f"asset/texture[@name='{name}']")
-    path = pathlib.Path(texture.attrib["file"]).with_name(file_name)
+    path = pathlib.Path(texture.attrib["file"]).parent / file_name
     texture.set("file", str(path))
   camera = child(room, ".//camera[@name='agentview']")
   camera.set("pos", numbers(arena.camera_pos))

@@ -12,6 +12,8 @@ from vlatrace_jax.envs.physics import engine
 
 CAMERAS = {"main": "agentview", "wrist": "robot0_eye_in_hand"}
 IMAGE_SIZE = 256
+SURFACES = ("table", "floor")
+STOVES = ("flat_stove", "yellow_stove")  # The second is LIBERO-PRO's.
 GRIP_SITE = "gripper0_grip_site"
 HAND_BODY = "robot0_right_hand"
 ROBOT_PARTS = {"arm": "robot0_", "mount": "mount0_", "gripper": "gripper0_"}
@@ -27,7 +29,7 @@ def burners(layout: mjcf.Layout) -> dict[str, str]:
   return {
     f"{name}_burner": f"{name}_button"
     for name, category in layout.objects + layout.fixtures
-    if category == "flat_stove"
+    if category in STOVES
   }
 
 
@@ -100,6 +102,28 @@ def visual_xml(assembly: mjcf.Assembly, layout: mjcf.Layout) -> str:
   ElementTree.SubElement(mjcf.child(root, "visual"), "global", size)
   mjcf.child(root, "size").attrib = {"memory": "1M"}
   return ElementTree.tostring(root, encoding="unicode")
+
+
+def surface_materials(assembly: mjcf.Assembly) -> dict[str, tuple[str, ...]]:
+  """Returns the materials of each of `SURFACES`. A room may have no table."""
+  worldbody = mjcf.child(assembly.root, "worldbody")
+  table = [
+    geom
+    for body in worldbody.iterfind("body")
+    if body.get("name", "").endswith("table")
+    for geom in body.iter("geom")
+  ]
+  floor = worldbody.findall(".//geom[@name='floor']")
+  return {
+    surface: tuple(
+      {
+        geom.attrib["material"]: None
+        for geom in geoms
+        if "material" in geom.attrib and geom.get("group", "0") != "0"
+      }
+    )
+    for surface, geoms in zip(SURFACES, (table, floor), strict=True)
+  }
 
 
 def _drop_unseen_textures(root: ElementTree.Element) -> None:

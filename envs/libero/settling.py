@@ -6,7 +6,6 @@ import pathlib
 
 from vlatrace_jax import env
 from vlatrace_jax import errors
-from vlatrace_jax.envs.libero import init_states
 from vlatrace_jax.envs.libero import starts
 from vlatrace_jax.envs.libero import suite as suite_lib
 from vlatrace_jax.envs.libero.original import launcher
@@ -34,14 +33,16 @@ def record(
       installed in the cache.
 
   Returns:
-    The file of each task.
+    The file of each task that has starts of its own.
   """
   folder = starts.cache_folder()
   if output_dir is not None:
     folder = files.user_path("--output_dir", output_dir)
   wanted = {}
   for task in env.choose_tasks(suite, tasks):
-    rows = init_states.read(suite.init_file(task))
+    if suite.reuses_starts(task):
+      continue
+    rows = suite.initial_states(task)
     if trials is not None:
       errors.check_count("trials", trials, most=len(rows))
     wanted[task] = rows[:trials]

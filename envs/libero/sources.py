@@ -16,6 +16,18 @@ LIBERO_COMMIT = "8f1084e3132a39270c3a13ebe37270a43ece2a01"
 ROBOSUITE_VERSION = "1.4.1"
 
 
+class MissingAssetError(errors.UserError):
+  """A task needs an object or a room that no folder has.
+
+  Attributes:
+    asset: Its name.
+  """
+
+  def __init__(self, message: str, asset: str = ""):
+    super().__init__(message)
+    self.asset = asset
+
+
 @dataclasses.dataclass(frozen=True)
 class Project:
   """One of the two projects whose files make a scene.
@@ -134,11 +146,21 @@ def _locate(project: Project, root: files.PathLike | None) -> pathlib.Path:
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-  """Both copies, and perhaps another folder whose `assets` has more objects."""
+  """Both copies, and any further objects.
+
+  Attributes:
+    libero: LIBERO's files.
+    robosuite: robosuite's.
+    more_objects: A folder whose `assets` is laid out as LIBERO's is.
+    object_files: The model of each category that lies elsewhere.
+  """
 
   libero: Source
   robosuite: Source
   more_objects: pathlib.Path | None = None
+  object_files: Mapping[str, pathlib.Path] = dataclasses.field(
+    default_factory=dict, compare=False
+  )
 
   def altered(self, paths: Iterable[pathlib.Path]) -> dict[str, str]:
     """Returns the blob ids of files that differ from the releases."""

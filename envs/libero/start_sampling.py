@@ -112,7 +112,7 @@ def draw(
   for _ in range(_FRESH_STARTS):  # One object may leave the next no room.
     # Those that have no place stay where they are put here.
     for number, name in enumerate(problem.objects):
-      editor.pose(name)[3:] = _upright(problem.objects[name], rng)
+      editor.pose(name)[3:] = _orientation(problem.objects[name], rng)
       editing.put_away(editor, name, number)
     for fact in facts:
       if not any(
@@ -125,11 +125,18 @@ def draw(
   raise problem.error(fact, f"{fact[1]} finds no room at {fact[2]}")
 
 
-def _upright(category: str, rng: np.random.RandomState) -> tuple[float, ...]:
+def upright(category: str) -> tuple[float, ...]:
+  """Returns the quaternion that stands an object up, unless it is a book."""
+  return _POSE_OF.get(category, (_HALF, 0, 0, _HALF))
+
+
+def _orientation(
+  category: str, rng: np.random.RandomState
+) -> tuple[float, ...]:
   if category in ("black_book", "yellow_book"):
     half = rng.uniform(np.pi / 8, np.pi / 4)
     return (-np.sin(half), 0, 0, np.cos(half))
-  return _POSE_OF.get(category, (_HALF, 0, 0, _HALF))
+  return upright(category)
 
 
 def _try_to_place(

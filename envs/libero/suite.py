@@ -16,6 +16,7 @@ from vlatrace_jax import robot as robot_lib
 from vlatrace_jax import task as task_lib
 from vlatrace_jax.envs.libero import bddl
 from vlatrace_jax.envs.libero import catalog
+from vlatrace_jax.envs.libero import distractors
 from vlatrace_jax.envs.libero import editing
 from vlatrace_jax.envs.libero import environment
 from vlatrace_jax.envs.libero import goals
@@ -48,6 +49,7 @@ class Suite:
   """Implements `env.AbsoluteSuite` and `env.ProbedSuite`. See `envs.load`."""
 
   robot = robot_lib.SINGLE_ARM
+  perturbations = task_lib.OF_THE_LOOK + task_lib.OF_THE_START
   _shows_burners = True
 
   def __init__(
@@ -80,6 +82,7 @@ class Suite:
     self._assembly = functools.cache(self._assemble)
     self._altered = functools.cache(self._find_altered)
     self._warm_up = functools.lru_cache(maxsize=1)(self._build_warm_up)
+    self._distractors = functools.lru_cache(maxsize=1)(self._build_distractors)
     self._warmed_up_start = functools.cache(self._warm_up_here)
 
   def __repr__(self) -> str:
@@ -98,6 +101,18 @@ class Suite:
     """Returns the path of a task's initial states, from before the warm-up."""
     stem = self._stem(task)
     return self.sources.libero.path(f"init_files/{stem}.pruned_init")
+
+  def original_task_file(self, task: int) -> pathlib.Path:
+    """Returns the path by which the suite's own code names a task."""
+    return self.task_file(task)
+
+  def initial_states(self, task: int) -> np.ndarray:
+    """Returns the rows of `init_file` that the benchmark runs."""
+    return init_states.read(self.init_file(task))
+
+  def reuses_starts(self, task: int) -> bool:
+    """Returns whether a task starts as another suite's was recorded to."""
+    return False
 
   def altered_files(self, task: int) -> dict[str, str]:
     """Returns the checksums of a task's files that are not as released."""
@@ -208,6 +223,14 @@ class Suite:
     """Refuses goals and changes that a task's scene cannot have."""
     layout = self._layout(task)
     editing.check(brief.changes, layout)
+    if brief.changes_look and self.renderer != "gl":
+      raise errors.UserError(
+        f"{errors.option('renderer')}={self.renderer} cannot change the "
+        "camera, the lights or the colours, or add distractors. Use "
+        f"{errors.option('renderer')}=gl, or leave those perturbations out."
+      )
+    if brief.perturbation(task_lib.DISTRACTORS).severity:
+      self._distractors(layout)  # Reads their files.
     for goal in brief.goals:
       problem = dataclasses.replace(self._problem(task), goal=goal.predicates)
       model = self._warm_up(layout).editor.model
@@ -237,8 +260,12 @@ class Suite:
     physics = self.choose_physics(physics)
     if slots is None:
       slots = engines.default_slots(physics)
+    layout = self._layout(tasks[0])
+    distracts = any(
+      spec.perturbation(task_lib.DISTRACTORS).severity for _, spec in edited
+    )
     return environment.Environment(
-      self._assembly(self._layout(tasks[0])),
+      self._assembly(layout),
       {task: self._problem(task) for task in tasks},
       {task: self.brief(task) for task in tasks},
       self.start,
@@ -248,7 +275,12 @@ class Suite:
       edited=edited,
       shows_burners=self._shows_burners,
       renderer=self.renderer,
+      distractors=self._distractors(layout) if distracts else None,
+      find_setup=self._setup,
     )
+
+  def _setup(self, task: int) -> environment.Setup:
+    return environment.Setup()
 
   def _stem(self, task: int) -> str:
     errors.check_count("task", task, least=0, most=len(self.tasks) - 1)
@@ -295,6 +327,9 @@ class Suite:
 
   def _build_warm_up(self, layout: mjcf.Layout) -> warm_up.WarmUp:
     return warm_up.WarmUp(self._assembly(layout), layout)
+
+  def _build_distractors(self, layout: mjcf.Layout) -> distractors.Distractors:
+    return distractors.Distractors(layout, self.sources)
 
   def _warm_up_here(self, task: int, trial: int) -> engine.Start:
     scene = self._warm_up(self._layout(task))

@@ -34,7 +34,11 @@ class WarmUp:
     self.editor = scene_editor.SceneEditor(self._physics_scene, layout)
 
   def run(
-    self, init_state: np.ndarray, pos: np.ndarray, quat: np.ndarray
+    self,
+    init_state: np.ndarray,
+    pos: np.ndarray,
+    quat: np.ndarray,
+    posture: np.ndarray = controller.HOME_POSTURE,
   ) -> engine.Start:
     """Returns where a row of an init file comes to rest.
 
@@ -42,6 +46,7 @@ class WarmUp:
       init_state: Time, qpos and qvel.
       pos: The fixtures' positions, which the row does not hold.
       quat: Their orientations.
+      posture: The arm's joints at the reset, before the row was loaded.
     """
     model = self._physics_scene.model
     if init_state.size != 1 + model.nq + model.nv:
@@ -50,7 +55,7 @@ class WarmUp:
         f"{1 + model.nq + model.nv}. Run `vlatrace doctor` to check the files."
       )
     qpos, qvel = np.split(init_state[1:], [model.nq])
-    home = self._grip_pose(controller.HOME_POSTURE)
+    home = self._grip_pose(posture)
     simulation = mujoco_engine.MujocoEngine(self._physics_scene, 1)
     fingers, half_open = qpos[controller.FINGERS], np.zeros(2)
     simulation.reset(
@@ -65,6 +70,7 @@ class WarmUp:
         gripper=half_open,
         goal_rotation=home.rotation,
       ),
+      rest_posture=posture,
     )
     actions = np.tile(_IDLE_ACTION, (_STEPS, 1, 1))
     # The original's controller has not seen the loaded state yet, so its first

@@ -84,8 +84,14 @@ def set_goal(
   )
 
 
-def torques(arm: Arm, goal: Goal) -> Array:
-  """Returns the arm's torques for one substep, `[..., 7]`."""
+def torques(arm: Arm, goal: Goal, rest_posture: Array = HOME_POSTURE) -> Array:
+  """Returns the arm's torques for one substep, `[..., 7]`.
+
+  Args:
+    arm: The arm now.
+    goal: Where its hand is pulled.
+    rest_posture: Where its joints are pulled, as far as the hand allows.
+  """
   xp = arm.mass.__array_namespace__()
   levers = arm.position[..., None, :] - arm.anchors
   # The Jacobian, transposed: `[..., 7, 6]`, linear part first.
@@ -97,7 +103,7 @@ def torques(arm: Arm, goal: Goal) -> Array:
 
   mobility = columns.mT @ xp.linalg.solve(arm.mass, columns)
   posture = (
-    _POSTURE_STIFFNESS * (HOME_POSTURE - arm.angles)
+    _POSTURE_STIFFNESS * (rest_posture - arm.angles)
     - 2 * _POSTURE_STIFFNESS**0.5 * arm.speeds
   )
   # Position and orientation are uncoupled: each has its own task inertia.
@@ -117,11 +123,13 @@ def move_gripper(gripper: Array, action: Array) -> Array:
   return xp.clip(gripper + change, -1.0, 1.0)
 
 
-def controls(arm: Arm, goal: Goal, gripper: Array) -> Array:
+def controls(
+  arm: Arm, goal: Goal, gripper: Array, rest_posture: Array = HOME_POSTURE
+) -> Array:
   """Returns all nine actuators' inputs for one substep."""
   xp = gripper.__array_namespace__()
   fingers = (gripper + np.array([1.0, -1.0])) * _FINGER_TRAVEL / 2
-  return xp.concat([torques(arm, goal), fingers], axis=-1)
+  return xp.concat([torques(arm, goal, rest_posture), fingers], axis=-1)
 
 
 def _apply(matrix: Array, vector: Array) -> Array:

@@ -42,7 +42,7 @@ def default_slots(physics: str) -> int:
   if physics == "mujoco":
     if on_cpu:  # Each of the three stages has an episode for every core.
       return max(16, 3 * host.cores())
-    return 96 * jax.local_device_count()  # Three batches of a large policy.
+    return 192 * jax.local_device_count()  # Three batches of a large policy.
   if physics == "mjx":
     return (4 if on_cpu else 64) * jax.local_device_count()
   # Warp pays for idle slots too, and on a CPU gains little from a batch.

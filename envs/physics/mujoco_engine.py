@@ -36,9 +36,16 @@ class MujocoEngine:
     self._body_quat = self._batch.expand("body_quat")
     self._gripper = np.zeros((slots, 2))
     self._goal_rotation = np.zeros((slots, 3, 3))
+    self._rest_posture = np.zeros((slots, controller.ARM_JOINTS))
 
-  def reset(self, slot: int, start: engine.Start) -> None:
-    """Puts a slot at a start."""
+  def reset(
+    self,
+    slot: int,
+    start: engine.Start,
+    rest_posture: np.ndarray = controller.HOME_POSTURE,
+  ) -> None:
+    """Puts a slot at a start. See `controller.torques` for the posture."""
+    self._rest_posture[slot] = rest_posture
     self._body_pos[slot, self._fixtures] = start.fixture_pos
     self._body_quat[slot, self._fixtures] = start.fixture_quat
     self._batch.reset([slot], stage=_NOTHING)
@@ -60,7 +67,7 @@ class MujocoEngine:
 
     call(self._batch.forward, _BEFORE_FORCES)
     actions = np.asarray(actions, np.float64)
-    gripper = self._gripper[slots]
+    gripper, rest_posture = self._gripper[slots], self._rest_posture[slots]
     arm = self._arm(slots)
     goal = controller.set_goal(
       arm, actions, self._goal_rotation[slots], absolute=self._absolute
@@ -77,6 +84,7 @@ class MujocoEngine:
         controller.Arm(*(values[valid] for values in arm)),
         controller.Goal(*(values[valid] for values in goal)),
         gripper[valid],
+        rest_posture[valid],
       )
       if substep < engine.SUBSTEPS - 1:
         call(self._batch.step, _BEFORE_FORCES)

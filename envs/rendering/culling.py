@@ -145,7 +145,8 @@ class Renderer:
     if key is None:
       return draw(view)
     lights = [
-      (*light.pos, *light.dir) for light in scene.lights[: scene.nlight]
+      (*light.pos, *light.dir, *light.ambient, *light.diffuse, *light.specular)
+      for light in scene.lights[: scene.nlight]
     ]
     names = [(geom.objtype, geom.objid) for geom in self._geoms]
     setting = (view.matrix.tobytes(), mirror, *lights, *names)

@@ -1,8 +1,12 @@
 """What a render pool and its worker processes say to each other."""
 
+from collections.abc import Mapping
 import dataclasses
 
 import numpy as np
+
+# A position, and an orientation as wxyz.
+Pose = tuple[np.ndarray, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +19,8 @@ class VisualScene:
     placed_bodies: The static bodies whose pose differs between requests.
     switched_sites: The sites that a request can show or hide.
     mask_values: Mask values by body name. Other bodies get 0.
+    optional_bodies: Static bodies that are drawn only where a `Look` says.
+    surfaces: Groups of materials that a `Look` can tint, by a name for each.
   """
 
   xml: str
@@ -22,6 +28,32 @@ class VisualScene:
   placed_bodies: tuple[str, ...] = ()
   switched_sites: tuple[str, ...] = ()
   mask_values: dict[str, int] = dataclasses.field(default_factory=dict)
+  optional_bodies: tuple[str, ...] = ()
+  surfaces: Mapping[str, tuple[str, ...]] = dataclasses.field(
+    default_factory=dict
+  )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Look:
+  """How an image departs from the scene's file. By default in nothing.
+
+  Attributes:
+    camera_poses: Those of fixed cameras that are moved, by name.
+    light_gain: What every light's red, green and blue are multiplied by.
+    light_turn: A rotation of the lights about the origin, `[3, 3]`.
+    tints: What some surfaces' red, green and blue are multiplied by.
+    shown_bodies: The poses of the optional bodies that are drawn, by name.
+  """
+
+  camera_poses: Mapping[str, Pose] = dataclasses.field(default_factory=dict)
+  light_gain: np.ndarray | None = None
+  light_turn: np.ndarray | None = None
+  tints: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+  shown_bodies: Mapping[str, Pose] = dataclasses.field(default_factory=dict)
+
+
+USUAL_LOOK = Look()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +71,7 @@ class Request:
     series: A number shared by images that look alike, such as one episode's. It
       saves time and never changes an image. By default it is the request's
       place in its batch.
+    look: What else differs from the scene's file. Only OpenGL draws it.
   """
 
   camera: str
@@ -51,6 +84,7 @@ class Request:
     default_factory=dict
   )
   series: int | None = None
+  look: Look = USUAL_LOOK
 
 
 @dataclasses.dataclass(frozen=True)

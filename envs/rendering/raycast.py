@@ -60,7 +60,7 @@ class Camera(NamedTuple):
 
 
 def render(
-  geoms: Geoms, camera: Camera, light: np.ndarray, size: int
+  geoms: Geoms, camera: Camera, light: Any, size: int, gain: Any = None
 ) -> tuple[jax.Array, jax.Array]:
   """Draws a square image, top row first.
 
@@ -69,6 +69,7 @@ def render(
     camera: From where.
     light: The direction in which the light shines.
     size: Pixels a side.
+    gain: What red, green and blue are multiplied by, each at most 1.
 
   Returns:
     RGB bytes, `[size, size, 3]`, and the geom in each pixel or else -1,
@@ -84,6 +85,7 @@ def render(
   def to_local(vectors: Any) -> jax.Array:
     return (geoms.rotations * vectors[..., None]).sum(axis=-2)
 
+  towards_light = -light / light.__array_namespace__().linalg.norm(light)
   half = jnp.tan(jnp.radians(camera.field_of_view) / 2)
   axes = camera.rotation.T * jnp.array([half, -half, -1.0])[:, None]
   # The barrier keeps XLA from redoing this for every pixel.
@@ -91,7 +93,7 @@ def render(
     [
       to_local(camera.position - geoms.positions),
       *map(to_local, axes),
-      to_local(jnp.asarray(-light / np.linalg.norm(light), jnp.float32)),
+      to_local(jnp.asarray(towards_light, jnp.float32)),
     ]
   )
   centres = (np.arange(size, dtype=np.float32) + 0.5) / size * 2 - 1
@@ -119,7 +121,8 @@ def render(
   nearest = jax.lax.optimization_barrier(nearest).reshape(size, size)
   seen = jnp.where(nearest == _MISS, -1, nearest >> _SHADE_BITS & _MOST_GEOMS)
   lit = (nearest & 2**_SHADE_BITS - 1) / (2**_SHADE_BITS - 1)
-  colors = jnp.concat([geoms.colors, jnp.array([_SKY])])[seen]
+  colors = jnp.concat([geoms.colors, jnp.array([_SKY])])
+  colors = (colors if gain is None else colors * gain)[seen]
   image = colors * (_AMBIENT + (1 - _AMBIENT) * lit)[..., None]
   return (image * 255 + 0.5).astype(jnp.uint8), seen
 

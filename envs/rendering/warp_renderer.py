@@ -114,6 +114,7 @@ class Renderer:
     self, request: messages.Request
   ) -> tuple[dict[str, np.ndarray], ...]:
     """Returns the fields of Warp's model and data for one request."""
+    assert request.look is messages.USUAL_LOOK, "A suite must refuse this."
     model, data = self._model, self._data
     model.body_pos[self._bodies] = request.body_pos
     model.body_quat[self._bodies] = request.body_quat

@@ -17,6 +17,7 @@ import numpy as np
 from OpenGL import GL
 
 from vlatrace_jax.envs.rendering import culling
+from vlatrace_jax.envs.rendering import looks
 from vlatrace_jax.envs.rendering import messages
 
 _MOST_GEOMS = 5000
@@ -37,6 +38,7 @@ class _Renderer:
     ]
     self._mask_value_of_geom = np.array(by_body, np.uint8)[model.geom_bodyid]
     self._own_materials = model.geom_matid.copy(), model.geom_rgba.copy()
+    self._looks = looks.Looks(model, scene)
     self._scene = mujoco.MjvScene(model, _MOST_GEOMS)
     self._options = mujoco.MjvOption()
     self._options.geomgroup[0] = 0
@@ -79,6 +81,7 @@ class _Renderer:
     model.body_pos[self._bodies] = request.body_pos
     model.body_quat[self._bodies] = request.body_quat
     self._data.qpos[:] = request.qpos
+    self._looks.apply(request.look)
     self._move()
     self._camera.fixedcamid = camera = model.camera(request.camera).id
     model.site_rgba[self._sites, 3] = request.sites_shown

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 
 from vlatrace_jax.envs.rendering import raycast
 from vlatrace_jax.envs.tabletop import mjx_engine
+from vlatrace_jax.envs.tabletop import perturbing
 from vlatrace_jax.envs.tabletop import scene
 
 IMAGE_SIZE = 64
@@ -19,6 +21,7 @@ def draw(
   configuration: scene.Configuration,
   cameras: Sequence[str],
   size: int = IMAGE_SIZE,
+  look: perturbing.Look | None = None,
 ) -> tuple[jax.Array, jax.Array]:
   """Draws one configuration. `jit` and `vmap` it.
 
@@ -26,6 +29,7 @@ def draw(
     configuration: The scene.
     cameras: Some of `scene.CAMERAS`.
     size: The side of an image, in pixels.
+    look: What perturbs the images, if anything does.
 
   Returns:
     Upright RGB bytes, `[cameras, size, size, 3]`, and each pixel's index into
@@ -47,9 +51,33 @@ def draw(
     data.cam_xmat[ids],
     jnp.asarray(model.cam_fovy[ids], jnp.float32),
   )
+  light, gain = model.light_dir[0], None
+  if look is not None:
+    geoms = _with_look(geoms, look)
+    is_main = np.array(cameras) == "main"
+    lenses = lenses._replace(
+      position=lenses.position.at[is_main].set(look.camera_position),
+      rotation=lenses.rotation.at[is_main].set(look.camera_frame),
+    )
+    light, gain = look.light_direction, look.light_gain
   images, seen = jax.vmap(
-    lambda lens: raycast.render(geoms, lens, model.light_dir[0], size)
+    lambda lens: raycast.render(geoms, lens, light, size, gain)
   )(lenses)
-  # The sky's index, -1, finds the background at the end.
-  instances = np.append(scene.instance_of_geom(), 0).astype(np.uint8)
+  # Distractors are background, and so is the sky, whose index is -1.
+  instances = np.zeros(len(geoms.kinds) + 1, np.uint8)
+  instances[: model.ngeom] = scene.instance_of_geom()
   return images, jnp.asarray(instances)[seen]
+
+
+def _with_look(geoms: raycast.Geoms, look: perturbing.Look) -> raycast.Geoms:
+  """Colours the table, and adds the distractors."""
+  count, table = len(look.distractor_positions), scene.model().geom("table").id
+  upright = np.tile(np.eye(3, dtype=np.float32), (count, 1, 1))
+  colors = geoms.colors.at[table].set(look.table_colour)
+  return raycast.Geoms(
+    kinds=np.append(geoms.kinds, [int(mujoco.mjtGeom.mjGEOM_CYLINDER)] * count),
+    sizes=np.vstack([geoms.sizes, *[perturbing.DISTRACTOR_SIZE] * count]),
+    positions=jnp.concat([geoms.positions, look.distractor_positions]),
+    rotations=jnp.concat([geoms.rotations, upright]),
+    colors=jnp.concat([colors, look.distractor_colours]),
+  )

@@ -25,6 +25,7 @@ from vlatrace_jax.envs.tabletop import editing
 from vlatrace_jax.envs.tabletop import goals
 from vlatrace_jax.envs.tabletop import mjx_engine
 from vlatrace_jax.envs.tabletop import mujoco_engine
+from vlatrace_jax.envs.tabletop import perturbing
 from vlatrace_jax.envs.tabletop import physics as physics_lib
 from vlatrace_jax.envs.tabletop import scene
 
@@ -73,6 +74,7 @@ class Environment:
     self._task_specs = [tasks[0].brief] * slots
     self._score, self._goals = _initial_score(self._task_specs)
     self._pending_resets: dict[int, scene.Configuration] = {}
+    self._looks: dict[int, perturbing.Look] = {}  # Of perturbed slots only.
     self._fetched: scoring.Score | None = None
     self._qpos: np.ndarray | None = None
     self._tracker = tracking.Tracker(slots, scene.ITEMS)
@@ -120,9 +122,14 @@ class Environment:
     self, slot: int, start: scene.Configuration, brief: task_lib.TaskSpec
   ) -> None:
     """Puts one slot at any start, with any task spec."""
-    self._pending_resets[slot] = (
-      editing.apply(start, brief) if brief.changes else start
-    )
+    if brief.changes:
+      start = editing.apply(start, brief)
+    if brief.perturbations:
+      start = perturbing.move(start, brief)
+    self._looks.pop(slot, None)
+    if brief.changes_look:
+      self._looks[slot] = perturbing.look(start, brief)
+    self._pending_resets[slot] = start
     self._task_specs[slot], self._qpos, self._fetched = brief, None, None
     self._tracker.reset(slot)
 
@@ -220,7 +227,9 @@ class Environment:
     return np.stack(
       [
         _draw_one(
-          scene.Configuration(*(field[slot] for field in configurations)), names
+          scene.Configuration(*(field[slot] for field in configurations)),
+          self._looks.get(slot),
+          names,
         )
         for slot in slots
       ]
@@ -241,11 +250,19 @@ class Environment:
   def _draw(
     self, slots: Sequence[int], cameras: Sequence[str], *, masks: bool
   ) -> Any:
-    wanted = np.zeros(self.slots, bool)
-    wanted[list(slots)] = True
-    return _draw_slots(
-      self.state.configuration, wanted, _checked(cameras), masks
-    )
+    configurations, names = self.state.configuration, _checked(cameras)
+    every_slot = np.arange(self.slots)
+    wanted = np.isin(every_slot, list(slots))
+    perturbed = wanted & np.isin(every_slot, list(self._looks))
+    # Two programs, since one would round the other slots' pixels differently.
+    drawn = _draw_slots(configurations, None, wanted & ~perturbed, names, masks)
+    if not perturbed.any():
+      return drawn
+    filler = next(iter(self._looks.values()))
+    by_slot = [self._looks.get(slot, filler) for slot in range(self.slots)]
+    looks = perturbing.Look(*map(np.stack, zip(*by_slot, strict=True)))
+    changed = _draw_slots(configurations, looks, perturbed, names, masks)
+    return _merge_on_device(perturbed, changed, drawn)
 
 
 def _checked(cameras: Sequence[str]) -> tuple[str, ...]:
@@ -320,19 +337,24 @@ _merge_on_device = jax.jit(devices.over_rows(_merge))
 @functools.partial(jax.jit, static_argnames=("cameras", "masks"))
 def _draw_slots(
   configurations: scene.Configuration,
+  looks: perturbing.Look | None,
   wanted: jax.Array,
   cameras: tuple[str, ...],
   masks: bool,
 ) -> tuple[jax.Array, ...]:
-  def draw(configuration: scene.Configuration) -> tuple[jax.Array, ...]:
-    return cameras_lib.draw(configuration, cameras)[: 1 + masks]
+  def draw(
+    configuration: scene.Configuration, look: perturbing.Look | None
+  ) -> tuple[jax.Array, ...]:
+    return cameras_lib.draw(configuration, cameras, look=look)[: 1 + masks]
 
   spread = devices.over_rows(functools.partial(blocks.map_wanted, draw))
-  return spread(wanted, configurations)
+  return spread(wanted, configurations, looks)
 
 
 @functools.partial(jax.jit, static_argnames="cameras")
 def _draw_one(
-  configuration: scene.Configuration, cameras: tuple[str, ...]
+  configuration: scene.Configuration,
+  look: perturbing.Look | None,
+  cameras: tuple[str, ...],
 ) -> jax.Array:
-  return cameras_lib.draw(configuration, cameras, _VIDEO_SIZE)[0]
+  return cameras_lib.draw(configuration, cameras, _VIDEO_SIZE, look)[0]

@@ -36,6 +36,7 @@ class Suite:
   """Implements `env.SeededSuite` and `env.ProbedSuite`. See `envs.load`."""
 
   robot = robot_lib.SINGLE_ARM
+  perturbations = task_lib.OF_THE_LOOK + task_lib.OF_THE_START
 
   def __init__(self, name: str, env_seed: int, seed: int = 0):
     self.name = name

@@ -86,6 +86,7 @@ class Resources:
     second_policy: Another checkpoint, for second passes.
     frames: Those that are run, if they are known beforehand.
     max_steps: The longest that an episode is rolled out for.
+    seed: That of a sweep, for what `on_task` draws.
     served_tasks: Like `tasks`, for an `editing.ServedSuite`, of whose scenes
       nothing is known.
   """
@@ -98,6 +99,7 @@ class Resources:
   second_policy: policy_lib.Policy | None = None
   frames: Sequence[observations.Frame] = ()
   max_steps: int | None = None
+  seed: int | None = None
   served_tasks: Sequence[tuple[Any, Sequence[int]]] = ()
 
   @property
@@ -378,6 +380,10 @@ class Intervention(abc.ABC):
   def on_task(self, task: task_lib.TaskSpec, start: Start) -> task_lib.TaskSpec:
     """Changes an episode's task. It must list `Need.EDITABLE_TASK`."""
     return task
+
+  def for_episode(self, scene: Scene) -> Self:
+    """Returns a copy whose `on_instruction` can draw from the scene's seed."""
+    return self
 
   def on_instruction(self, instruction: str | None) -> str | None:
     """Changes what the policy is told. None means no language at all."""

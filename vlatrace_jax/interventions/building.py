@@ -241,7 +241,7 @@ def _check_donors(
     for task in tasks:
       if donor.applies_to(suite.name, task):
         edited = donor.task_spec(suite, task, trial=0)
-        if edited is not None and edited.changes:
+        if edited is not None and edited.changes_scene:
           raise errors.UserError(
             f"The donor {donor.label} changes the scene, and a donor sees the "
             "same frame. Choose an edit of the instruction alone."

@@ -206,7 +206,7 @@ class Condition:
     """
     instruction = frame.instruction
     for intervention in self.interventions:
-      instruction = intervention.on_instruction(instruction)
+      instruction = intervention.for_episode(scene).on_instruction(instruction)
     if instruction != frame.instruction:
       frame = frame.replace(instruction=instruction)
     for intervention in self._frame_changers if frame.images else ():

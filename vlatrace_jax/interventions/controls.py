@@ -1,10 +1,12 @@
-"""LIBERO-CF's two controls, which leave a policy only one of its inputs."""
+"""Controls that close every path from one input, or FiLM's from the words."""
 
 import dataclasses
 from typing import Self
 
+from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax import sites
+from vlatrace_jax import tokens
 from vlatrace_jax.interventions import base
 
 
@@ -36,15 +38,13 @@ class VisionOnly(base.Intervention):
 
 
 @dataclasses.dataclass(frozen=True)
-class LanguageOnly(base.Intervention):
-  """Blocks all attention to the images, except from image tokens.
+class _FixedKnockout(base.Intervention):
+  """Removes the same edges in every layer and head.
 
   Attributes:
     knockout: Those edges in one model, once it is bound.
   """
 
-  kind = "language_only"
-  syntax = ("language_only",)
   once_per_condition = True
 
   knockout: knockout_lib.Knockout | None = dataclasses.field(
@@ -56,10 +56,6 @@ class LanguageOnly(base.Intervention):
     """See `Intervention`."""
     return cls() if term == cls.kind else None
 
-  def bind(self, stack: knockout_lib.Stack, resources: base.Resources) -> Self:
-    """See `Intervention`."""
-    return dataclasses.replace(self, knockout=knockout_lib.blind(stack))
-
   def identity(self) -> str:
     """Returns the digest of its edges."""
     assert self.knockout is not None
@@ -69,3 +65,36 @@ class LanguageOnly(base.Intervention):
     """See `Intervention`."""
     assert self.knockout is not None
     return hooks.with_knockout(self.knockout)
+
+
+class LanguageOnly(_FixedKnockout):
+  """Blocks all attention to the images, except from image tokens."""
+
+  kind = "language_only"
+  syntax = ("language_only",)
+
+  def bind(self, stack: knockout_lib.Stack, resources: base.Resources) -> Self:
+    """See `Intervention`."""
+    return dataclasses.replace(self, knockout=knockout_lib.blind(stack))
+
+
+class NoFilm(_FixedKnockout):
+  """Keeps the instruction out of FiLM, which then reads the rest of the prompt.
+
+  Setting FiLM to zero would also take away what it has learned to do for every
+  prompt, and so would harm a model that makes no use of the words.
+  """
+
+  kind = "no_film"
+  syntax = ("no_film",)
+
+  def bind(self, stack: knockout_lib.Stack, resources: base.Resources) -> Self:
+    """See `Intervention`."""
+    if not stack.has_film:
+      raise errors.UserError(
+        f"{self.kind} is for OpenVLA-OFT with FiLM, and this model has none. "
+        "Leave it out."
+      )
+    knockout = knockout_lib.none(stack)
+    knockout.blocked[..., tokens.Role.FILM, tokens.Role.INSTRUCTION] = True
+    return dataclasses.replace(self, knockout=knockout)

@@ -8,6 +8,7 @@ from typing import Self
 from vlatrace_jax import errors
 from vlatrace_jax import knockout as knockout_lib
 from vlatrace_jax.interventions import base
+from vlatrace_jax.interventions import perturbations
 
 NEXT = "next_instruction"
 
@@ -49,7 +50,10 @@ class OtherInstruction(base.Intervention):
     """See `Intervention`."""
     for other in others:
       also_tells = other is not self and other.overrides("on_instruction")
-      if also_tells or (self.text is None and other.overrides("on_task")):
+      may_edit = other.overrides("on_task") and not isinstance(
+        other, perturbations.Perturbation
+      )
+      if also_tells or (self.text is None and may_edit):
         raise errors.UserError(
           f"{other.kind} may change the instruction too. Leave one of them out."
         )

@@ -3,6 +3,7 @@
 from vlatrace_jax.interventions import ablation
 from vlatrace_jax.interventions import base
 from vlatrace_jax.interventions import controls
+from vlatrace_jax.interventions import corruptions
 from vlatrace_jax.interventions import editing
 from vlatrace_jax.interventions import guidance
 from vlatrace_jax.interventions import hooking
@@ -10,9 +11,23 @@ from vlatrace_jax.interventions import instructions
 from vlatrace_jax.interventions import knockouts
 from vlatrace_jax.interventions import masking
 from vlatrace_jax.interventions import matched_control
+from vlatrace_jax.interventions import paraphrasing
 from vlatrace_jax.interventions import patching
+from vlatrace_jax.interventions import perturbations
 from vlatrace_jax.interventions import steering
 from vlatrace_jax.interventions import token_knockouts
+
+PERTURBATIONS: tuple[type[perturbations.Perturbation], ...] = (
+  perturbations.Camera,
+  perturbations.Light,
+  perturbations.Colour,
+  perturbations.StartPose,
+  perturbations.Objects,
+  perturbations.Distractors,
+  corruptions.Noise,
+  corruptions.Blur,
+  paraphrasing.Paraphrase,
+)
 
 KINDS: list[type[base.Intervention]] = [
   knockouts.AttentionKnockout,
@@ -28,6 +43,8 @@ KINDS: list[type[base.Intervention]] = [
   hooking.Hook,
   token_knockouts.TokenKnockout,
   matched_control.MatchedControl,
+  *PERTURBATIONS,
+  controls.NoFilm,
 ]
 
 # The two tables below keep the digests in stored folders valid. A new kind goes

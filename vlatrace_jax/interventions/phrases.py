@@ -10,6 +10,7 @@ from vlatrace_jax.interventions import knockouts
 from vlatrace_jax.interventions import labels
 from vlatrace_jax.interventions import masking
 from vlatrace_jax.interventions import notation
+from vlatrace_jax.interventions import perturbations
 from vlatrace_jax.interventions import timing as timing_lib
 
 _NO_MIXING = "when image and text tokens cannot read each other"
@@ -32,6 +33,17 @@ _KEYS = {
   "main": "the main camera",
   "wrist": "the wrist camera",
   "proprio": "the robot's state",
+}
+_PERTURBATIONS = {
+  "camera": "with the main camera moved",
+  "light": "in other light",
+  "colour": "with the table and the floor recoloured",
+  "start_pose": "with the hand starting elsewhere",
+  "objects": "with the objects shifted",
+  "distractors": "with objects added",
+  "noise": "with noisy images",
+  "blur": "with blurred images",
+  "paraphrase": "with the instruction reworded",
 }
 _REGIONS = {"target": "the task's objects", "distractor": "the other objects"}
 
@@ -61,14 +73,19 @@ def _of_intervention(intervention: base.Intervention) -> str | None:
       return f"when {queries} tokens cannot read {keys}{_of_place(place)}"
     case knockouts.AttentionKnockout(name=name) if name in _KNOCKOUTS:
       return _KNOCKOUTS[name] + _of_place(intervention.place)
-    case masking.VisualMask(region=region):
-      return f"with {_REGIONS.get(region, f'the {region}')} hidden"
+    case masking.VisualMask(region=region, fill=fill):
+      done = "pixelated" if fill == "mosaic" else "hidden"
+      return f"with {_REGIONS.get(region, f'the {region}')} {done}"
     case controls.VisionOnly():
       return "with no instruction"
     case controls.LanguageOnly():
       return "with no access to the images at all"
+    case controls.NoFilm():
+      return "with the instruction kept out of FiLM"
     case guidance.Guidance():
       return "with guidance towards the instruction"
+    case perturbations.Perturbation(kind=kind):
+      return _PERTURBATIONS.get(kind)
   return None
 
 

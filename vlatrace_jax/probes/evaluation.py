@@ -117,8 +117,11 @@ def _finding(run: run_lib.Run, suite: str, entries: list[store.Entry]) -> str:
   row = run.rates[BASELINE, suite]
   if not entries:
     return f"On {suite}, every episode ended in an error."
+  where = suite
+  if run.task(suite, entries[0].task).get("goals"):
+    where += ", which gives familiar scenes new instructions"
   sentences = [
-    f"On {suite}, it succeeds in {row.successes} of {row.episodes} episodes: "
+    f"On {where}, it succeeds in {row.successes} of {row.episodes} episodes: "
     f"{wording.percent(row.rate, row.ci_low, row.ci_high)}."
   ]
   by_task = {

@@ -19,6 +19,7 @@ PROBES = {
   "localize": "vlatrace_jax.probes.attention.probe:Localization",
   "mask": "vlatrace_jax.probes.masks:Masks",
   "edit": "vlatrace_jax.probes.edits:Edits",
+  "perturb": "vlatrace_jax.probes.robustness:Robustness",
   "counterfactual": "vlatrace_jax.probes.counterfactuals:Counterfactuals",
 }
 

@@ -267,8 +267,12 @@ def _run_report(run: run_lib.Run, found: Results) -> page.Content:
     subfolder = run.record.folder / name
     if probe.has_own_folder and folder_lib.is_ours(subfolder):
       content = probe.folder_report(subfolder)
-      sections += content.sections
-      notes += content.notes
+      if content.sections:  # Its notes limit only its own results.
+        first, *others = content.sections
+        blocks = [*content.notes, *first.blocks]
+        sections += [dataclasses.replace(first, blocks=blocks), *others]
+      else:
+        notes += content.notes
     sections += probe.sections(run, found.tables)
   sections += _other_interventions(run)
   sections += matched_controls.sections(run, found.tables)

@@ -90,7 +90,7 @@ def blocks(
     ]
     for suite in run.suites(labels)
   }
-  about = "How episodes ended under each condition. Choose a dot to see them."
+  about = "How episodes ended under each condition."
   return [
     *outcomes.figures(name, about, bars_by_suite),
     rates(run, labels, name, caption, folded=False),

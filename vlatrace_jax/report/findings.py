@@ -100,10 +100,13 @@ def of_layers(run: Run, labels: Collection[str]) -> list[page.Finding]:
     subject = _subject(series, [series], suite if names_suites else "")
     is_decided = any(row.decided for row in rows)
     if is_decided:
+      telling = [width for width in by_width if _strong(by_width[width])]
       sentences = [
         sentence
         for width in sorted(by_width)
-        for sentence in _windows(by_width[width], width)
+        for sentence in _windows(
+          by_width[width], width, ranks=width == min(telling, default=0)
+        )
       ]
       text = f"{subject}: {wording.uncapitalized(' '.join(sentences))}"
     else:
@@ -233,10 +236,10 @@ def _effect(run: Run, rows: Sequence[Row], names_suite: bool) -> str:
   return " ".join(filter(None, sentences))
 
 
-def _windows(curve: Mapping[int, Row], width: int) -> list[str]:
-  """Words the decided points of one layer curve."""
+def _windows(curve: Mapping[int, Row], width: int, *, ranks: bool) -> list[str]:
+  """Words a layer curve's decided points. If it `ranks`, the largest lead."""
   window = "one layer" if width == 1 else f"a window of {width} layers"
-  strong = _strong(curve)
+  strong = _strong(curve) if ranks else set()
   losses = {at for at, row in curve.items() if row.decided and row.drop > 0}
   gains = {at for at, row in curve.items() if row.decided and row.drop < 0}
 

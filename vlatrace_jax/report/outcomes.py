@@ -87,6 +87,8 @@ def figures(
 ) -> list[page.Figure]:
   """Returns a figure with a panel for each suite, if there is any."""
   caption += " A dot is the rate of success, on its 95% interval."
+  if any(bar.link for bars in bars_by_suite.values() for bar in bars):
+    caption += " Choose one to see its episodes."
   if any(len(bars) > _MOST_BARS for bars in bars_by_suite.values()):
     caption += (
       f" Each panel has room for its first bar and the {_MOST_BARS - 1} others "

@@ -31,7 +31,7 @@ STAGES = (OUTCOMES, PATHWAYS, BEHAVIOUR, REPRESENTATIONS)
 _DPI = 150
 _PIXELS_PER_INCH = 120  # On the page, where there is room.
 _MOST_VIDEO_BYTES = 3_000_000
-_MOST_UNFOLDED_ROWS = 30
+_MOST_UNFOLDED_ROWS, _MOST_UNFOLDED_CELLS = 30, 120
 
 
 class Finding(str):
@@ -98,6 +98,12 @@ class Table:
   anchors: Mapping[tuple[int, int], str] = dataclasses.field(
     default_factory=dict
   )
+
+  @property
+  def is_long(self) -> bool:
+    """Whether it would push a section's figures out of sight."""
+    cells = sum(map(len, self.rows))
+    return len(self.rows) > _MOST_UNFOLDED_ROWS or cells > _MOST_UNFOLDED_CELLS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,7 +205,7 @@ def link(
 def facts(name: str, caption: str, values: Mapping[str, Any]) -> Table:
   """Lays out how something was made."""
   rows = [[key, str(value)] for key, value in values.items()]
-  return Table(name, caption, [["what", "value"], *rows])
+  return Table(name, caption, [["what", "value"], *rows], folded=True)
 
 
 def publish(
@@ -238,7 +244,6 @@ def publish(
     saved=lambda block: saved[id(block)],
     evidence=lambda *about: saved.get(id(_evidence(*about))),
     videos=_embedded_videos(content),
-    most_unfolded_rows=_MOST_UNFOLDED_ROWS,
   )
   files.write_text(folder / NAME, text)
   return written

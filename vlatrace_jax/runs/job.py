@@ -49,7 +49,10 @@ def run(
   study = opened.study
   if study.videos:
     videos.encoder()
-  plan = planning.prepare(opened, store.read_settings(study.folder))
+  plan, stored = opened.plan, store.read_settings(study.folder)
+  # Defaults follow a folder's settings, which may be newer than the plan.
+  if plan is None or (stored and stored != plan.settings):
+    plan = planning.prepare(opened, stored)
   with shards.writing(study.folder, study.own_shard) as writer:
     job = _Job(opened, plan, writer, report)
     try:

@@ -30,6 +30,7 @@ class OpenedStudy:
     second_policy: The one that runs second passes.
     cells_of_other_sweeps: The digest and suite of each comparison that the same
       command adds to the folder in other sweeps. `stop_early` allows for them.
+    plan: Its own, if a trace has made that already. Any change drops it.
   """
 
   study: study_lib.Study
@@ -37,6 +38,7 @@ class OpenedStudy:
   suites: Sequence[env.Suite]
   second_policy: policy_lib.Policy | None = None
   cells_of_other_sweeps: frozenset[tuple[str, str]] = frozenset()
+  plan: plan_lib.Plan | None = None
 
   @property
   def description(self) -> policy_lib.Description:
@@ -45,13 +47,15 @@ class OpenedStudy:
 
   def replace(self, **changes: Any) -> Self:
     """Returns a copy with some of its study's fields changed."""
-    return dataclasses.replace(self, study=self.study.replace(**changes))
+    return dataclasses.replace(
+      self, study=self.study.replace(**changes), plan=None
+    )
 
   def with_suites(self, names: Sequence[str]) -> Self:
     """Returns a copy that runs in other suites."""
     study = self.study.replace(suites=names)
     suites = open_suites(study, self.description.env_seed)
-    return dataclasses.replace(self, study=study, suites=suites)
+    return dataclasses.replace(self, study=study, suites=suites, plan=None)
 
 
 def open_study(

@@ -33,12 +33,14 @@ class SuitePlan:
     tasks: Which of its tasks.
     trials: How many starts of each, from the first.
     max_steps: After how many actions an episode fails.
+    missing_tasks: Why each task that was left out for want of files was.
   """
 
   suite: env.Suite
   tasks: tuple[int, ...]
   trials: int
   max_steps: int
+  missing_tasks: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
   @functools.cached_property
   def capabilities(self) -> env.SuiteCapabilities:
@@ -54,9 +56,11 @@ class SuitePlan:
   ) -> "SuitePlan":
     """Returns what a study asks of a suite, or refuses it."""
     max_steps = suite.max_steps if study.max_steps is None else study.max_steps
-    tasks = env.choose_tasks(
-      suite, default_tasks if study.tasks is None else study.tasks
-    )
+    named_tasks = default_tasks if study.tasks is None else study.tasks
+    tasks = env.choose_tasks(suite, named_tasks)
+    missing_tasks: Mapping[int, str] = {}
+    if named_tasks is None and isinstance(suite, env.VariantSuite):
+      missing_tasks = suite.missing_tasks()
     for task in tasks:
       if study.trials > (starts := suite.trials(task)):
         raise errors.UserError(
@@ -69,6 +73,7 @@ class SuitePlan:
       tasks,
       trials=int(study.trials),
       max_steps=errors.check_count("max_steps", max_steps),
+      missing_tasks=missing_tasks,
     )
 
   @property
@@ -159,7 +164,7 @@ class Plan:
     self, part: SuitePlan, tasks: Sequence[int]
   ) -> list[tuple[int, task_lib.TaskSpec]]:
     """Returns each way in which the conditions change some tasks."""
-    edited = []
+    edited = {}  # By their text, since a user's spec may hold lists.
     for condition in self.distinct.values():
       if base.Need.EDITABLE_TASK not in condition.needs:
         continue
@@ -167,9 +172,9 @@ class Plan:
         if condition.applies_to(part.name, task):
           for trial in range(part.trials):
             spec = condition.task_spec(part.suite, task, trial)
-            if spec is not None and (task, spec) not in edited:
-              edited.append((task, spec))
-    return edited
+            if spec is not None:
+              edited[task, repr(spec)] = (task, spec)
+    return list(edited.values())
 
   def open_environment(
     self, part: SuitePlan, tasks: Sequence[int], slots: int | None
@@ -230,6 +235,8 @@ class Plan:
   def suite_settings(self, part: SuitePlan) -> dict[str, Any]:
     """Returns all else that alters the episodes of one suite."""
     _, own = self._split_settings(self.policies[part.name].description)
+    if isinstance(part.suite, env.VariantSuite):
+      own |= part.suite.settings()
     return {"max_steps": part.max_steps, "env_seed": part.suite.env_seed, **own}
 
   @property
@@ -238,7 +245,11 @@ class Plan:
     if self.pattern is None:
       return dict(self.description.origins)
     origins = {"checkpoint": self.pattern}
-    for name in (policy_lib.KEPT_DEFAULTS, policy_lib.RATES_SOURCE):
+    for name in (
+      policy_lib.KEPT_DEFAULTS,
+      policy_lib.RATES_SOURCE,
+      policy_lib.UNBLOCKED_PATH,
+    ):
       if name in self.description.origins:
         origins[name] = self.description.origins[name]
     for name, policy in self.policies.items():
@@ -296,6 +307,14 @@ class Plan:
             by_suite.setdefault(part.name, []).append(task)
     if skipped:
       about_run["skipped_tasks"] = skipped
+    for part in self.suites:
+      for task, reason in part.missing_tasks.items():
+        category = cast(env.VariantSuite, part.suite).category(task)
+        missing = about_run.setdefault("missing_tasks", {})
+        missing.setdefault(part.name, {})[str(task)] = {
+          "category": category,
+          "reason": reason,
+        }
     if any(part.is_named_after_files for part in self.suites):
       about_run[suite_names.AS_TYPED] = True
     self._manifest_update.apply(record, self.checkpoint_digest, **about_run)
@@ -403,8 +422,11 @@ def _task_as_stored(suite: env.Suite, task: int) -> dict[str, Any]:
           "label": goal.label,
           "subject": owners.get(subject, subject),
         }
-  return {
+  stored: dict[str, Any] = {
     "instruction": suite.tasks[task].instruction,
     "targets": list(dict.fromkeys(filter(None, targets))),
     "goals": goals,
   }
+  if isinstance(suite, env.VariantSuite):
+    stored["category"] = suite.category(task)
+  return stored

@@ -83,6 +83,7 @@ def prepare(
     edits=study.edits,
     second_policy=second_policy,
     max_steps=max(part.max_steps for part in parts),
+    seed=study.seed,
   )
   conditions = building.expand(
     study.conditions or (),

@@ -173,8 +173,11 @@ def _open_suite(
     raise errors.unknown(
       f"suite of {record.folder}", suite.name, manifest.suites
     )
-  if suite.env_seed != (env_seed := manifest.suites[suite.name]["env_seed"]):
-    suite = envs.load(name, env_seed, **request.suite_options)
+  stored = manifest.suites[suite.name]
+  prompts = {"prompts": stored["prompts"]} if "prompts" in stored else {}
+  if prompts or suite.env_seed != stored["env_seed"]:
+    options = {**request.suite_options, **prompts}
+    suite = envs.load(name, stored["env_seed"], **options)
     (suite,) = suite_names.resuming([suite], record.folder)
   return suite
 
@@ -258,7 +261,9 @@ def _outside_the_policy(
       )
     else:
       known.append(text)
-  resources = base.Resources(tasks=[(suite, [task])])
+  resources = base.Resources(
+    tasks=[(suite, [task])], seed=record.manifest.settings["seed"]
+  )
   kept, timings = [], []
   for term in labels.read("+".join(known) or "baseline"):
     one = term.intervention

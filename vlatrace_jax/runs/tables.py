@@ -36,6 +36,7 @@ _SUMMARY_COLUMNS = (
 # A published rate has its own error, so a near miss draws no warning.
 _PUBLISHED_SLACK = 0.05
 _ROWS_IN_REPR = 12
+_MOST_TASKS_NAMED = 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -167,9 +168,7 @@ def _notes(
   record: store.Record, summary: pandas.DataFrame, outcomes: pairing.Outcomes
 ) -> list[str]:
   manifest = record.manifest
-  notes = []
-  if kept := _last_origins(manifest).get(policy.KEPT_DEFAULTS):
-    notes.append(f"{kept}.")
+  notes = policy.notes_in(_last_origins(manifest))
   for suite in manifest.suites:
     notes += _caveat_notes(manifest, suite)
     notes += _coverage_notes(manifest, suite, outcomes)
@@ -206,7 +205,9 @@ def _caveat_notes(manifest: store.Manifest, name: str) -> list[str]:
   suite, notes = manifest.suites[name], []
   for caveat, tasks in suite["caveats"].items():
     subject = name
-    if len(tasks) < suite["task_count"]:
+    if _MOST_TASKS_NAMED < len(tasks) < suite["task_count"]:
+      subject += f" ({len(tasks)} tasks, listed in {store.MANIFEST})"
+    elif len(tasks) < suite["task_count"]:
       subject += f" (tasks {', '.join(map(str, tasks))})"
     notes.append(
       f"* {subject} is not comparable with published results: {caveat}."

@@ -155,20 +155,20 @@ def _run_job(
   gl: str | None,
 ) -> None:
   scratch = output.parent
-  folder = suite.sources.more_objects  # LIBERO-CF's code knows its objects.
+  folder = suite.sources.more_objects  # A fork's code knows its objects.
   if folder is None or not (folder / "envs/env_wrapper.py").is_file():
     folder = suite.sources.libero.path("envs/env_wrapper.py").parents[1]
   # The package alone: it may lie beside other packages, in site-packages.
-  (scratch / "libero").mkdir()
-  (scratch / "libero/libero").symlink_to(folder)
+  package = scratch / "libero/libero"
+  _link_package(package, folder, usual=suite.sources.libero.folder)
   # Without this file, importing LIBERO asks a question on stdin.
   (scratch / "config.yaml").write_text(
-    json.dumps({"assets": str(folder / "assets")})
+    json.dumps({"assets": str(package / "assets")})
   )
   np.save(scratch / "init.npy", rows)
   job = {
     **job,
-    "bddl": str(suite.task_file(task)),
+    "bddl": str(suite.original_task_file(task)),
     "env_seed": suite.env_seed,
     "init_states": str(scratch / "init.npy"),
     "output": str(output),
@@ -191,6 +191,20 @@ def _run_job(
     f"{_REQUIREMENTS} and Debian's libgl1 or its like",
     variables,
   )
+
+
+def _link_package(
+  package: pathlib.Path, folder: pathlib.Path, usual: pathlib.Path
+) -> None:
+  """Links to a copy of LIBERO, with the usual assets if a fork has none."""
+  package.parent.mkdir()
+  if (folder / "assets/scenes").is_dir():
+    package.symlink_to(folder)
+    return
+  # A copy, since the code looks for its assets beside its real path.
+  data = shutil.ignore_patterns("assets", "*_files", "__pycache__")
+  shutil.copytree(folder, package, ignore=data)
+  (package / "assets").symlink_to(usual / "assets")
 
 
 def _run(

@@ -12,8 +12,8 @@ import pathlib
 import sys
 import time
 from typing import Any
+from unittest import mock
 
-from libero.libero.envs import env_wrapper
 import numpy as np
 from robosuite.utils import transform_utils  # noqa: TID251
 
@@ -24,9 +24,14 @@ _CAMERAS = {
   "observation/image": "agentview_image",
   "observation/wrist_image": "robot0_eye_in_hand_image",
 }
+# LIBERO-Plus imports these for its sensor noise, which no job here needs.
+_NOISE_MODULES = ("wand.api", "wand.image", "skimage.filters")
 
 
 def _build(job: dict[str, Any], *, cameras: bool) -> Any:
+  sys.modules.update({name: mock.MagicMock() for name in _NOISE_MODULES})
+  from libero.libero.envs import env_wrapper
+
   env = env_wrapper.ControlEnv(
     bddl_file_name=job["bddl"],
     use_camera_obs=cameras,

@@ -221,7 +221,7 @@ class Patching(base.Probe):
       raise errors.UserError(
         f"{recipient} and {donor} share no task. Name two that do."
       )
-    if any(spec.changes for _, spec in both.edited_tasks(part, tasks)):
+    if any(spec.changes_scene for _, spec in both.edited_tasks(part, tasks)):
       raise errors.UserError(
         f"{recipient} changes the scene, and both conditions must see the same "
         "frame. Choose an edit of the instruction alone."

@@ -8,6 +8,7 @@ from matplotlib import figure as figure_lib
 import numpy as np
 import pandas
 
+from vlatrace_jax import policy
 from vlatrace_jax import stats
 from vlatrace_jax.probes.patching import mapping
 from vlatrace_jax.report import page
@@ -99,7 +100,9 @@ def content(
   section = page.Section(
     _TITLE, blocks, findings, about=_ABOUT, stage=page.PATHWAYS
   )
-  return page.Content([section], notes)
+  return page.Content(
+    [section], [*notes, *policy.notes_in(manifest["origins"])]
+  )
 
 
 def _finding(

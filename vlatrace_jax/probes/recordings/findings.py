@@ -96,6 +96,18 @@ def instruction(effects: effects_lib.Effects) -> list[str]:
   return [f"{verdict} the instruction. {other} {_effect(row)}."]
 
 
+def perturbations(effects: effects_lib.Effects) -> list[str]:
+  """Names the perturbation that moves the actions most."""
+  overall = effects.overall[effects.overall["group"] == folder.PERTURBATIONS]
+  if overall.empty:
+    return []
+  strongest = overall.loc[overall["moved"].fillna(0).idxmax()]
+  return [
+    f"Of {len(overall)} perturbations, {strongest.condition} does most: it "
+    f"{_effect(strongest)}."
+  ]
+
+
 def layers(effects: effects_lib.Effects) -> list[str]:
   """Names the strongest knockout, and the layers at which each matters."""
   overall = effects.overall[effects.overall["group"] == folder.KNOCKOUTS]

@@ -23,6 +23,7 @@ REFERENCE, CAMERAS, STATE, INSTRUCTION, KNOCKOUTS = (
   "instruction",
   "knockouts",
 )
+PERTURBATIONS = "perturbations"
 # The labels of the conditions that findings single out.
 OTHER_NOISE, SWAP_ALL = "other_noise", "swap_all"
 SWAP_STATE, KEEP_STATE = "swap_state", "swap_all_but_state"

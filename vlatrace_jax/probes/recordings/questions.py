@@ -123,6 +123,19 @@ def instructions(opened: study_lib.DataStudy) -> Work:
   return functools.partial(opened.compare, comparisons)
 
 
+def perturbations(opened: study_lib.DataStudy, specs: Sequence[str]) -> Work:
+  """Perturbs the images or the instruction."""
+  refuse_simulated(specs)
+  comparisons = [
+    opened.comparison(
+      label, label=label, group=folder.PERTURBATIONS, title=label
+    )
+    for label in specs
+  ]
+  opened.verify(comparisons)
+  return functools.partial(opened.compare, comparisons)
+
+
 def other_instruction(opened: study_lib.DataStudy) -> base.Intervention:
   """Returns what gives the next task's instruction, or an unrelated one."""
   recorded = opened.sample.dataset.instructions

@@ -7,6 +7,7 @@ import pathlib
 import numpy as np
 import pandas
 
+from vlatrace_jax import policy
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.probes.recordings import changes
 from vlatrace_jax.probes.recordings import effects as effects_lib
@@ -69,12 +70,19 @@ def content(path: pathlib.Path) -> page.Content:
       "Does it only follow its own state?",
       findings.state(effects),
     ),
+    _group(
+      effects,
+      folder_lib.PERTURBATIONS,
+      "Does it mind noise, blur or other words?",
+      findings.perturbations(effects),
+    ),
     _knockouts(effects),
     _attention(effects),
     _how_it_was_made(folder),
   ]
   present = [section for section in sections if section is not None]
-  return page.Content(present, findings.notes(effects))
+  of_model = policy.notes_in(folder.manifest["origins"])
+  return page.Content(present, [*findings.notes(effects), *of_model])
 
 
 def _baseline(effects: Effects) -> page.Section:

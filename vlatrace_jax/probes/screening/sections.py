@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib import figure as figure_lib
 import pandas
 
+from vlatrace_jax import policy
 from vlatrace_jax.interventions import labels as labels_lib
 from vlatrace_jax.report import page
 from vlatrace_jax.report import provenance
@@ -54,7 +55,7 @@ def content(
       "How it was made", [provenance.settings_table("made", manifest)]
     ),
   ]
-  return page.Content(sections, notes=[_NOTE])
+  return page.Content(sections, [_NOTE, *policy.notes_in(manifest["origins"])])
 
 
 def _lay_out(ranking: pandas.DataFrame) -> list[list[str]]:
