@@ -52,6 +52,16 @@ class _Convolution(nnx.Module):
     )
 
 
+def in_row_order(x: jax.Array) -> jax.Array:
+  """Returns `x`, and makes XLA finish any transpose of it before going on.
+
+  Convolutions and attention over channels leave the channels first in memory.
+  XLA's GPU compiler can fail if it fuses their transpose into a product.
+  """
+  # A barrier lets a layout pass, unless the array is flat.
+  return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 class _Half(nnx.Module):
   """Half of each block of a stage: attention of one kind, and an MLP."""
 
@@ -72,10 +82,10 @@ class _Half(nnx.Module):
   def __call__(self, x: jax.Array) -> jax.Array:
     x += self.conv1(x)
     mix = self._within_windows if self.spatial else self._over_channels
-    x += self.proj(mix(self.norm1(x)))
+    x += self.proj(in_row_order(mix(in_row_order(self.norm1(x)))))
     x += self.conv2(x)
     gelu = layers.ACTIVATIONS["exact_gelu"]
-    return x + self.fc2(gelu(self.fc1(self.norm2(x))))
+    return x + self.fc2(gelu(self.fc1(in_row_order(self.norm2(x)))))
 
   def _within_windows(self, x: jax.Array) -> jax.Array:
     side, window, heads = len(x), self.config.window, self.config.heads

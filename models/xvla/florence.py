@@ -89,7 +89,7 @@ class Florence(nnx.Module):
     x = x.reshape(side**2, -1) + frame
     x = jnp.concat([x.mean(axis=0, keepdims=True), x])
     return self.projection_norm(
-      precision.einsum("td,dw->tw", x, self.projection)
+      precision.einsum("td,dw->tw", davit.in_row_order(x), self.projection)
     )
 
   def read(
