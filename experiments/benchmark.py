@@ -33,6 +33,7 @@ _PLANNED = ("pi05", "pi0", "openvla", "openvla_oft", "xvla", "smolvla")
 _IN_LINES = {
   "batched": ("sweeps", "batched"),
   "scaling": ("sweeps", "scaling"),
+  "repeats": ("sweeps", "repeats"),
   "serve": ("serving", "lines"),
   **{name: ("probes", name) for name in _PROBES},
 }
@@ -42,9 +43,9 @@ def _define(values: flags.FlagValues) -> None:
   flags.DEFINE_list(
     "parts",
     "libero,batched,padded,scaling",
-    "Any of libero, batched, padded, scaling, serve, tabletop, "
+    "Any of libero, batched, padded, scaling, repeats, serve, tabletop, "
     "tabletop_memory, cka, attention, libero_attention, trace, report, screen, "
-    "ablation, sampling, gpu_plan, "
+    "ablation, sampling, gpu_plan, host, "
     "and for a family at full size full_size (π0.5), "
     "full_size_openvla and full_size_xvla. Those write random weights, need up "
     "to 16 GB of disk and 20 GB of memory, and run in bfloat16 unless --dtype "
@@ -125,6 +126,16 @@ def _libero(values: flags.FlagValues) -> None:
       f"{original / ours:>7.1f}x"
     )
   print(profile.describe(), flush=True)
+
+
+def _host(values: flags.FlagValues) -> None:
+  from vlatrace_jax import envs
+  from vlatrace_jax.experiments.benchmarks import feeding
+
+  suite = envs.load("libero_spatial", **common_flags.suite_options(values))
+  suite.check_ready([feeding.TASK], cameras=["main"])
+  for line in feeding.lines(suite):
+    print(line, flush=True)
 
 
 def _tabletop(_: flags.FlagValues) -> None:
@@ -256,6 +267,7 @@ def _main(values: flags.FlagValues) -> int:
     "padded": _padded,
     "sampling": _sampling,
     "gpu_plan": _gpu_plan,
+    "host": _host,
     **{
       name: functools.partial(_print_lines, module, function)
       for name, (module, function) in _IN_LINES.items()
@@ -276,6 +288,8 @@ def _main(values: flags.FlagValues) -> int:
     used.add("data")
     if not values.data:
       raise errors.UserError("--parts=sampling needs --data=SMALL,LARGE.")
+  if "host" in values.parts:
+    used |= {"libero_root", "robosuite_root"}
   if "gpu_plan" in values.parts:
     used |= {"families", "output_dir"}
     _check_gpu_plan(values)

@@ -5,18 +5,25 @@ import jax
 import numpy as np
 import pytest
 
+from tests import libero_files
+from tests import planted
 from tests import toy
+from vlatrace_jax import envs
 from vlatrace_jax import knockout
+from vlatrace_jax import models
 from vlatrace_jax import policy
 from vlatrace_jax import sites
 from vlatrace_jax import sweep
 from vlatrace_jax.experiments.benchmarks import cka_speed
+from vlatrace_jax.experiments.benchmarks import feeding
 from vlatrace_jax.experiments.benchmarks import flops
 from vlatrace_jax.experiments.benchmarks import full_size
 from vlatrace_jax.experiments.benchmarks import padding
 from vlatrace_jax.experiments.benchmarks import probes
 from vlatrace_jax.experiments.benchmarks import stages
+from vlatrace_jax.experiments.benchmarks import sweeps
 from vlatrace_jax.models.pi05 import network
+from vlatrace_jax.storage import trajectories
 
 
 def test_flops_count_every_trip_of_nested_loops():
@@ -59,6 +66,27 @@ def test_a_full_size_call_spends_nothing_on_the_absent_camera():
   )
   # The language model's weights alone, over 544 tokens, cost 2.16 TFLOP.
   assert 2.6e12 < spent <= 2.8e12
+
+
+@pytest.mark.slow
+@libero_files.needed
+def test_the_host_benchmark_times_the_feeding_thread_and_the_others(tmp_path):
+  options = feeding.write_checkpoint("pi05", tmp_path)
+  at_once = feeding.answering_at_once(models.load(tmp_path, **options))
+  cost = feeding.measure(envs.load("libero_spatial"), at_once, slots=2, batch=2)
+  assert cost.feeding > 0 and cost.elsewhere > 0
+
+
+def test_a_call_repeats_a_frame_while_its_actions_have_been_the_same(tmp_path):
+  record = planted.record(
+    tmp_path, ["a", "b"], lambda *_: "success", tasks=1, trials=1
+  )
+  planted.save(record)
+  for key, third in zip(record.entries, (1.0, 2.0), strict=True):
+    actions = np.array([[0], [0], [third], [0], [0], [0]])
+    trajectories.write(tmp_path, key, trajectories.Trajectory(actions, None))
+  # Each has calls at the steps 0, 2 and 4, and they part after step 2.
+  assert sweeps.repeated_share(tmp_path, replan_steps=2) == pytest.approx(2 / 6)
 
 
 def test_both_sides_of_the_cka_benchmark_compute_the_same():

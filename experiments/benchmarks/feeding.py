@@ -1,7 +1,7 @@
 """What the host spends on a policy call in LIBERO, if the device takes no time.
 
 One thread hands batches to the device, so its time for a call limits how fast
-any accelerator can be kept.
+any accelerator can go.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ from vlatrace_jax.runtime import rollout
 
 TASK = 0
 FAMILIES = ("pi05", "openvla")
-# The defaults on one accelerator.
+# Three batches, as on an accelerator.
 SLOTS, BATCH = 96, 32
 CALLS = 3  # In each episode.
 
@@ -79,7 +79,7 @@ def write_checkpoint(family: str, folder: pathlib.Path) -> dict[str, Any]:
     pi05.write(folder, config, sentences)
     return {"openpi_config": "pi05_libero"}
   full = openvla.FULL_SIZE
-  narrow = {"depth": 1, "width": 16, "mlp_width": 8}
+  narrow: dict[str, Any] = {"depth": 1, "width": 16, "mlp_width": 8}
   backbone = dataclasses.replace(
     full,
     dino=dataclasses.replace(full.dino, **narrow),

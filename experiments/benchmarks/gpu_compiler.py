@@ -37,10 +37,16 @@ def run(module: str, arguments: Sequence[str]) -> None:
     folders = [os.environ.get("PYTHONPATH"), str(_install())]
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
   command = [sys.executable, "-m", module, *arguments]
-  if status := subprocess.run(command, env=variables).returncode:
+  # The plugin warns again and again that it finds no GPU, at any log level.
+  done = subprocess.run(
+    command, env=variables, stderr=subprocess.PIPE, text=True, errors="replace"
+  )
+  if done.returncode:
+    sys.stderr.write(done.stderr)
     raise errors.UserError(
-      f"XLA's GPU compiler ended with status {status}; see above. It needs "
-      "about 3 GB of memory, and a CUDA plugin of the same version as jaxlib."
+      f"XLA's GPU compiler ended with status {done.returncode}; see above. It "
+      "needs about 3 GB of memory, and a CUDA plugin of the same version as "
+      "jaxlib."
     )
 
 

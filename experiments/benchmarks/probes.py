@@ -95,8 +95,12 @@ def report() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as name:
       count = invent_run(pathlib.Path(name), trials)
       seconds, peak = process.run_fresh(_report, name)
+      size = pathlib.Path(name, store.REPORT).stat().st_size
     times.append(seconds)
-    yield f"{count} episodes: {seconds:.1f} s, {peak / 1e9:.2f} GB."
+    yield (
+      f"{count} episodes: {seconds:.1f} s, {peak / 1e9:.2f} GB, and a page of "
+      f"{size / 1e6:.1f} MB."
+    )
   yield f"Ten times the episodes take {times[1] / times[0]:.1f}x as long."
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 import contextlib
 import logging
+import pathlib
 import tempfile
 import time
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from vlatrace_jax.experiments.benchmarks import stages
 from vlatrace_jax.interventions import building
 from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import rollout
+from vlatrace_jax.storage import store
+from vlatrace_jax.storage import trajectories
 
 # The knockouts that `vlatrace trace` sweeps by default.
 SUITE, TRIALS, WINDOWS = "tabletop_goal", 8, ("all", 3)
@@ -80,6 +83,39 @@ def scaling(trials: int = 20) -> Iterator[str]:
     f"Ten times the episodes take {many.seconds / few.seconds:.1f}x the time "
     f"and {many.peak_bytes / few.peak_bytes:.2f}x the memory."
   )
+
+
+def repeats(trials: int = 1) -> Iterator[str]:
+  """Counts the calls whose frame another condition has had already."""
+  logging.getLogger("vlatrace_jax").setLevel(logging.ERROR)
+  for name in ("pi05-tiny", "openvla-tiny"):
+    policy = models.load(name)
+    with tempfile.TemporaryDirectory() as temporary:
+      folder = pathlib.Path(temporary)
+      sweep.run(
+        policy,
+        envs.load(SUITE),
+        conditions=NAMES,
+        windows=WINDOWS,
+        trials=trials,
+        output_dir=folder,
+        report=False,
+      )
+      share = repeated_share(folder, policy.description.replan_steps)
+    yield f"{name}: {share:.1%} of a layer sweep's calls repeat a frame."
+
+
+def repeated_share(folder: pathlib.Path, replan_steps: int) -> float:
+  """Takes two frames to be equal if the same actions led to them."""
+  histories = []
+  for key in store.read(folder).entries:
+    stored = trajectories.read(folder, key)
+    assert stored is not None
+    histories += [
+      (key.task, key.trial, stored.actions[:step].astype(float).tobytes())
+      for step in range(0, len(stored.actions), replan_steps)
+    ]
+  return 1 - len(set(histories)) / len(histories)
 
 
 def measure(jobs: Sequence[Sequence[str]], options: dict[str, Any]) -> Cost:

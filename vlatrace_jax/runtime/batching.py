@@ -18,7 +18,7 @@ from vlatrace_jax.system import limits
 # By whether the policy is light. One call of any other fills a CPU's matrix
 # units. An accelerator's are upper bounds, which its memory may lower.
 _BATCH_ON_CPUS = {False: 1, True: 8}
-_BATCH_ON_ACCELERATORS = {False: 32, True: 512}
+_BATCH_ON_ACCELERATORS = {False: 64, True: 512}
 _FILLER = -1
 # XLA would share each of a small model's loops among threads, which takes more
 # time than it saves. Whole calls run side by side instead.
