@@ -40,6 +40,9 @@ LENGTHY_PAGES = (
   "tiny-models",
   "devices",
   "sweeps",
+  "failures",
+  "robustness",
+  "tutorial",
 )
 
 
@@ -88,7 +91,11 @@ def run_small(name, arguments, *more):
   # Datasets have tests of their own.
   if name in ONLY_PARSED or ("data" in values and values.data):
     return
-  if name == "cka":
+  if re.search("libero_(plus|pro)_", " ".join(arguments)):  # So have those.
+    return
+  if name == "replay":  # The page's runs were cut to one start.
+    small = ["--task=0", "--trial=0"]
+  elif name == "cka":
     small = ["--sample_count=4"]
     if values.samples:
       for suite in values.samples[1:]:
@@ -99,7 +106,7 @@ def run_small(name, arguments, *more):
       small.append(
         "--checkpoint=pi05_libero/C2,TRAINING_RUN/10,TRAINING_RUN/20"
       )
-  elif name not in ("report", "merge"):
+  elif name not in ("report", "merge", "compare"):
     small = ["--tasks=0", "--trials=1", "--max_steps=1", "--batch_size=2"]
     suites = [envs.load(it).name for it in values.suite or ["tabletop_goal"]]
     small.append(f"--suite={suites[0]}")
