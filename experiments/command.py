@@ -4,9 +4,11 @@ Nothing here or at the top of a command's module loads JAX, so that `--help`
 answers at once.
 """
 
+import atexit
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import errno
+import gc
 import io
 import logging
 import os
@@ -189,3 +191,7 @@ def _set_up_process() -> None:
   os.environ["MUJOCO_GL"] = "disable"
   # Warp and the renderer need room on the GPU too.
   os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+  # Imports and tracing make millions of objects that last. Searching them for
+  # cycles took a tenth of a small sweep's time, much of it at exit.
+  gc.set_threshold(20_000)
+  atexit.register(gc.freeze)

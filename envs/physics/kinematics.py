@@ -4,7 +4,7 @@
 fuses that into a program that takes seconds a call, and is slow to compile.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,27 @@ import numpy as np
 _JOINT = mujoco.mjtJoint
 
 
-def pose(model: Any, data: Any) -> Any:
-  """Fills in what `mjx.kinematics` does, but for `xquat`, without mocap."""
+class Frames(NamedTuple):
+  """Where a model's bodies and joints are.
+
+  Attributes:
+    bodies: Each body's transform to the world, `[bodies, 4, 4]`.
+    joints: Likewise for each joint, once it has moved.
+    travel: How far each slide joint has moved, in its own frame.
+  """
+
+  bodies: jax.Array
+  joints: jax.Array
+  travel: jax.Array
+
+  def place(self, body: Any, pos: Any, quat: Any) -> tuple[Any, Any]:
+    """Returns the positions and rotations of things fixed to some bodies."""
+    placed = self.bodies[body] @ _frames(pos, quat)
+    return placed[:, :3, 3], placed[:, :3, :3]
+
+
+def frames(model: Any, qpos: jax.Array) -> Frames:
+  """Poses a model of MuJoCo or MJX. Mocap bodies stay where it has them."""
   free, ball, slide, hinge = (
     (model.jnt_type == int(kind))[:, None]
     for kind in (
@@ -27,7 +46,7 @@ def pose(model: Any, data: Any) -> Any:
     )
   )
   own = np.minimum(model.jnt_qposadr[:, None] + np.arange(7), model.nq - 1)
-  values = data.qpos[own]
+  values = qpos[own]
   moved = values[:, :1] - model.qpos0[own[:, :1]]
   half = moved * hinge / 2
   turn = jnp.hstack([jnp.cos(half), jnp.sin(half) * model.jnt_axis])
@@ -43,29 +62,30 @@ def pose(model: Any, data: Any) -> Any:
   leads = model.body_jntadr[model.jnt_bodyid] == np.arange(model.njnt)
   above = np.where(leads, model.jnt_bodyid, joints - 1) * ~free[:, 0]
   above = np.concatenate([last[model.body_parentid], above])
-  frames = _frames(
+  tree = _frames(
     jnp.vstack([model.body_pos, shift]), jnp.vstack([model.body_quat, turn])
   )
   # Each round doubles how many ancestors a frame has been composed with.
   while above.any():
-    frames, above = frames[above] @ frames, above[above]
+    tree, above = tree[above] @ tree, above[above]
+  return Frames(tree[last], tree[joints], travel)
 
-  def carried(body: Any, pos: jax.Array, quat: jax.Array) -> Any:
-    placed = frames[last[body]] @ _frames(pos, quat)
-    return placed[:, :3, 3], placed[:, :3, :3]
 
-  xipos, ximat = carried(bodies, model.body_ipos, model.body_iquat)
-  geoms = carried(model.geom_bodyid, model.geom_pos, model.geom_quat)
-  sites = carried(model.site_bodyid, model.site_pos, model.site_quat)
-  origin, rotation = frames[:, :3, 3], frames[:, :3, :3]
+def pose(model: Any, data: Any) -> Any:
+  """Fills in what `mjx.kinematics` does, but for `xquat`, without mocap."""
+  posed = frames(model, data.qpos)
+  bodies = np.arange(model.nbody)
+  xipos, ximat = posed.place(bodies, model.body_ipos, model.body_iquat)
+  geoms = posed.place(model.geom_bodyid, model.geom_pos, model.geom_quat)
+  sites = posed.place(model.site_bodyid, model.site_pos, model.site_quat)
+  origin, rotation = posed.joints[:, :3, 3], posed.joints[:, :3, :3]
   return data.replace(
-    xpos=origin[last],
-    xmat=rotation[last],
+    xpos=posed.bodies[:, :3, 3],
+    xmat=posed.bodies[:, :3, :3],
     xipos=xipos,
     ximat=ximat,
-    xanchor=origin[joints]
-    + jnp.matvec(rotation[joints], model.jnt_pos - travel),
-    xaxis=jnp.matvec(rotation[joints], model.jnt_axis),
+    xanchor=origin + jnp.matvec(rotation, model.jnt_pos - posed.travel),
+    xaxis=jnp.matvec(rotation, model.jnt_axis),
     geom_xpos=geoms[0],
     geom_xmat=geoms[1],
     site_xpos=sites[0],

@@ -1,14 +1,15 @@
 """What the tabletop's cameras see, drawn by the ray caster."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
 
+from vlatrace_jax.envs.physics import kinematics
 from vlatrace_jax.envs.rendering import raycast
-from vlatrace_jax.envs.tabletop import mjx_engine
 from vlatrace_jax.envs.tabletop import perturbing
 from vlatrace_jax.envs.tabletop import scene
 
@@ -35,20 +36,21 @@ def draw(
     Upright RGB bytes, `[cameras, size, size, 3]`, and each pixel's index into
     `scene.INSTANCES`, `[cameras, size, size]`.
   """
-  model, data = scene.model(), mjx_engine.posed(configuration)
+  model = scene.model()
+  (positions, rotations), (eyes, views) = _poses(configuration)
   painted = np.array([model.body(name).geomadr[0] for name in scene.OBJECTS])
   colors = jnp.asarray(model.geom_rgba[:, :3])
   geoms = raycast.Geoms(
     kinds=model.geom_type,
     sizes=model.geom_size,
-    positions=data.geom_xpos,
-    rotations=data.geom_xmat,
+    positions=positions,
+    rotations=rotations,
     colors=colors.at[painted].set(jnp.asarray(_PALETTE)[configuration.colors]),
   )
   ids = np.array([model.camera(name).id for name in cameras])
   lenses = raycast.Camera(
-    data.cam_xpos[ids],
-    data.cam_xmat[ids],
+    eyes[ids],
+    views[ids],
     jnp.asarray(model.cam_fovy[ids], jnp.float32),
   )
   light, gain = model.light_dir[0], None
@@ -67,6 +69,20 @@ def draw(
   instances = np.zeros(len(geoms.kinds) + 1, np.uint8)
   instances[: model.ngeom] = scene.instance_of_geom()
   return images, jnp.asarray(instances)[seen]
+
+
+def _poses(configuration: scene.Configuration) -> tuple[Any, Any]:
+  """Returns the positions and rotations of the geoms, and of the cameras."""
+  model = scene.model()
+  with jax.default_matmul_precision("highest"):
+    posed = kinematics.frames(model, jnp.float32(configuration.qpos))
+    places = np.array([model.body(name).id for name in scene.PLACES])
+    bodies = posed.bodies.at[places, :2, 3].set(configuration.places)
+    posed = posed._replace(bodies=bodies)
+    return (
+      posed.place(model.geom_bodyid, model.geom_pos, model.geom_quat),
+      posed.place(model.cam_bodyid, model.cam_pos, model.cam_quat),
+    )
 
 
 def _with_look(geoms: raycast.Geoms, look: perturbing.Look) -> raycast.Geoms:

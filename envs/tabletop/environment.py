@@ -23,7 +23,6 @@ from vlatrace_jax.envs.tabletop import catalog
 from vlatrace_jax.envs.tabletop import contact
 from vlatrace_jax.envs.tabletop import editing
 from vlatrace_jax.envs.tabletop import goals
-from vlatrace_jax.envs.tabletop import mjx_engine
 from vlatrace_jax.envs.tabletop import mujoco_engine
 from vlatrace_jax.envs.tabletop import perturbing
 from vlatrace_jax.envs.tabletop import physics as physics_lib
@@ -60,8 +59,13 @@ class Environment:
     self._tasks, self._find_start = tasks, find_start
     self._on_device = physics == "mjx"
     self.steps_in_parts = not self._on_device
-    self._advance: Callable[..., Any] = mjx_engine.advance
-    if not self._on_device:
+    self._advance: Callable[..., Any]
+    if self._on_device:
+      # MJX imports Warp, which takes seconds.
+      from vlatrace_jax.envs.tabletop import mjx_engine
+
+      self._advance = mjx_engine.advance
+    else:
       simulate = mujoco_engine.Simulator(slots)
       self._advance = functools.partial(physics_lib.advance, simulate)
     # MJX steps idle slots too, so they need a valid state.

@@ -26,19 +26,6 @@ def _blank() -> tuple[mjx.Model, mjx.Data]:
     return mjx.put_model(*given, impl="jax"), mjx.make_data(*given, impl="jax")
 
 
-# Tracing MJX takes a second, which every program that draws would repeat.
-@functools.partial(jax.jit, inline=True)
-def posed(configuration: scene.Configuration) -> mjx.Data:
-  """Returns data with the poses of all geoms and cameras filled in."""
-  model, data = _blank()
-  data = data.replace(
-    qpos=configuration.qpos,
-    mocap_pos=jnp.pad(configuration.places, [(0, 0), (0, 1)]),
-  )
-  with jax.default_matmul_precision("highest"):
-    return mjx.camlight(model, mjx.kinematics(model, data))
-
-
 def simulate(
   motion: physics.Motion, controls: jax.Array, active: jax.Array
 ) -> physics.Motion:
