@@ -25,8 +25,8 @@ def test_help_shows_one_commands_flags_without_loading_jax(name):
   )
   assert done.stdout.startswith(f"Usage: vlatrace {name}")
   rolls_out = "--physics" in done.stdout or name == "serve"
-  chooses_its_layers = name in ("patch", "linear_probe")
-  assert ("--windows" in done.stdout) == (rolls_out and not chooses_its_layers)
+  has_no_windows = name in ("eval", "patch", "linear_probe")
+  assert ("--windows" in done.stdout) == (rolls_out and not has_no_windows)
   assert ("--family" in done.stdout) == (name == "train")
   imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
   assert "absl.flags" in imported

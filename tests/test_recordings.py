@@ -96,7 +96,8 @@ def test_the_report_answers_an_owners_questions(traced):
     "CKA&#39;s samples are frames of the camera front",
   ]:
     assert sentence in text
-  assert "success" not in text.partition("<body>")[2].lower()
+  shown = text.partition("<body>")[2].partition("<script")[0]
+  assert "How it was made" in shown and "success" not in shown.lower()
   assert (traced / "figures/saliency.png").exists()
 
 

@@ -19,6 +19,7 @@ from tests import toy
 from vlatrace_jax import devices
 from vlatrace_jax import errors
 from vlatrace_jax import sweep
+from vlatrace_jax.runs import equivalents
 from vlatrace_jax.storage import store
 
 CONDITIONS = ["baseline", "gen_no_image"]
@@ -94,8 +95,9 @@ def test_batch_size_and_order_change_nothing(
     assert sorted(ours.splitlines()) == sorted(theirs.splitlines())
 
 
-def test_conditions_share_their_starts_and_noise(policy, tmp_path):
+def test_conditions_share_their_starts_and_noise(policy, tmp_path, monkeypatch):
   # The last layer's prefill cannot matter, yet it is another mask.
+  monkeypatch.setattr(equivalents, "originals", lambda *_: {})  # So play it.
   suite = toy.Suite()
   episodes = run(
     policy, tmp_path, suite, conditions=["baseline", "prefill@2"]

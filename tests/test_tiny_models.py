@@ -111,9 +111,10 @@ def test_a_replan_interval_on_mjx_needs_nothing_from_the_device(
 ):
   """Traced arrays have no values, so any transfer to the host would raise."""
   # Neither another thread nor a compiled executable can take traced arrays.
-  monkeypatch.setattr(
-    devices, "launch", lambda function, *given: lambda: function(*given)
-  )
+  for name in ("launch", "launch_on_a_core"):
+    monkeypatch.setattr(
+      devices, name, lambda function, *given: lambda: function(*given)
+    )
   monkeypatch.setattr(
     batching.Runner, "_compile_to_fit", lambda _, program, *shapes: program
   )
@@ -136,14 +137,14 @@ def test_stepping_on_the_host_queues_nothing_behind_the_next_policy_call(
   pi05, monkeypatch, tmp_path
 ):
   """Work on a device would have to send it a mask or an index."""
-  execute, stepped = pipeline._Pipeline._execute, []
+  execute, stepped = pipeline._Pipeline._start_stepping, []
 
   def guarded(self, group, wait):
     stepped.append(group[0].owner.on_device)
     with jax.transfer_guard_host_to_device("disallow"):
       return execute(self, group, wait)
 
-  monkeypatch.setattr(pipeline._Pipeline, "_execute", guarded)
+  monkeypatch.setattr(pipeline._Pipeline, "_start_stepping", guarded)
   run(pi05, tmp_path, physics="mujoco", max_steps=8, report=False)
   assert set(stepped) == {True}
 

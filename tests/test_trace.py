@@ -84,7 +84,7 @@ def test_probes_share_one_baseline_and_a_rerun_plays_nothing(
   assert "the data cannot decide" in said and "CKA" in said
   planned = [call.args[0].study for call in prepare.call_args_list]
   in_folder = [study.conditions for study in planned if study.folder == folder]
-  assert len(in_folder) == 4  # Each sweep once.
+  assert len(in_folder) == len(set(in_folder)) == 5  # Each sweep once.
 
 
 def test_a_users_text_stays_text_in_csv_and_latex(traced):
@@ -139,10 +139,12 @@ def test_a_version_2_folder_opens_whole():
   found = {"summary": results.summary, "episodes": results.episodes}
   for name, table in (found | dict(results.tables)).items():
     file = FIXTURES / "run_v2" / f"{name}.csv"
-    if name != "localization":
+    if name not in ("localization", "localization_by_outcome", "failures"):
       read_back = pandas.read_csv(io.StringIO(table.to_csv(index=False)))
       stored = pandas.read_csv(file)
       pandas.testing.assert_frame_equal(read_back[stored.columns], stored)
+  failed = results.episodes.query("outcome == 'failure'")
+  assert set(failed["failure"]) == {"unknown"}
   mass = results.tables["localization"].query(
     "phase == 'full' & layer == 'mean' & region == 'object' & metric == 'mass'"
   )["mean"]
