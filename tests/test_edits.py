@@ -101,7 +101,7 @@ def test_the_authors_base_instruction_may_be_a_part(
     "replacement_object": "milk",
   }
   found = resolved(tmp_path, json.dumps(row), "libero_10", "a.jsonl")
-  spec, remark = found["a"]["libero_10", 1]
+  spec, remark, _ = found["a"]["libero_10", 1]
   whole = "put both the cream cheese box and the milk in the basket"
   assert spec.instruction == (told or whole)
   # Only a policy that is told of both things is scored on both.
