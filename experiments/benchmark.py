@@ -87,6 +87,7 @@ def _libero(values: flags.FlagValues) -> None:
   from vlatrace_jax.envs.libero.original import launcher
   from vlatrace_jax.experiments.benchmarks import libero_speed
   from vlatrace_jax.models.pi05 import synthetic
+  from vlatrace_jax.runs import opening
   from vlatrace_jax.runtime import acting
 
   suite = suite_lib.Suite(
@@ -96,13 +97,14 @@ def _libero(values: flags.FlagValues) -> None:
     robosuite_root=values.robosuite_root,
   )
   with tempfile.TemporaryDirectory() as name:
-    defaults = {}
-    if values.checkpoint is None:
+    checkpoint, defaults = values.checkpoint, {}
+    if checkpoint is None:
       synthetic.write(
         pathlib.Path(name), synthetic.SMALL, catalog.all_instructions()
       )
-      defaults = {"checkpoint": name, "openpi_config": "pi05_libero"}
-    policy = common_flags.load_policy(values, **defaults)
+      checkpoint, defaults = name, {"openpi_config": "pi05_libero"}
+    options = common_flags.policy_options(values)
+    policy = opening.open_checkpoint(checkpoint, options, defaults)
     suite.check_ready([libero_speed.TASK], policy.description.cameras)
     python = launcher.find_python(values.original_python)
     print(

@@ -14,6 +14,7 @@ from vlatrace_jax import models
 from vlatrace_jax import policy
 from vlatrace_jax import sites
 from vlatrace_jax import sweep
+from vlatrace_jax.experiments import cli
 from vlatrace_jax.experiments.benchmarks import cka_speed
 from vlatrace_jax.experiments.benchmarks import feeding
 from vlatrace_jax.experiments.benchmarks import flops
@@ -75,6 +76,16 @@ def test_the_host_benchmark_times_the_feeding_thread_and_the_others(tmp_path):
   at_once = feeding.answering_at_once(models.load(tmp_path, **options))
   cost = feeding.measure(envs.load("libero_spatial"), at_once, slots=2, batch=2)
   assert cost.feeding > 0 and cost.elsewhere > 0
+
+
+@pytest.mark.slow
+@libero_files.needed
+def test_the_libero_benchmark_opens_its_policy_and_then_the_original(
+  capsys,
+):
+  arguments = ["benchmark", "--parts=libero", "--original_python=missing"]
+  assert cli.main(arguments) == 2
+  assert "--original_python=missing is not a program" in capsys.readouterr().err
 
 
 def test_a_call_repeats_a_frame_while_its_actions_have_been_the_same(tmp_path):
