@@ -316,6 +316,31 @@ def test_bad_shapes_are_named(call, message):
     call()
 
 
+KEY = jax.random.key(0)
+EVERY_FUNCTION = {
+  "linear_cka": cka.linear_cka,
+  "rbf_cka": cka.rbf_cka,
+  "layerwise": lambda x, y: cka.layerwise(x[None], y[None]),
+  "pairwise": lambda x, y: cka.pairwise(x[None], y[None]),
+  "drift": lambda x, y: cka.drift(np.stack([x, y])[:, None]),
+  "Accumulator": lambda x, y: cka.Accumulator.empty().add(x, y).result(),
+  "interval": cka.interval,
+  "permutation_floor": lambda x, y: cka.permutation_floor(KEY, x, y, draws=2),
+  "random_floor": lambda x, y: cka.random_floor(KEY, x, y, draws=2),
+}
+
+
+@both_forms
+@pytest.mark.parametrize("name", cka.__all__)
+def test_a_second_call_compiles_nothing(name, shape, caplog):
+  # JAX keeps every program, and Linux ends a process that maps too many.
+  first, second = np.random.default_rng(0).standard_normal((2, 2, *shape))
+  EVERY_FUNCTION[name](*first)
+  with jax.log_compiles():
+    jax.block_until_ready(EVERY_FUNCTION[name](*second))
+  assert "Compiling" not in caplog.text
+
+
 def test_the_kernels_import_nothing_heavy():
   code = "import sys, vlatrace_jax.cka; print(*sys.modules)"
   loaded = subprocess.check_output(

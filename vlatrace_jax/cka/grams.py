@@ -108,13 +108,15 @@ def unit(gram: jax.Array, debiased: bool) -> jax.Array:
   return centred / jnp.sqrt(inner(centred, centred))[..., None, None]
 
 
+@inputs.takes_features
+@functools.partial(jax.jit, static_argnames="debiased")
 def of_features(features: ArrayLike, debiased: bool) -> jax.Array:
   """Returns the `unit` Gram matrix of the linear kernel."""
   *batch, samples, width = jnp.shape(features)
   # A few matrices at a time stay in a CPU's cache, which is four times faster.
   units = jax.lax.map(
     lambda matrix: unit(linear(standardize(matrix)[0]), debiased),
-    jnp.reshape(inputs.without_offset(features), (-1, samples, width)),
+    jnp.reshape(features, (-1, samples, width)),
     batch_size=min(math.prod(batch), -(-_CHUNK // (samples * width))),
   )
   return units.reshape(*batch, samples, samples)

@@ -92,8 +92,9 @@ def permutation_floor(
     `[draws, ...]`. A value above 95% of these is more than chance.
   """
   grams.check(x, y, _AXES, debiased=debiased)
+  numbers = _numbers(groups, jnp.shape(x)[-2], least=FEWEST_FOR_A_FLOOR)
   form = _form_for(x, y, debiased)
-  return permuted(key, form.of(x), form.of(y), groups, form=form, draws=draws)
+  return permuted(key, form.of(x), form.of(y), numbers, form=form, draws=draws)
 
 
 def permuted(
@@ -134,15 +135,8 @@ def random_floor(
     `[draws]`.
   """
   grams.check(x, y, _AXES, debiased=debiased)
-
-  shapes = jnp.shape(x)[-2:], jnp.shape(y)[-2:]
-
-  def of_noise(key: jax.Array) -> jax.Array:
-    noises = map(jax.random.normal, jax.random.split(key), shapes)
-    return kernels.linear_cka(*noises, debiased=debiased)
-
   keys = jax.random.split(key, errors.check_count("draws", draws))
-  return jax.lax.map(of_noise, keys)
+  return _of_noise(keys, (jnp.shape(x)[-2:], jnp.shape(y)[-2:]), debiased)
 
 
 def interval(
@@ -163,9 +157,10 @@ def interval(
     The lower and upper ends, `[...]` each.
   """
   grams.check(x, y, _AXES, debiased=debiased)
+  numbers = _numbers(groups, jnp.shape(x)[-2], least=FEWEST_FOR_AN_INTERVAL)
   form = _form_for(x, y, debiased)
   first, second = form.of(x), form.of(y)
-  estimates = left_out(first, second, groups, form=form)
+  estimates = left_out(first, second, numbers, form=form)
   return jackknife(form.inner(first, second), estimates, debiased=debiased)
 
 
@@ -254,6 +249,17 @@ def _permuted(
 
   # One draw at a time, so that memory does not grow with their number.
   return grams.bounded(jax.lax.map(draw, keys) + shift, form.debiased)
+
+
+@functools.partial(jax.jit, static_argnames=("shapes", "debiased"))
+def _of_noise(
+  keys: jax.Array, shapes: tuple[tuple[int, ...], ...], debiased: bool
+) -> jax.Array:
+  def draw(key: jax.Array) -> jax.Array:
+    noises = map(jax.random.normal, jax.random.split(key), shapes)
+    return kernels.linear_cka(*noises, debiased=debiased)
+
+  return jax.lax.map(draw, keys)
 
 
 @functools.partial(jax.jit, static_argnames="debiased")
