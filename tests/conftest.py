@@ -1,11 +1,18 @@
+import gc
 import logging
 import os
+import pathlib
 
+import jax
 import pytest
 
 from tests import libero_files
 from tests import toy
 from vlatrace_jax.system import compilation
+from vlatrace_jax.system import variables
+
+# Half of Linux's default `vm.max_map_count`, at which XLA ends the process.
+_MOST_MEMORY_MAPS = 32_000
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,12 +29,20 @@ def _private_cache(tmp_path_factory):
     yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _unload_programs_when_many():
+  """Makes room, since each compiled program holds up to hundreds of maps."""
+  yield
+  maps = pathlib.Path("/proc/self/maps")
+  if maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MEMORY_MAPS:
+    jax.clear_caches()
+    gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def _undo_what_commands_set():
-  variables = dict(os.environ)
-  yield
-  os.environ.clear()
-  os.environ.update(variables)
+  with variables.restored():
+    yield
   log = logging.getLogger("vlatrace_jax")
   log.handlers, log.propagate = [], True
   log.setLevel(logging.NOTSET)

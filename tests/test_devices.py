@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from unittest import mock
 
 import jax
 import numpy as np
@@ -26,6 +25,7 @@ from vlatrace_jax.runtime import acting
 from vlatrace_jax.runtime import batching
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import compilation
+from vlatrace_jax.system import variables
 
 ROOT = pathlib.Path(__file__).parents[1]
 KEY = ["condition", "suite", "task", "trial"]
@@ -66,7 +66,7 @@ def assert_like(folder, expected, devices):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
   folder = tmp_path_factory.mktemp("alone")
-  with mock.patch.dict(os.environ):
+  with variables.restored():
     assert cli.main([*SWEEP, f"--output_dir={folder}"]) == 0
   assert set(episodes(folder)["outcome"]) == {"success", "failure"}
   return episodes(folder)

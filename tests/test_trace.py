@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import os
 import pathlib
 import shutil
 from unittest import mock
@@ -21,6 +20,7 @@ from vlatrace_jax.runs import planning
 from vlatrace_jax.runtime.rollout import slots
 from vlatrace_jax.storage import store
 from vlatrace_jax.system import files
+from vlatrace_jax.system import variables
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ HOSTILE = "=1+1 <img src=x onerror=alert(1)> $\\bad_{&%# red cube"
 def command(line):
   with (
     contextlib.redirect_stdout(io.StringIO()) as printed,
-    mock.patch.dict(os.environ),
+    variables.restored(),
   ):
     assert cli.main(line.split()) == 0
   return printed.getvalue()

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import numpy as np
@@ -22,6 +21,7 @@ from vlatrace_jax.models.openvla import oft
 from vlatrace_jax.models.openvla import synthetic as openvla_sizes
 from vlatrace_jax.models.tiny import folder as tiny_folder
 from vlatrace_jax.models.xvla import synthetic as xvla_sizes
+from vlatrace_jax.system import variables
 
 _KNOCKOUTS = ("baseline", "gen_no_image", "prefill")
 _STORED_CHANNELS = 8  # Of each token. The layers have mixed the others in.
@@ -126,7 +126,8 @@ def run(policy: policy_lib.Policy, *, fused: bool) -> dict[str, np.ndarray]:
     return {"states": states, "actions": actions}
 
   def lower(switch: str) -> Any:
-    with mock.patch.dict(os.environ, {fused_attention.SWITCH: switch}):
+    with variables.restored():
+      os.environ[fused_attention.SWITCH] = switch
       # A new function, since JAX would reuse the trace of an old one.
       return jax.jit(jax.vmap(act, (None, 0, 0, 0))).lower(*arguments)
 
