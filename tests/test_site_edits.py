@@ -110,7 +110,9 @@ def test_every_family_makes_the_edits_and_no_others(family, openers):
   assert_same_run(ablated, run())
 
 
-def test_the_widths_are_those_of_the_captures(policy):
+@pytest.mark.parametrize("family", PROJECTIONS)
+def test_the_widths_are_those_of_the_captures(family, openers):
+  policy = openers(family)()
   widths = policy.description.widths
   out = vt.run(policy, [frame_of()], capture=list(widths))
   assert len(widths) == 10

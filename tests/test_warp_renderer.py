@@ -24,7 +24,7 @@ def test_it_is_labelled_and_shows_burners_paint_and_masks(renderer):
   suite = envs.load("libero_10")
   traced = suite.with_renderer(renderer)
   assert (suite.renderer, suite.caveats(2)) == ("gl", [])
-  assert "grey levels" in traced.caveats(2)[0]
+  assert "its images are approximate" in traced.caveats(2)[0]
   paint = task_lib.Change("recolour", "moka_pot_1", colour="blue")
   blue = dataclasses.replace(suite.brief(2), changes=(paint,))
 

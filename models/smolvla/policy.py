@@ -51,6 +51,7 @@ class Encoder(base.Policy):
       acts=False,
       patches=patches.Geometry(config.grid, padding_before=1.0),
       sites=sites.PREFIX,
+      widths=config.language.site_widths("prefix"),
       **described,
     )
 
@@ -125,6 +126,7 @@ class Policy(Encoder):
       actions_after_prefix=True,
       reads_last_prefix_layer=False,
       sites=sites.ALL,
+      widths={**encoder.widths, **config.expert.site_widths("action")},
       **embodiment.described(),
     )
 
