@@ -35,19 +35,19 @@ SWEEP.append(f"--conditions={','.join(KNOCKOUTS)},target_black,guidance=1.5")
 COLLECTIVE = r"all-(reduce|gather|to-all)|collective-|reduce-scatter"
 
 
-def start(arguments, devices, **variables):
-  variables |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+def start(arguments, devices, **environment):
+  environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
   return subprocess.Popen(
     [sys.executable, "-m", *map(str, arguments)],
-    env=os.environ | variables,
+    env=os.environ | environment,
     cwd=ROOT,
     stdout=subprocess.DEVNULL,
   )
 
 
-def start_sweep(folder, *flags, devices=1, **variables):
+def start_sweep(folder, *flags, devices=1, **environment):
   line = [cli.__name__, *SWEEP, f"--output_dir={folder}", *flags]
-  return start(line, devices, **variables)
+  return start(line, devices, **environment)
 
 
 def episodes(folder):
