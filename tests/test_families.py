@@ -1,6 +1,7 @@
 """What the families other than π0.5 promise, on tiny random checkpoints."""
 
 import contextlib
+import gc
 import json
 import shutil
 
@@ -197,6 +198,7 @@ def test_a_checkpoint_for_each_suite(tmp_path, caplog):
       output_dir=tmp_path / folder,
     ).episodes
 
+  gc.collect()  # Earlier tests' arrays would otherwise be freed midway.
   both = run(f"{tmp_path}/{{suite}}", suites, "both", seed=1)
   assert max(held) - min(held) < 20  # A network has over 60 arrays.
   assert "seed changes nothing" in caplog.text
